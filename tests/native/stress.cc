@@ -1,0 +1,128 @@
+// Runs the core on random shapes for the sanitizers. Every array has its exact size, and every way of
+// computing a problem must agree with the plainest. Usage: stress [problems for each caller]
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "plan.h"
+
+using namespace varseq;
+using Arrays = std::deque<std::vector<float>>;
+
+namespace {
+
+// The outputs, then the gradients.
+Arrays solve(const Problem& p, const Gradients& upstream, bool input_gradient) {
+  Arrays results;
+  const auto make = [&](Index size) { return results.emplace_back(size).data(); };
+  const Index steps = p.row_splits[p.rows], width = p.directions * p.units, columns = gate_count(p.cell) * p.units;
+  const Plan plan(p);
+  std::vector<float> history(plan.history_size);
+  Outputs outputs{upstream.sequences ? make(steps * width) : nullptr, {}, history.data()};
+  Gradients g = upstream;
+  g.history = history.data();
+  g.values = input_gradient ? make(steps * p.features) : nullptr;
+  for (int s = 0; s < state_count(p.cell); ++s) {
+    outputs.states[s] = make(p.rows * width);
+    g.initial[s] = p.initial[s] ? make(p.rows * width) : nullptr;
+  }
+  for (int d = 0; d < p.directions; ++d) {
+    g.kernel[d] = make(p.features * columns);
+    g.recurrent_kernel[d] = make(p.units * columns);
+    g.bias[d] = make((p.cell == Cell::kGruResetAfter ? 2 : 1) * columns);
+  }
+  Problem inference = p;
+  inference.keep = Keep::kNothing;
+  forward(inference, Plan(inference), outputs);
+  forward(p, plan, outputs);
+  backward(p, plan, g);
+  return results;
+}
+
+bool agree(const Arrays& a, const Arrays& b) {
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    float scale = 1;
+    for (float value : a[i]) scale = std::max(scale, std::abs(value));
+    for (std::size_t j = 0; j < a[i].size(); ++j) {
+      if (!(std::abs(a[i][j] - b[i][j]) <= 1e-4f * scale)) return false;
+    }
+  }
+  return true;
+}
+
+bool check(unsigned seed) {
+  std::mt19937 random(seed);
+  const auto between = [&](Index low, Index high) { return std::uniform_int_distribution<Index>(low, high)(random); };
+  Arrays inputs;
+  const auto draw = [&](Index size, float bound = 1) {
+    std::vector<float>& array = inputs.emplace_back(size);
+    for (float& value : array) value = std::uniform_real_distribution<float>(-bound, bound)(random);
+    return array.data();
+  };
+  const auto maybe = [&](Index size) { return between(0, 1) ? draw(size) : nullptr; };
+
+  // In turn: small, many rows, long rows, wide.
+  const unsigned kind = seed % 4;
+  Problem p{};
+  p.cell = static_cast<Cell>(seed % 5);
+  p.directions = static_cast<int>(between(1, 2));
+  p.rows = between(0, kind == 1 ? 130 : 9);
+  p.features = between(1, 40);
+  p.units = kind == 3 ? between(120, 300) : between(1, 40);
+  std::vector<Index> splits{0};
+  for (Index row = 0; row < p.rows; ++row) splits.push_back(splits.back() + between(0, kind == 2 ? 250 : 9));
+  const Index steps = splits.back(), width = p.directions * p.units, columns = gate_count(p.cell) * p.units;
+  p.row_splits = splits.data();
+  p.values = draw(steps * p.features);
+  for (int d = 0; d < p.directions; ++d) {
+    p.direction[d] = {between(0, 1) == 1, draw(p.features * columns, 0.3f),
+                      draw(p.units * columns, 1 / std::sqrt(2.0f * p.units)),
+                      draw((p.cell == Cell::kGruResetAfter ? 2 : 1) * columns)};
+  }
+  p.input_mask = maybe(p.rows * p.directions * p.features);
+  p.recurrent_mask = maybe(p.rows * width);
+  Gradients upstream{};
+  upstream.sequences = maybe(steps * width);
+  for (int s = 0; s < state_count(p.cell); ++s) {
+    p.initial[s] = maybe(p.rows * width);
+    upstream.states[s] = maybe(p.rows * width);
+  }
+  const bool input_gradient = between(0, 1);
+
+  p.keep = Keep::kEverything;
+  p.threads = 1;
+  const Arrays expected = solve(p, upstream, input_gradient);
+  for (InstructionSet set : {InstructionSet::kBaseline, InstructionSet::kAvx2, InstructionSet::kAvx512}) {
+    if (!can_run(set)) continue;
+    p.instruction_set = set;
+    p.keep = between(0, 1) ? Keep::kEverything : Keep::kCheckpoints;
+    p.threads = static_cast<int>(between(1, 9));
+    if (!agree(expected, solve(p, upstream, input_gradient))) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const unsigned count = argc > 1 ? std::atoi(argv[1]) : 20;
+  std::atomic<int> failures{0};
+  const auto caller = [&](unsigned first) {
+    for (unsigned seed = first; seed < first + count; ++seed) {
+      if (check(seed)) continue;
+      std::printf("results differ for seed %u\n", seed);
+      ++failures;
+    }
+  };
+  std::thread other(caller, count);  // Two callers compete for the pool.
+  caller(0);
+  other.join();
+  std::printf("%u problems, %d wrong\n", 2 * count, failures.load());
+  return failures > 0;
+}

@@ -1,0 +1,220 @@
+// Sets a call up: memory, packed weights and threads. All memory is taken before any thread starts,
+// so a failed allocation is an exception on the caller's thread.
+#include "rnn.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "buffer.h"
+#include "crew.h"
+#include "packing.h"
+#include "plan.h"
+
+namespace varseq {
+namespace {
+
+const Kernels& kernels_for([[maybe_unused]] InstructionSet instruction_set) {
+#if defined(VARSEQ_X86_KERNELS)
+  if (instruction_set == InstructionSet::kAvx512) return kAvx512Kernels;
+  if (instruction_set == InstructionSet::kAvx2) return kAvx2Kernels;
+#endif
+  return kBaselineKernels;
+}
+
+class Call {
+ public:
+  Call(const Problem& problem, const Plan& plan, float* history)
+      : problem_(problem), plan_(plan), layout_(plan.layout), kernels_(kernels_for(problem.instruction_set)) {
+    for (int d = 0; d < problem.directions; ++d) {
+      for (int lane = 0; lane < plan.lanes; ++lane) add_task(d, history + d * plan.direction_history);
+    }
+  }
+
+  void forward(const Outputs& outputs) {
+    for (int d = 0; d < problem_.directions; ++d) add_forward_weights(d);
+    pack_weights();
+    run_tasks([](const Task&) {}, [&](const Task& task, const Group& group) { kernels_.forward(task, group, outputs); });
+  }
+
+  void backward(const Gradients& gradients) {
+    // Both directions reach every input step, so the second writes apart and is added after.
+    const Index values = gradients.values ? problem_.row_splits[problem_.rows] * problem_.features : 0;
+    float* second = values && problem_.directions > 1 ? take(values) : nullptr;
+    for (Task& task : tasks_) add_backward_memory(task, task.direction == 0 ? gradients.values : second);
+    for (int d = 0; d < problem_.directions; ++d) {
+      if (problem_.keep == Keep::kCheckpoints) add_forward_weights(d);
+      add_backward_weights(d, values > 0);
+    }
+    pack_weights();
+    run_tasks([&](const Task& task) { clear_sums(task); },
+              [&](const Task& task, const Group& group) { kernels_.backward(task, group, gradients); });
+    in_shares([&](const auto& range) {
+      for (int d = 0; d < problem_.directions; ++d) collect_sums(d, gradients, range);
+      const auto [begin, end] = range(second ? values : 0);
+      for (Index i = begin; i < end; ++i) gradients.values[i] += second[i];
+    });
+  }
+
+ private:
+  float* take(Index floats) { return buffers_.emplace_back(floats).data(); }
+
+  void add_task(int direction, float* history) {
+    Task task{};
+    task.problem = &problem_;
+    task.layout = &layout_;
+    task.weights = &weights_[direction];
+    task.rows = plan_.rows.data();
+    task.chunks = plan_.chunks.data();
+    task.direction = direction;
+    task.history = history;
+    for (float*& state : task.state) state = take(plan_.most_rows * layout_.state_stride);
+    task.mask = take(plan_.most_rows * layout_.state_stride);
+    task.product = take(plan_.most_rows * layout_.gate_stride);
+    task.inputs = take(plan_.most_records * layout_.input_stride);
+    if (problem_.keep != Keep::kEverything) task.records = take(plan_.most_records * layout_.record_stride);
+    tasks_.push_back(task);
+  }
+
+  void add_backward_memory(Task& task, float* values_gradient) {
+    for (float*& state : task.state_gradient) state = take(plan_.most_rows * layout_.state_stride);
+    task.deltas = take(plan_.most_records * layout_.delta_stride);
+    task.values_gradient = values_gradient;
+    if (values_gradient) task.input_gradient = take(plan_.most_records * layout_.input_stride);
+    task.kernel_gradient = take((problem_.features + 1) * layout_.gate_stride);
+    for (int s = 0; s < layout_.stages; ++s) {
+      task.recurrent_gradient[s] = take(layout_.recurrent_depth * layout_.gate_stride);
+    }
+  }
+
+  Panels add_packing(const float* matrix, const float* bias, Index depth, Index columns, bool transposed) {
+    const Index width = std::min(kernels_.panel_width, (columns + kLine - 1) / kLine * kLine);
+    Packing packing{matrix, bias, depth, columns, layout_.columns, transposed, width};
+    packing.to = take(packing.panels() * packing.panel_size());
+    packings_.push_back(packing);
+    return {packing.to, width, packing.panel_size()};
+  }
+
+  void add_forward_weights(int d) {
+    const Direction& from = problem_.direction[d];
+    const float* recurrent_bias = layout_.recurrent_depth > problem_.units ? from.bias + layout_.columns : nullptr;
+    weights_[d].kernel = add_packing(from.kernel, from.bias, problem_.features, layout_.columns, false);
+    for (int s = 0; s < layout_.stages; ++s) {
+      const Stage& stage = layout_.stage[s];
+      weights_[d].recurrent[s] =
+          add_packing(from.recurrent_kernel + stage.first_column, recurrent_bias, problem_.units, stage.columns, false);
+    }
+  }
+
+  void add_backward_weights(int d, bool input_gradient) {
+    const Direction& from = problem_.direction[d];
+    if (input_gradient) {
+      weights_[d].kernel_transposed = add_packing(from.kernel, nullptr, layout_.columns, problem_.features, true);
+    }
+    for (int s = 0; s < layout_.stages; ++s) {
+      const Stage& stage = layout_.stage[s];
+      weights_[d].recurrent_transposed[s] =
+          add_packing(from.recurrent_kernel + stage.first_column, nullptr, stage.columns, problem_.units, true);
+    }
+  }
+
+  // Runs job(range) on each thread; range(count) is that thread's share of [0, count).
+  template <typename Job>
+  void in_shares(const Job& job) {
+    Crew crew(plan_.threads);
+    const Index shares = crew.size();
+    crew.run(crew.size(), [&](int share) {
+      job([=](Index count) { return std::pair<Index, Index>(count * share / shares, count * (share + 1) / shares); });
+    });
+  }
+
+  void pack_weights() {
+    in_shares([&](const auto& range) {
+      for (const Packing& packing : packings_) {
+        const auto [begin, end] = range(packing.panels());
+        packing.pack(begin, end);
+      }
+    });
+  }
+
+  template <typename Start, typename Visit>
+  void run_tasks(const Start& start, const Visit& visit) {
+    const int count = static_cast<int>(tasks_.size());
+    Crew crew(std::min(plan_.threads, count));
+    crew.run(count, [&](int index) {
+      Crew helpers(plan_.threads / count);
+      Task task = tasks_[index];
+      task.crew = helpers.size() > 1 ? &helpers : nullptr;
+      start(task);
+      const int lane = index % plan_.lanes;
+      for (Index g = plan_.lane_splits[lane]; g < plan_.lane_splits[lane + 1]; ++g) visit(task, plan_.groups[g]);
+    });
+  }
+
+  void clear_sums(const Task& task) const {
+    std::fill_n(task.kernel_gradient, (problem_.features + 1) * layout_.gate_stride, 0.0f);
+    for (int s = 0; s < layout_.stages; ++s) {
+      std::fill_n(task.recurrent_gradient[s], layout_.recurrent_depth * layout_.gate_stride, 0.0f);
+    }
+  }
+
+  // Adds the lanes' sums, always in lane order, and parts the bias rows from the kernels.
+  template <typename Range>
+  void collect_sums(int d, const Gradients& gradients, const Range& range) const {
+    const auto collect = [&](const auto& sum_of, Index rows, Index columns, float* matrix, Index matrix_rows, float* bias) {
+      const auto [begin, end] = range(rows);
+      for (Index row = begin; row < end; ++row) {
+        float* to = row < matrix_rows ? matrix + row * layout_.columns : bias;
+        for (int lane = 0; lane < plan_.lanes; ++lane) {
+          const float* from = sum_of(tasks_[d * plan_.lanes + lane]) + row * layout_.gate_stride;
+          if (lane == 0) {
+            std::copy_n(from, columns, to);
+          } else {
+            for (Index i = 0; i < columns; ++i) to[i] += from[i];
+          }
+        }
+      }
+    };
+    collect([](const Task& task) { return task.kernel_gradient; }, problem_.features + 1, layout_.columns,
+            gradients.kernel[d], problem_.features, gradients.bias[d]);
+    for (int s = 0; s < layout_.stages; ++s) {
+      collect([s](const Task& task) { return task.recurrent_gradient[s]; }, layout_.recurrent_depth,
+              layout_.stage[s].columns, gradients.recurrent_kernel[d] + layout_.stage[s].first_column,
+              problem_.units, gradients.bias[d] + layout_.columns);
+    }
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  const Layout& layout_;
+  const Kernels& kernels_;
+  PackedWeights weights_[kMaxDirections] = {};
+  std::vector<Buffer> buffers_;
+  std::vector<Packing> packings_;
+  std::vector<Task> tasks_;  // the lanes of the first direction, then those of the second
+};
+
+}  // namespace
+
+int gate_count(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kTanh || cell == Cell::kRelu ? 1 : 3; }
+
+int state_count(Cell cell) { return cell == Cell::kLstm ? 2 : 1; }
+
+bool can_run(InstructionSet instruction_set) {
+#if defined(VARSEQ_X86_KERNELS)
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (instruction_set == InstructionSet::kAvx2) return avx2;
+  if (instruction_set == InstructionSet::kAvx512) return avx2 && __builtin_cpu_supports("avx512f");
+#endif
+  return instruction_set == InstructionSet::kBaseline;
+}
+
+void forward(const Problem& problem, const Plan& plan, const Outputs& outputs) {
+  Call(problem, plan, outputs.history).forward(outputs);
+}
+
+void backward(const Problem& problem, const Plan& plan, const Gradients& gradients) {
+  Call(problem, plan, const_cast<float*>(gradients.history)).backward(gradients);
+}
+
+}  // namespace varseq

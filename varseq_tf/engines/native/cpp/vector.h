@@ -1,0 +1,101 @@
+// The vector type of the instruction set being compiled for, and the activations on it.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "rnn.h"
+
+#define VARSEQ_INLINE inline __attribute__((always_inline))
+
+namespace varseq {
+namespace {
+
+// A tile of a product is kTileRows x kTileVectors accumulators, as many as the registers hold.
+#if defined(__AVX512F__)
+constexpr int kWidth = 16, kTileRows = 6, kTileVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kWidth = 8, kTileRows = 4, kTileVectors = 3;
+#else
+constexpr int kWidth = 4, kTileRows = 3, kTileVectors = 3;
+#endif
+
+using Vector = float __attribute__((vector_size(4 * kWidth)));
+typedef float UnalignedVector __attribute__((vector_size(4 * kWidth), aligned(4)));
+
+VARSEQ_INLINE Vector splat(float value) { return value - Vector{}; }
+VARSEQ_INLINE Vector load(const float* from) { return *reinterpret_cast<const UnalignedVector*>(from); }
+VARSEQ_INLINE void store(float* to, Vector value) { *reinterpret_cast<UnalignedVector*>(to) = value; }
+
+// The forms with a count touch no more than `count` floats.
+#if defined(__AVX512F__)
+VARSEQ_INLINE __mmask16 first_lanes(Index count) { return static_cast<__mmask16>((1u << count) - 1); }
+
+VARSEQ_INLINE Vector load(const float* from, Index count) {
+  return count >= kWidth ? load(from) : Vector(_mm512_maskz_loadu_ps(first_lanes(count), from));
+}
+
+VARSEQ_INLINE void store(float* to, Vector value, Index count) {
+  if (count >= kWidth) return store(to, value);
+  _mm512_mask_storeu_ps(to, first_lanes(count), value);
+}
+#else
+VARSEQ_INLINE Vector load(const float* from, Index count) {
+  if (count >= kWidth) return load(from);
+  Vector value{};
+  for (int lane = 0; lane < kWidth - 1; ++lane) {
+    if (lane < count) value[lane] = from[lane];
+  }
+  return value;
+}
+
+VARSEQ_INLINE void store(float* to, Vector value, Index count) {
+  if (count >= kWidth) return store(to, value);
+  for (int lane = 0; lane < kWidth - 1; ++lane) {
+    if (lane < count) to[lane] = value[lane];
+  }
+}
+#endif
+
+// A NaN passes through.
+VARSEQ_INLINE Vector clamp(Vector x, float bound) {
+#if defined(__AVX512F__)
+  // The masked forms, because the plain ones trip GCC 12's uninitialised-value warning.
+  return _mm512_maskz_max_ps(0xffff, splat(-bound), _mm512_maskz_min_ps(0xffff, splat(bound), x));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(splat(-bound), _mm256_min_ps(splat(bound), x));
+#else
+  x = x > splat(bound) ? splat(bound) : x;
+  return x < splat(-bound) ? splat(-bound) : x;
+#endif
+}
+
+// A minimax fit on [0, 9], good to 2e-8 before rounding. It passes 1 just after 9 and is cut off
+// there, so saturated gates are exactly 0 or 1.
+VARSEQ_INLINE Vector tanh(Vector x) {
+  x = clamp(x, 10.0f);
+  const Vector s = x * x;
+  const Vector above =
+      (((1.341982792e-08f * s + 2.066126581e-05f) * s + 3.498996375e-03f) * s + 1.338398010e-01f) * s + 1.0f;
+  const Vector below =
+      (((7.804731581e-07f * s + 3.291038738e-04f) * s + 2.589020692e-02f) * s + 4.671730101e-01f) * s + 1.0f;
+  return clamp(x * above / below, 1.0f);
+}
+
+VARSEQ_INLINE Vector sigmoid(Vector x) { return 0.5f * tanh(0.5f * x) + 0.5f; }
+
+// Slopes, from the activation's output.
+VARSEQ_INLINE Vector tanh_slope(Vector y) { return 1.0f - y * y; }
+VARSEQ_INLINE Vector sigmoid_slope(Vector y) { return y * (1.0f - y); }
+
+// to = from, or from * scale where there is one.
+VARSEQ_INLINE void copy(float* to, const float* from, Index count, const float* scale = nullptr) {
+  for (Index i = 0; i < count; i += kWidth) {
+    const Vector value = load(from + i, count - i);
+    store(to + i, scale ? value * load(scale + i, count - i) : value, count - i);
+  }
+}
+
+}  // namespace
+}  // namespace varseq

@@ -1,0 +1,30 @@
+"""Exact, fast RNNs over variable-length sequences: a sequence gives the result that it would give alone.
+
+The public names are those in `__all__`, here and in the modules that it lists.
+"""
+
+from varseq_tf import backend as _backend  # noqa: F401  (first, to check Keras's backend)
+from varseq_tf import data, layers, losses, metrics, testing
+from varseq_tf.activations import layer_outputs
+from varseq_tf.data.conversion import ragged
+from varseq_tf.explanation import explain
+from varseq_tf.models import Model, Sequential
+from varseq_tf.serving import export
+from varseq_tf.torch_import import from_torch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Model",
+    "Sequential",
+    "data",
+    "explain",
+    "export",
+    "from_torch",
+    "layer_outputs",
+    "layers",
+    "losses",
+    "metrics",
+    "ragged",
+    "testing",
+]

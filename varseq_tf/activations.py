@@ -1,0 +1,60 @@
+"""Every layer's output from one forward pass."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from varseq_tf import graphs, hooks, model_data
+
+
+@tf.autograph.experimental.do_not_convert
+def layer_outputs(
+    model: keras.Model, x: Any, *, layers: Iterable[str | keras.Layer] | None = None, training: bool = False
+) -> dict[str, Any]:
+    """`{layer name: output}` in running order, from one differentiable forward pass.
+
+    >>> model = vs.Sequential([
+    ...     keras.Input((None, 3), ragged=True),
+    ...     vs.layers.LSTM(8, return_sequences=True, name="low"),
+    ...     vs.layers.LSTM(4, name="high"),
+    ... ])
+    >>> outputs = vs.layer_outputs(model, [np.ones((5, 3)), np.ones((2, 3))])
+    >>> outputs["low"].shape, outputs["high"].shape
+    (TensorShape([2, None, 8]), TensorShape([2, 4]))
+
+    Args:
+        model: A Sequential or functional model, ours or stock. A model inside it counts as one layer.
+        x: One batch: tensors, or a list of arrays.
+        layers: The layers to return, or their names; all by default. A layer that the model calls
+            more than once gives a list.
+        training: Passed to each layer.
+    """
+    x = graphs.feed(model, model_data.inputs(model, x))
+    if isinstance(model, keras.Sequential) and not model.built:
+        model(x)
+    graph = hooks.graph_of(model)
+    if graph is None:
+        raise ValueError(
+            f"Expected a Sequential or functional model, got a {type(model).__name__}, which has no graph of "
+            "layers. Return the outputs that you want from its `call`."
+        )
+    names = [layer.name for layer in graph.layers if not isinstance(layer, keras.layers.InputLayer)]
+    if isinstance(layers, str | keras.Layer):
+        layers = [layers]
+    wanted = names if layers is None else [getattr(layer, "name", layer) for layer in layers]
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(f"Expected `layers` from {names}, got {unknown}.")
+    found: dict[str, list[Any]] = {}
+
+    def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(operation, keras.Layer) and kwargs.get("training") is None:
+            kwargs["training"] = training
+        outputs = operation(*args, **kwargs)
+        if operation.name in wanted:
+            found.setdefault(operation.name, []).append(outputs)
+        return outputs
+
+    hooks.run_graph(graph, x, call)
+    return {name: outputs[0] if len(outputs) == 1 else outputs for name, outputs in found.items()}

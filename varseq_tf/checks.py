@@ -1,0 +1,38 @@
+"""Checks that raise at once where they can, and otherwise when the graph runs."""
+
+import numbers
+from typing import Any
+
+import tensorflow as tf
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"Expected `{name}` to be a whole number of 1 or more, got {value!r}.")
+    return int(value)
+
+
+def require(guarded: Any, condition: tf.Tensor, message: str, *details: Any) -> Any:
+    """Returns `guarded` if the condition holds, or fails with `message`, its `{}` filled from `details`.
+
+    The failure is a ValueError when run eagerly. In a graph it is a `tf.errors.InvalidArgumentError`,
+    and comes before any op that uses the returned tensors.
+    """
+    if tf.executing_eagerly():
+        if not condition:
+            raise ValueError(message.format(*(tf.convert_to_tensor(d).numpy() for d in details)))
+        return guarded
+    text = tf.strings.format(message, list(details), summarize=8)
+    # The raw op: tf.debugging.Assert wraps itself in a conditional, which costs more than the check.
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[text])]):
+        return tf.nest.map_structure(tf.identity, guarded, expand_composites=True)
+
+
+def require_rows(guarded: Any, good: tf.Tensor, message: str, *columns: tf.Tensor) -> Any:
+    """As `require`, for all rows. The details are the first bad row and its entry in each column."""
+    condition = tf.reduce_all(good)
+    if tf.executing_eagerly() and condition:
+        return guarded
+    # The extra entry keeps the indices valid when there is no bad row.
+    row = tf.argmax(tf.pad(tf.cast(~good, tf.int32), [[0, 1]]))
+    return require(guarded, condition, message, row, *(tf.gather(tf.pad(c, [[0, 1]]), row) for c in columns))

@@ -1,0 +1,70 @@
+"""Ragged batches from data in memory."""
+
+import os
+import random
+from typing import Any
+
+import tensorflow as tf
+
+from varseq_tf import hooks
+from varseq_tf.data import components, plans
+
+_plain = tf.autograph.experimental.do_not_convert
+
+
+def batches(
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
+    shuffle: bool = False,
+    bucket: bool = True,
+    seed: int | None = None,
+    drop_remainder: bool = False,
+) -> tf.data.Dataset:
+    """A Dataset of ragged batches that holds every example once in each epoch, and knows its length.
+
+    >>> dataset = vs.data.batches([[1, 2, 3], [4], [5, 6]], [0, 1, 0], batch_size=2)
+    >>> [(x.to_list(), y.numpy().tolist()) for x, y in dataset]
+    [([[1, 2, 3], [4]], [0, 1]), ([[5, 6]], [0])]
+
+    Args:
+        x, y, sample_weight: A tuple or dict is structure, a list of arrays or lists is ragged, and a numeric
+            array or a list of scalars is dense. Floats become float32; tensors keep their dtype. A tuple `x`
+            with no `y` is yielded as `(x,)`, as Keras expects.
+        batch_size: The most rows in a batch; 32 if neither size is given.
+        max_tokens: The most rows x longest row in a batch. A longer row gets a batch of its own.
+        shuffle: Whether batches and their order change with each epoch. If not, the input order is kept.
+        bucket: With `shuffle`, whether rows of like length share a batch.
+        seed: Makes the epochs reproducible. By default it is drawn from Python's `random`, which
+            `keras.utils.set_random_seed` sets; on several workers it is fixed, so that they agree.
+        drop_remainder: Whether to leave rows out so that every batch is full.
+    """
+    element, rows = components.prepare(x, y, sample_weight)
+    lengths = components.lengths(element, rows)
+    plan = plans.make(
+        lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=drop_remainder
+    )
+    count, splits = len(plan.splits) - 1, tf.constant(plan.splits, tf.int64)
+
+    def epoch(seed: tf.Tensor) -> tf.data.Dataset:
+        order = plan.order(seed)
+        turns = plans.permutation(count, seed, 2) if shuffle and bucket else tf.range(count, dtype=tf.int64)
+        bounds = tf.data.Dataset.from_tensor_slices((tf.gather(splits, turns), tf.gather(splits, turns + 1)))
+        return bounds.map(_plain(lambda start, end: components.take(element, order[start:end])))
+
+    if seed is None:
+        seed = (
+            0
+            if hooks.has_other_workers() or "TF_CONFIG" in os.environ
+            else random.getrandbits(31)
+            if shuffle
+            else 0
+        )
+    seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True).take(1)
+    dataset = seeds.flat_map(_plain(epoch)).apply(tf.data.experimental.assert_cardinality(count))
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return dataset.prefetch(2).with_options(options)

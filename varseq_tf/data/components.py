@@ -1,0 +1,113 @@
+"""The parts of a data set, (x, y, sample_weight), each of any structure."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf import segments, sequences
+from varseq_tf.data import conversion
+
+
+def is_ragged(value: Any) -> bool:
+    """A list, object array or Series of arrays or lists is ragged; one of scalars or text is not."""
+    if not isinstance(value, list):
+        if getattr(value, "ndim", None) != 1 or np.asarray(value).dtype != object:
+            return False
+        value = np.asarray(value)
+    return len(value) > 0 and (
+        isinstance(value[0], list | tuple | range) or len(getattr(value[0], "shape", ())) > 0
+    )
+
+
+def convert(value: Any, name: str) -> Any:
+    """Tuples and dicts are structure. Tensors are kept as they are."""
+    if isinstance(value, tuple):
+        return tuple(convert(item, f"{name}[{index}]") for index, item in enumerate(value))
+    if isinstance(value, Mapping):
+        return {key: convert(item, f"{name}[{key!r}]") for key, item in value.items()}
+    if value is None or tf.is_tensor(value):
+        return value
+    if isinstance(value, tf.data.Dataset):
+        raise ValueError(
+            f"Expected {name} in memory, got a Dataset. For a stream, use vs.data.bucket_by_sequence_length."
+        )
+    return conversion.from_items(value, name) if is_ragged(value) else conversion.dense(value, name)
+
+
+def prepare(x: Any, y: Any, sample_weight: Any) -> tuple[Any, int]:
+    """One element as Keras reads it, x or (x, y) or (x, y, sample_weight), and its number of rows."""
+    parts = {"x": x, "y": y, "sample_weight": sample_weight}
+    if sample_weight is not None and y is None:
+        raise ValueError("`sample_weight` needs labels, but `y` is None.")
+    parts = {name: convert(part, name) for name, part in parts.items() if part is not None or name == "x"}
+    parts = tf.nest.map_structure(lambda t: sequences.to_ragged(t) if sequences.has_lengths(t) else t, parts)
+    rows = count_rows(parts)
+    # Keras would read a bare tuple of inputs as (x, y).
+    bare = len(parts) == 1 and not isinstance(parts["x"], tuple)
+    return (
+        parts["x"] if bare else tuple(parts[name] for name in ("x", "y", "sample_weight") if name in parts)
+    ), rows
+
+
+def count_rows(parts: dict[str, Any]) -> int:
+    counts = {}
+    for name, tensor in (leaf for key, part in parts.items() for leaf in _leaves(part, key)):
+        if tensor is None or tensor.shape.rank == 0:
+            raise ValueError(
+                f"Expected {name} to have one entry for each sequence, got {tensor}. Use a list, not a "
+                "tuple, for a list of sequences."
+            )
+        counts[name] = int(tensor.nrows() if isinstance(tensor, tf.RaggedTensor) else tensor.shape[0])
+    first, rows = next(iter(counts.items()), ("x", 0))
+    if rows == 0:
+        raise ValueError(f"The data set is empty: {first} has no sequences. Pass at least one.")
+    for name, count in counts.items():
+        if count != rows:
+            raise ValueError(
+                f"Expected one entry in {name} for each of the {rows} sequences in {first}, got {count}. "
+                "A list is read as sequences, and a tuple or dict as separate inputs or outputs."
+            )
+    return rows
+
+
+def _leaves(value: Any, name: str) -> list[tuple[str, Any]]:
+    if not isinstance(value, tuple | dict):
+        return [(name, value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [leaf for key, item in items for leaf in _leaves(item, f"{name}[{key!r}]")]
+
+
+def lengths(element: Any, rows: int) -> np.ndarray:
+    """Each row's length in its longest ragged component."""
+    ragged = [
+        part.row_lengths().numpy() for part in tf.nest.flatten(element) if isinstance(part, tf.RaggedTensor)
+    ]
+    return np.max(ragged, axis=0).astype(np.int64) if ragged else np.ones(rows, np.int64)
+
+
+def take(element: Any, rows: tf.Tensor) -> Any:
+    def take_rows(tensor: Any, rows: tf.Tensor) -> Any:
+        if not isinstance(tensor, tf.RaggedTensor):
+            return tensor if tensor is None else tf.gather(tensor, rows)
+        # Quicker than a ragged tf.gather, which copies one number at a time.
+        steps, row_splits = segments.ranges(
+            tf.gather(tensor.row_splits, rows), tf.gather(tensor.row_splits, rows + 1)
+        )
+        return tf.RaggedTensor.from_row_splits(take_rows(tensor.values, steps), row_splits, validate=False)
+
+    return tf.nest.map_structure(lambda tensor: take_rows(tensor, rows), element)
+
+
+def split(data: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:
+    """The first rows, and the last `fraction` of them, as Keras's `validation_split` parts them."""
+    named = zip(("x", "y", "sample_weight"), data, strict=True)
+    rows = count_rows({name: part for name, part in named if part is not None})
+    kept = int(rows * (1 - fraction))
+    if not 0 < kept < rows:
+        raise ValueError(
+            f"validation_split={fraction} of {rows} sequences leaves one part empty. Change it, or pass "
+            "validation_data."
+        )
+    return take(data, tf.range(kept, dtype=tf.int64)), take(data, tf.range(kept, rows, dtype=tf.int64))

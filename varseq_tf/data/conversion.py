@@ -1,0 +1,313 @@
+"""From lists, object arrays and padded arrays to RaggedTensors."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf import checks, hooks, sequences
+
+TIME_AXIS_HINT = "If each item is [features, steps], use vs.ragged(items, time_axis=-1)."
+
+
+@tf.autograph.experimental.do_not_convert
+def ragged(
+    sequences: Any,
+    *,
+    lengths: Any = None,
+    mask: Any = None,
+    dtype: Any = None,
+    time_axis: int = 0,
+    ragged_rank: int = 1,
+) -> tf.RaggedTensor:
+    """A RaggedTensor `[rows, (steps), ...]` whose feature axes stay dense.
+
+    >>> vs.ragged([np.ones((5, 3)), np.ones((2, 3))]).shape
+    TensorShape([2, None, 3])
+    >>> vs.ragged(np.array([[1, 2, 0], [3, 0, 0]]), lengths=[2, 1])
+    <tf.RaggedTensor [[1, 2], [3]]>
+
+    Args:
+        sequences: A list, object array or Series of arrays, lists or tensors; a RaggedTensor; or a padded
+            array `[rows, steps, ...]`, all real unless it comes with `lengths` or a mask.
+        lengths: `[rows]`, for rows padded on the right.
+        mask: `[rows, steps]`, true at real steps.
+        dtype: By default floats become float32 and all else is kept. A cast that would change a number
+            other than by rounding a float raises.
+        time_axis: The axis of the steps in one item: -1 for `[features, steps]`.
+        ragged_rank: 2 for sequences of sequences, and so on. Nesting is never inferred.
+    """
+    checks.positive_integer("ragged_rank", ragged_rank)
+    if lengths is not None and mask is not None:
+        raise ValueError("Expected `lengths` or `mask`, got both. Pass one of them.")
+    if time_axis != 0 and (ragged_rank > 1 or isinstance(sequences, tf.RaggedTensor)):
+        raise ValueError(
+            "`time_axis` is for dense items of one ragged axis. Transpose nested or ragged items first."
+        )
+    if isinstance(sequences, tf.RaggedTensor):
+        if lengths is not None:
+            raise ValueError("`lengths` is for a padded array, but a RaggedTensor has its own. Leave it out.")
+        return _from_ragged(sequences, mask, dtype, ragged_rank)
+    is_array = tf.is_tensor(sequences) or (isinstance(sequences, np.ndarray) and sequences.ndim > 1)
+    if is_array or lengths is not None or mask is not None:
+        return _from_padded(sequences, lengths, mask, dtype, time_axis, ragged_rank)
+    return from_items(sequences, "sequences", dtype, time_axis=time_axis, ragged_rank=ragged_rank)
+
+
+def dense(value: Any, name: str, dtype: Any = None) -> tf.Tensor:
+    if tf.is_tensor(value):
+        return _cast(value, dtype)
+    try:
+        array = _array(value) if isinstance(value, list | tuple) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"Expected {name} to be an array, got rows of unequal shapes.") from error
+    return _tensor(array, name, dtype)
+
+
+def from_items(
+    items: Any, name: str, dtype: Any = None, *, time_axis: int = 0, ragged_rank: int = 1
+) -> tf.RaggedTensor:
+    if (
+        isinstance(items, str | bytes | Mapping | set)
+        or not isinstance(items, Iterable)
+        or hasattr(items, "columns")
+    ):
+        raise ValueError(
+            f"Expected {name} to be a list of sequences, got a {type(items).__name__}. "
+            "For a table with one row for each step, use vs.data.from_frame."
+        )
+    rows = list(items)
+    if time_axis != 0:
+        rows = [_time_first(row, time_axis, f"{name}[{index}]") for index, row in enumerate(rows)]
+    splits: list[np.ndarray] = []
+    for level in range(ragged_rank):
+        if level:
+            rows = list(itertools.chain.from_iterable(rows))
+        kinds = set(map(type, rows))
+        if not kinds <= {np.ndarray, list, tuple}:
+            rows, kinds = [_plain(row) for row in rows], set()
+        try:
+            if not kinds and any(isinstance(row, str | bytes | Mapping) for row in rows):
+                raise TypeError
+            lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        except TypeError:
+            _explain_shapes(rows, name, splits)
+        splits.append(np.concatenate([[0], np.cumsum(lengths)]))
+    try:
+        values = _join(rows, lengths, dtype)
+    except ValueError:
+        _explain_shapes(rows, name, splits[:-1])
+    if values.dtype == object and not _is_text(values) and values.size:
+        _explain_values(rows, name, splits[:-1])
+        values = np.array(values.tolist())
+    return tf.RaggedTensor.from_nested_row_splits(_tensor(values, name, dtype), splits, validate=False)
+
+
+def _plain(row: Any) -> Any:
+    if isinstance(row, tf.RaggedTensor):
+        return [_plain(inner) for inner in row]
+    return np.asarray(row) if hasattr(row, "__array__") else row
+
+
+def _time_first(row: Any, time_axis: int, name: str) -> np.ndarray:
+    array = np.asarray(row)
+    if not -array.ndim <= time_axis < array.ndim:
+        raise ValueError(
+            f"Expected {name} to have an axis {time_axis} for `time_axis`, got shape {array.shape}."
+        )
+    return np.moveaxis(array, time_axis, 0)
+
+
+def _join(rows: list[Any], lengths: np.ndarray, dtype: Any) -> np.ndarray:
+    # An empty list has neither a feature axis nor a dtype, so it gets no say in either.
+    full = rows if lengths.all() else list(itertools.compress(rows, lengths))
+    shaped = (
+        [] if full is rows else [row for row in itertools.compress(rows, lengths == 0) if np.ndim(row) > 1]
+    )
+    if not full:
+        return np.concatenate(shaped or [row for row in rows if isinstance(row, np.ndarray)] or [np.zeros(0)])
+    if set(map(type, full)) != {np.ndarray}:
+        values = _array(list(itertools.chain.from_iterable(full)))
+    else:
+        kinds = {own.kind for own in set(map(operator.attrgetter("dtype"), full))}
+        # Casting while joining saves a pass over the data.
+        target = object if kinds & set("OSU") else np.float32 if kinds == {"f"} and dtype is None else None
+        values = np.concatenate(full, dtype=target)
+    if any(row.shape[1:] != values.shape[1:] for row in shaped):
+        raise ValueError
+    return values
+
+
+def _array(items: Sequence[Any]) -> np.ndarray:
+    """Text stays as objects: NumPy would pad it to the longest, and turn numbers among it into text."""
+    first: Any = items
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    array = np.array(items, dtype=object if isinstance(first, str | bytes) else None)
+    return np.array(items, dtype=object) if array.dtype.kind in "SU" else array
+
+
+def _is_text(values: np.ndarray) -> bool:
+    return all(issubclass(kind, str | bytes) for kind in set(map(type, values.flat)))
+
+
+def _tensor(array: np.ndarray, name: str, dtype: Any) -> tf.Tensor:
+    if array.dtype == object and array.size and not _is_text(array):
+        _explain_values(list(array), name, [])
+        array = np.array(array.tolist())
+    if array.dtype.kind in "mM":
+        raise ValueError(f"Expected numbers or text in {name}, got {array.dtype}. Convert times to numbers.")
+    target = None if dtype is None else tf.as_dtype(dtype)
+    if not array.size and target is not None:
+        return tf.zeros(array.shape, target)
+    if array.dtype.kind in "OSU" or target == tf.string:
+        if array.dtype.kind not in "OSU" or target not in (None, tf.string):
+            raise ValueError(
+                f"Cannot cast {name} between text and numbers. Convert it first, or leave `dtype` out."
+            )
+        return tf.constant(array.astype(object, copy=False), tf.string, array.shape)
+    if target is None:
+        return tf.constant(array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array)
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(target.as_numpy_dtype, copy=False)
+    if not target.is_floating and not np.array_equal(cast, array):
+        raise ValueError(f"Casting {name} to {target.name} would change the value {array[cast != array][0]}.")
+    return tf.constant(cast)
+
+
+def _cast(tensor: Any, dtype: Any) -> Any:
+    if dtype is None:
+        return tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
+    cast = tf.cast(tensor, dtype)
+    if cast.dtype.is_floating or cast.dtype == tensor.dtype:
+        return cast
+    same = tf.reduce_all(tf.cast(cast, tensor.dtype) == tensor)
+    return checks.require(
+        cast, same, f"Casting from {tensor.dtype.name} to {cast.dtype.name} would change a value."
+    )
+
+
+def _item(name: str, index: int, splits: list[np.ndarray]) -> str:
+    """Names a row of the innermost level by its path from the outermost."""
+    path = ""
+    for own in reversed(splits):
+        outer = int(np.searchsorted(own, index, side="right")) - 1
+        index, path = outer, f"[{index - own[outer]}]{path}"
+    return f"{name}[{index}]{path}"
+
+
+def _explain_shapes(rows: list[Any], name: str, splits: list[np.ndarray]) -> NoReturn:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for index, row in enumerate(rows):
+        item = _item(name, index, splits)
+        try:
+            shape = np.shape(row)
+        except ValueError as error:
+            raise ValueError(
+                f"Expected the steps of {item} to have one shape, but they differ. For sequences of "
+                "sequences, "
+                f"use vs.ragged(items, ragged_rank={len(splits) + 2})."
+            ) from error
+        if not shape:
+            raise ValueError(
+                f"Expected {item} to be a sequence, got {row!r:.60}. Put a single sequence in a list, "
+                "and split "
+                "text into tokens first."
+            )
+        if shape != (0,):
+            shapes[item] = shape
+    (first, expected), *others = shapes.items()
+    item, got = next(
+        ((item, shape) for item, shape in others if shape[1:] != expected[1:]), (first, expected)
+    )
+    if len(got) != len(expected):
+        remedy = "One of them lacks the feature axis: add it, as in item[:, None]."
+    elif len({shape[:-1] for shape in shapes.values()}) == 1:
+        remedy = TIME_AXIS_HINT
+    else:
+        remedy = "Give every step the same number of features; for sequences of sequences, pass ragged_rank."
+    raise ValueError(
+        f"Expected the same feature axes in all items, but {first} has shape {expected} and {item} has "
+        f"{got}. {remedy}"
+    )
+
+
+def _explain_values(rows: list[Any], name: str, splits: list[np.ndarray]) -> None:
+    """Raises unless the values are all numbers or all text."""
+    text = None
+    for index, row in enumerate(rows):
+        for value in np.array(row, dtype=object).flat:
+            text = isinstance(value, str | bytes) if text is None else text
+            if not isinstance(value, (str | bytes) if text else (int | float | np.number | np.bool_)):
+                raise ValueError(
+                    f"Expected only {'text' if text else 'numbers'} in {name}, but "
+                    f"{_item(name, index, splits)} holds "
+                    f"{value!r:.60}. Fill or drop missing values; for sequences of sequences, pass "
+                    "ragged_rank."
+                )
+
+
+def _from_ragged(tensor: tf.RaggedTensor, mask: Any, dtype: Any, ragged_rank: int) -> tf.RaggedTensor:
+    tensor = sequences.from_input(tensor, mask).to_ragged()
+    if tensor.ragged_rank > ragged_rank:
+        values = tensor
+        for _ in range(ragged_rank):
+            values = values.values
+        lengths = values.row_lengths()
+        if values.ragged_rank == 1 and tf.executing_eagerly() and tf.size(tf.unique(lengths)[0]) == 1:
+            # tf.ragged.constant makes the feature axis ragged too.
+            tensor = tf.RaggedTensor.from_nested_row_splits(
+                values.to_tensor(), tensor.nested_row_splits[:ragged_rank], validate=False
+            )
+    return tensor.with_flat_values(_cast(tensor.flat_values, dtype))
+
+
+def _from_padded(
+    padded: Any, lengths: Any, mask: Any, dtype: Any, time_axis: int, ragged_rank: int
+) -> tf.RaggedTensor:
+    if ragged_rank > 1:
+        raise ValueError(
+            "Nested sequences are built from lists, but got a padded array with ragged_rank > 1."
+        )
+    if lengths is None and mask is None:
+        mask = hooks.get_mask(padded)
+    # The cast waits until the padding is gone, since that may hold anything.
+    tensor = padded if tf.is_tensor(padded) else dense(padded, "sequences", _own_float_dtype(padded, dtype))
+    rank = tensor.shape.rank
+    if rank < 2 or not 1 - rank <= time_axis < rank - 1:
+        raise ValueError(
+            f"Expected a padded array [rows, steps, ...] with a time_axis {time_axis}, got shape "
+            f"{tensor.shape}."
+        )
+    tensor = tf.experimental.numpy.moveaxis(tensor, time_axis % (rank - 1) + 1, 1) if time_axis else tensor
+    if lengths is not None:
+        mask = _mask_from_lengths(lengths, tensor)
+    elif mask is not None:
+        mask = _cast(dense(mask, "mask"), tf.bool)
+    result = sequences.from_input(tensor, mask).to_ragged()
+    return result.with_values(_cast(result.values, dtype))
+
+
+def _own_float_dtype(padded: Any, dtype: Any) -> Any:
+    return tf.float64 if dtype is not None and np.asarray(padded).dtype.kind == "f" else None
+
+
+def _mask_from_lengths(lengths: Any, padded: tf.Tensor) -> tf.Tensor:
+    lengths = dense(lengths, "lengths", tf.int64)
+    rows, width = tf.unstack(tf.shape(padded, tf.int64)[:2])
+    shape = tf.shape(lengths, tf.int64)
+    fits = tf.reduce_all(shape == rows) & (lengths.shape.rank == 1)
+    lengths = checks.require(
+        lengths, fits, "Expected one length for each of the {} rows, got shape {}.", rows, shape
+    )
+    message = (
+        "The length of row {} is {}, but must be from 0 to the padded width, {}. Count the lengths "
+        "before padding."
+    )
+    lengths = checks.require_rows(
+        lengths, (lengths >= 0) & (lengths <= width), message, lengths, tf.fill(shape, width)
+    )
+    return tf.sequence_mask(lengths, width)

@@ -1,0 +1,55 @@
+"""Which engine runs a layer, and why."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from varseq_tf import hooks
+from varseq_tf.engines import cudnn, native, portable
+from varseq_tf.engines.job import Cell, Engine
+
+NAMES = ("auto", "native", "cudnn", "portable")
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+
+    @property
+    def run(self) -> Engine:
+        return {"native": native.run, "cudnn": cudnn.run, "portable": portable.run}[self.name]
+
+
+def choose(
+    requested: str,
+    cell: Cell | None,
+    *,
+    dtype: str,
+    weights_device: str,
+    recurrent_dropout: bool,
+    allow_cudnn: bool,
+) -> Choice:
+    """`cell` is None for a cell whose maths only the cell itself knows."""
+    if hooks.is_saving():
+        return Choice("portable", "a SavedModel holds stock ops only")
+    if requested == "portable":
+        return Choice("portable", "it was asked for")
+    device_type = tf.DeviceSpec.from_string(hooks.requested_device() or weights_device).device_type or "CPU"
+    name = requested if requested != "auto" else "cudnn" if device_type == "GPU" else "native"
+    if cell is None:
+        obstacle: str | None = "it knows only Keras's own LSTM, GRU and SimpleRNN cells"
+    elif name == "native":
+        obstacle = native.obstacle(cell, dtype, warn=requested == "auto")
+    elif not allow_cudnn:
+        obstacle = "use_cudnn=False rules it out"
+    else:
+        obstacle = cudnn.obstacle(cell, recurrent_dropout, device_type, warn=requested == "auto")
+    if obstacle is None:
+        reason = "it was asked for" if requested == name else f"the layer is on a {device_type}"
+        return Choice(name, f"{reason}; {native.describe()}" if name == "native" else reason)
+    if requested == "auto":
+        return Choice("portable", f"the {name} engine cannot serve: {obstacle}")
+    raise ValueError(
+        f'engine="{name}" was asked for, but cannot serve: {obstacle}. '
+        'Use engine="auto" or engine="portable".'
+    )

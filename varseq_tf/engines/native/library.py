@@ -1,0 +1,67 @@
+"""Finds and loads the compiled op, and says what it runs on."""
+
+import ctypes
+import functools
+import importlib.resources
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")  # in the order of the C++ enum
+
+
+class Library(NamedTuple):
+    ops: Any
+    instruction_sets: tuple[str, ...]  # those that this CPU can run, best last
+    problem: str | None = None
+
+
+@functools.cache
+def load() -> Library:
+    remedy = "install a C++ compiler (g++ or clang++), then reinstall varseq_tf with pip's --no-cache-dir"
+    path = importlib.resources.files("varseq_tf.engines.native") / "libvarseq_ops.so"
+    if not path.is_file():
+        return Library(None, (), f"it was not compiled; {remedy}")
+    try:
+        ops = tf.load_op_library(str(path))
+    except (tf.errors.OpError, OSError) as error:
+        return Library(None, (), f"its library does not load ({error}); {remedy}")
+    if not hasattr(ops, "varseq_rnn"):
+        return Library(None, (), f"TensorFlow {tf.__version__} lacks part of the C API that it needs")
+    can_run = ctypes.CDLL(str(path)).varseq_can_run
+    return Library(ops, tuple(name for index, name in enumerate(INSTRUCTION_SETS) if can_run(index)))
+
+
+@functools.cache
+def warn_once(problem: str) -> None:
+    warnings.warn(
+        f"varseq_tf is using its slower portable engine, as the native engine is missing: {problem}.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def instruction_set() -> str:
+    available = load().instruction_sets
+    name = os.environ.get("VARSEQ_INSTRUCTION_SET") or available[-1]
+    if name not in available:
+        raise ValueError(
+            f"Expected VARSEQ_INSTRUCTION_SET to be one that this CPU can run, {available}, got {name!r}. "
+            "Unset it to get the best."
+        )
+    return name
+
+
+def threads() -> int:
+    """TensorFlow's intra-op setting, within the cores that this process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    variable = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+    setting = tf.config.threading.get_intra_op_parallelism_threads() or (variable.isdigit() and int(variable))
+    return min(setting, cores) if setting > 0 else cores
+
+
+def describe() -> str:
+    count = threads()
+    return f"{instruction_set()}, {count} thread{'s' * (count > 1)}"

@@ -1,0 +1,145 @@
+"""Calls the native op and its gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from varseq_tf import hooks
+from varseq_tf.engines.job import SECOND_DERIVATIVES, Cell, Job, Result
+from varseq_tf.engines.native import library
+
+# The values of the C++ enums Keep and Cell.
+_NOTHING, _CHECKPOINTS, _EVERYTHING = range(3)
+_TANH, _SIGMOID = keras.activations.tanh, keras.activations.sigmoid
+_CELLS = {
+    ("lstm", _TANH, _SIGMOID, False): 0,
+    ("gru", _TANH, _SIGMOID, True): 1,
+    ("gru", _TANH, _SIGMOID, False): 2,
+    ("simple", _TANH, None, False): 3,
+    ("simple", keras.activations.relu, None, False): 4,
+}
+_SHARED_ATTRIBUTES = ("cell", "keep", "instruction_set", "threads", "reverse")
+# The op's inputs after `values` and `row_splits`: lists, each with the attribute that holds its size.
+_LISTS = {
+    "recurrent_kernels": "directions",
+    "kernels": "directions",
+    "biases": "directions",
+    "initial_states": "given_states",
+    "input_mask": "input_masks",
+    "recurrent_mask": "recurrent_masks",
+}
+
+
+def _code(cell: Cell) -> int | None:
+    key = (cell.kind, cell.activation, cell.recurrent_activation, cell.reset_after)
+    return next((code for known, code in _CELLS.items() if known == key), None)
+
+
+def obstacle(cell: Cell, dtype: str, *, warn: bool) -> str | None:
+    """Why this engine cannot serve, or None if it can."""
+    if _code(cell) is None:
+        return "it has tanh with sigmoid gates, and relu for SimpleRNN, but no other activations"
+    if dtype != "float32":
+        return f"it computes in float32, and the layer is {dtype}"
+    problem = library.load().problem
+    if problem and warn:
+        library.warn_once(problem)
+    return problem
+
+
+def run(job: Job) -> Result:
+    keep = _NOTHING if not job.expects_gradient else _EVERYTHING
+    attributes = {
+        "cell": _code(job.cell),
+        "keep": _CHECKPOINTS if job.recompute and (keep or not tf.executing_eagerly()) else keep,
+        "instruction_set": library.INSTRUCTION_SETS.index(library.instruction_set()),
+        "threads": library.threads(),
+        "reverse": job.reverse,
+    }
+    if tf.executing_eagerly() and keep:
+        sequences, *states = _run_on_tape(job, attributes)
+    else:
+        sequences, states, _ = _forward(_inputs(job), attributes, job.cell.states, job.return_sequences)
+    width = len(job.weights) * job.cell.units
+    sequences.set_shape([None, width])
+    for state in states:
+        state.set_shape([None, width])
+    return Result(sequences if job.return_sequences else None, list(states))
+
+
+def _inputs(job: Job) -> dict[str, Any]:
+    kernels, recurrent_kernels, biases = map(list, zip(*job.weights, strict=True))
+    masks = [[] if mask is None else [mask] for mask in (job.input_mask, job.recurrent_mask)]
+    lists = [recurrent_kernels, kernels, biases, job.initial_states, *masks]
+    return {"values": job.values, "row_splits": job.row_splits, **dict(zip(_LISTS, lists, strict=True))}
+
+
+def _forward(inputs: dict[str, Any], attributes: dict[str, Any], states: int, sequences: bool) -> Any:
+    return library.load().ops.varseq_rnn(**inputs, **attributes, states=states, return_sequences=sequences)
+
+
+def _backward(
+    inputs: dict[str, Any],
+    attributes: dict[str, Any],
+    history: tf.Tensor,
+    sequences: tf.Tensor | None,
+    states: list[tf.Tensor],
+    input_gradient: bool,
+) -> list[Any]:
+    """The gradients of the op's inputs, in their order."""
+    if attributes["keep"] == _NOTHING:
+        # A graph that was traced for inference is being differentiated after all.
+        attributes = {**attributes, "keep": _EVERYTHING}
+        history = _forward(inputs, attributes, len(states), False).history
+    values, *lists = library.load().ops.varseq_rnn_grad(
+        **inputs,
+        **attributes,
+        history=history,
+        sequences_gradient=[] if sequences is None else [tf.convert_to_tensor(sequences)],
+        state_gradients=[tf.convert_to_tensor(state) for state in states],
+        input_gradient=input_gradient,
+    )
+    gradients = [values if input_gradient else None, None, *tf.nest.flatten(lists)]
+    sources = [inputs["values"], inputs["row_splits"], *(t for name in _LISTS for t in inputs[name])]
+    gradients += [None] * (len(sources) - len(gradients))
+    for gradient, source in zip(gradients, sources, strict=True):
+        if gradient is not None:
+            gradient.set_shape(source.shape)
+    return gradients
+
+
+def _run_on_tape(job: Job, attributes: dict[str, Any]) -> list[tf.Tensor]:
+    """Hides the history from an eager tape, which would fill a zero gradient of the same size."""
+    inputs = _inputs(job)
+    input_gradient = hooks.is_watched([job.values])
+
+    @tf.custom_gradient
+    def apply(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
+        sequences, states, history = _forward(inputs, attributes, job.cell.states, job.return_sequences)
+
+        def gradient(sequences: tf.Tensor, *states: tf.Tensor) -> list[Any]:
+            given = sequences if job.return_sequences else None
+            return _backward(inputs, attributes, history, given, list(states), input_gradient)
+
+        return [sequences, *states], gradient
+
+    return list(apply(*tf.nest.flatten(list(inputs.values()))))
+
+
+@tf.RegisterGradient("VarseqRnn")
+def _gradient(op: Any, sequences: Any, *rest: Any) -> list[Any]:
+    tensors = iter(op.inputs)
+    inputs = {"values": next(tensors), "row_splits": next(tensors)}
+    inputs |= {name: [next(tensors) for _ in range(op.get_attr(size))] for name, size in _LISTS.items()}
+    attributes = {name: op.get_attr(name) for name in _SHARED_ATTRIBUTES}
+    *states, history = op.outputs[1:]
+    states = [tf.zeros_like(s) if g is None else g for s, g in zip(states, rest, strict=False)]
+    sequences = sequences if op.get_attr("return_sequences") else None
+    return _backward(inputs, attributes, history, sequences, states, hooks.wants_gradient(op, 0))
+
+
+@tf.RegisterGradient("VarseqRnnGrad")
+def _second_gradient(*_: Any) -> None:
+    raise NotImplementedError(SECOND_DERIVATIVES.format("native"))

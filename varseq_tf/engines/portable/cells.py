@@ -1,0 +1,87 @@
+"""The maths of the LSTM, GRU and simple cells, with the input projection hoisted out of the loop."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from varseq_tf import hooks, segments
+from varseq_tf.engines import recompute
+from varseq_tf.engines.job import Cell, Job, Result, Weights, side_by_side
+from varseq_tf.engines.portable.loop import scan
+
+# (projected inputs, h after recurrent dropout, states) -> new states
+Update = Callable[[tf.Tensor, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
+
+
+def run(job: Job) -> Result:
+    if job.recompute and not hooks.is_saving():
+        return recompute.run(job, _run, _run)
+    return _run(job)
+
+
+def _run(job: Job) -> Result:
+    return side_by_side([_run_direction(direction) for direction in job.directions()])
+
+
+def _run_direction(job: Job) -> Result:
+    cell, (weights,) = job.cell, job.weights
+    update = {"lstm": _lstm, "gru": _gru, "simple": _simple}[cell.kind](cell, weights)
+    bias = weights.bias[0] if cell.reset_after else weights.bias
+    values = job.values
+    if job.input_mask is not None:
+        values *= tf.gather(job.input_mask, segments.row_ids(job.row_splits))
+
+    def step(inputs: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        # The dropout mask rides along as a state, so that it shrinks with the live rows.
+        states, mask = carried[: cell.states], carried[cell.states :]
+        states = update(inputs, states[0] * mask[0] if mask else states[0], states)
+        return states[0], states + mask
+
+    sequences, states = scan(
+        step,
+        values,
+        job.row_splits,
+        job.initial_states + ([] if job.recurrent_mask is None else [job.recurrent_mask]),
+        output_shape=[cell.units] if job.return_sequences else None,
+        reverse=job.reverse,
+        project=lambda values: tf.nn.bias_add(values @ weights.kernel, bias),
+    )
+    return Result(sequences, states[: cell.states])
+
+
+def _lstm(cell: Cell, weights: Weights) -> Update:
+    gate, squash = cell.recurrent_activation, cell.activation
+    assert gate is not None
+
+    def update(inputs: tf.Tensor, h: tf.Tensor, states: list[tf.Tensor]) -> list[tf.Tensor]:
+        i, f, g, o = tf.split(inputs + h @ weights.recurrent_kernel, 4, axis=1)
+        c = gate(f) * states[1] + gate(i) * squash(g)
+        return [gate(o) * squash(c), c]
+
+    return update
+
+
+def _gru(cell: Cell, weights: Weights) -> Update:
+    gate, squash = cell.recurrent_activation, cell.activation
+    assert gate is not None
+    if cell.reset_after:
+        recurrent_bias = weights.bias[1]
+    else:
+        gates_kernel, candidate_kernel = tf.split(weights.recurrent_kernel, [2 * cell.units, cell.units], 1)
+
+    def update(inputs: tf.Tensor, h: tf.Tensor, states: list[tf.Tensor]) -> list[tf.Tensor]:
+        x_z, x_r, x_n = tf.split(inputs, 3, axis=1)
+        if cell.reset_after:
+            h_z, h_r, h_n = tf.split(tf.nn.bias_add(h @ weights.recurrent_kernel, recurrent_bias), 3, axis=1)
+            h_n = gate(x_r + h_r) * h_n
+        else:
+            h_z, h_r = tf.split(h @ gates_kernel, 2, axis=1)
+            h_n = (gate(x_r + h_r) * h) @ candidate_kernel
+        z = gate(x_z + h_z)
+        return [z * states[0] + (1 - z) * squash(x_n + h_n)]
+
+    return update
+
+
+def _simple(cell: Cell, weights: Weights) -> Update:
+    return lambda inputs, h, _: [cell.activation(inputs + h @ weights.recurrent_kernel)]

@@ -1,0 +1,127 @@
+"""One loop over the steps of all rows, in which a step touches only the rows still running."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from varseq_tf import segments
+from varseq_tf.engines.job import Result
+
+# (inputs [n, ...], states [n, ...] each) -> (outputs [n, ...], new states)
+Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[tf.Tensor, list[tf.Tensor]]]
+
+
+def scan(
+    step: Step,
+    values: tf.Tensor,
+    row_splits: tf.Tensor,
+    states: list[tf.Tensor],
+    *,
+    output_shape: Any = None,
+    reverse: bool = False,
+    project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values,
+) -> Result:
+    """Applies `step` along each row, in time and memory linear in the real steps, backward too.
+
+    Outputs are collected if `output_shape`, that of one step of one row, is given; their dtype is
+    that of the first state. `project` is applied to all the values at once, before the loop.
+    """
+    # Shortest first: at each step the rows that have ended split off the front of the states.
+    lengths = segments.lengths_of(row_splits)
+    order = tf.argsort(lengths, stable=True)
+    lengths = tf.gather(lengths, order)
+    starts = tf.gather(row_splits, order)
+    rows = tf.size(lengths, tf.int64)
+    # An all-empty batch takes one step over no rows, which gives every result its shape.
+    times = tf.range(tf.maximum(tf.reduce_max(lengths), 1))
+    ended = tf.searchsorted(lengths, times, side="right", out_type=tf.int64)
+    sizes = tf.stack([segments.lengths_of(tf.pad(ended, [[1, 0]])), rows - ended], axis=1)
+
+    def positions(times: tf.Tensor) -> tf.Tensor:
+        """Where the live rows' steps lie in `values`, one time after another."""
+        slots, splits = segments.ranges(tf.gather(ended, times), rows)
+        time = tf.gather(times, segments.row_ids(splits))
+        return tf.gather(starts + lengths - 1, slots) - time if reverse else tf.gather(starts, slots) + time
+
+    # The loop pops its steps off the end, so they are laid out last first.
+    inputs = project(segments.take(values, positions(tf.reverse(times, [0]))))
+    loop = _eager_loop if tf.executing_eagerly() else _graph_loop
+    outputs, states = loop(step, inputs, [segments.take(s, order) for s in states], sizes, output_shape)
+    if outputs is not None:
+        outputs = segments.take(outputs, tf.math.invert_permutation(positions(times)))
+    rank = tf.math.invert_permutation(order)
+    return Result(outputs, [segments.take(state, rank) for state in states])
+
+
+def _advance(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], size: tf.Tensor) -> Any:
+    ended, live = zip(*(tf.split(state, size, num=2) for state in states), strict=True)
+    outputs, states = step(inputs, list(live))
+    return outputs, list(states), ended
+
+
+def _eager_loop(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: Any, output_shape: Any) -> Any:
+    """Python lists, since an eager tensor list is copied whole at each change."""
+    outputs, finals = [], []
+    sizes = sizes.numpy()
+    for step_inputs, size in zip(tf.split(inputs, sizes[::-1, 1])[::-1], sizes, strict=True):
+        output, states, ended = _advance(step, step_inputs, states, size)
+        finals.append(ended)
+        if output_shape is not None:
+            outputs.append(output)
+    states = [tf.concat(pieces, 0) for pieces in zip(*finals, states, strict=True)]
+    return (tf.concat(outputs, 0) if outputs else None), states
+
+
+def _graph_loop(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: Any, output_shape: Any) -> Any:
+    """Pops and pushes only: reading a tensor list by index has a gradient as long as the list."""
+    specs = [tf.TensorSpec([None, *state.shape[1:]], state.dtype) for state in states]
+    if output_shape is not None:
+        specs.append(tf.TensorSpec([None, *output_shape], states[0].dtype))
+    input_spec = tf.TensorSpec([None, *inputs.shape[1:]], inputs.dtype)
+
+    def body(time: tf.Tensor, pending: tf.Tensor, states: list[tf.Tensor], lists: list[tf.Tensor]) -> Any:
+        pending, step_inputs = tf.raw_ops.TensorListPopBack(
+            input_handle=pending, element_shape=_shape(input_spec), element_dtype=inputs.dtype
+        )
+        step_inputs.set_shape(input_spec.shape)
+        outputs, states, ended = _advance(step, step_inputs, states, tf.gather(sizes, time))
+        return time + 1, pending, states, list(map(_push, lists, [*ended, outputs]))
+
+    pending = tf.raw_ops.TensorListSplit(
+        tensor=inputs, element_shape=_shape(input_spec), lengths=tf.reverse(sizes[:, 1], [0])
+    )
+    lists = [
+        tf.raw_ops.EmptyTensorList(element_shape=_shape(spec), max_num_elements=-1, element_dtype=spec.dtype)
+        for spec in specs
+    ]
+    scalar, steps = tf.TensorShape([]), tf.shape(sizes)[0]
+    _, _, states, lists = tf.while_loop(
+        lambda time, *_: time < steps,
+        body,
+        (tf.constant(0), pending, states, lists),
+        (scalar, scalar, [spec.shape for spec in specs[: len(states)]], [scalar] * len(lists)),
+        parallel_iterations=1,
+    )
+    lists[: len(states)] = map(_push, lists, states)
+    results = list(map(_concat, lists, specs))
+    return (None if output_shape is None else results.pop()), results
+
+
+def _shape(spec: tf.TensorSpec) -> list[int]:
+    return [-1 if size is None else size for size in spec.shape]
+
+
+def _push(handle: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.TensorListPushBack(input_handle=handle, tensor=tensor)
+
+
+def _concat(handle: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    tensor, _ = tf.raw_ops.TensorListConcatV2(
+        input_handle=handle,
+        element_shape=_shape(spec),
+        leading_dims=tf.zeros([0], tf.int64),
+        element_dtype=spec.dtype,
+    )
+    tensor.set_shape(spec.shape)
+    return tensor

@@ -1,0 +1,146 @@
+"""Every use of a private name of Keras or TensorFlow. Each has a test in `tests/test_hooks.py`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+from keras.src.models.functional import Functional as Functional
+from keras.src.trainers import compile_utils
+from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.python.eager import context, record
+from tensorflow.python.ops import gradients_util
+from tensorflow.python.saved_model import save_context
+
+
+def is_saving() -> bool:
+    """Whether a SavedModel is being traced. TensorFlow retraces cached functions for it."""
+    return bool(save_context.in_save_context())
+
+
+def as_if_saving() -> AbstractContextManager[None]:
+    """Traces as `tf.saved_model.save` would."""
+    return save_context.save_context(tf.saved_model.SaveOptions())
+
+
+def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether an open gradient tape follows any of the tensors."""
+    return bool(record.should_record_backprop(list(tensors)))
+
+
+def is_watched_repeatedly(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether a persistent tape, or several tapes, follow any of the tensors."""
+    kind = gradients_util.PossibleTapeGradientTypes(list(tensors))
+    return bool(kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER)
+
+
+def wants_gradient(op: Any, index: int) -> bool:
+    """False if the tape that differentiates `op` has no use for the gradient of that input."""
+    return index not in (getattr(op, "skip_input_indices", None) or ())
+
+
+def requested_device() -> str:
+    """The device named by the enclosing `tf.device` scopes, or "" if there is none."""
+    in_graph = "" if tf.executing_eagerly() else tf.no_op().device
+    return str(in_graph or context.context().device_name)
+
+
+def has_other_workers() -> bool:
+    """Whether this process has joined a cluster of workers, as MultiWorkerMirroredStrategy does."""
+    server = context.context()._collective_ops_server_def
+    return server is not None and sum(len(job.tasks) for job in server.cluster.job) > 1
+
+
+def saved_nodes(serialized: bytes) -> Iterator[Any]:
+    """The NodeDefs of a `saved_model.pb`, those inside its functions included."""
+    for graph in saved_model_pb2.SavedModel.FromString(serialized).meta_graphs:
+        yield from graph.graph_def.node
+        for function in graph.graph_def.library.function:
+            yield from function.node_def
+
+
+def resolve_loss(identifier: Any, y_true: tf.Tensor, y_pred: tf.Tensor) -> keras.Loss:
+    """The loss object that `compile` makes of a name, function or object."""
+    return compile_utils.get_loss(identifier, y_true, y_pred)
+
+
+def get_mask(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def with_mask(tensor: Any, mask: Any) -> Any:
+    tensor._keras_mask = mask
+    return tensor
+
+
+def takes(layer: Any, argument: str) -> bool:
+    """Whether the `call` of a layer has an argument `"training"` or `"mask"`."""
+    return bool(getattr(layer, f"_call_has_{argument}_arg", False))
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and all that it holds, at any depth."""
+    return list(layer._flatten_layers())
+
+
+def built_shape(layer: keras.Layer) -> Any:
+    """The shapes of the first argument that the layer was built with, or None."""
+    return next(iter((layer._build_shapes_dict or {}).values()), None)
+
+
+def set_dropout_masks(cell: keras.Layer, masks: Sequence[Any]) -> None:
+    """Replaces the input and recurrent dropout masks that a stock cell keeps between steps."""
+    for name, mask in zip(("_dropout_mask", "_recurrent_dropout_mask"), masks, strict=True):
+        object.__setattr__(cell, name, mask)
+
+
+class Call(NamedTuple):
+    """One call of a layer or operation in a model's graph, on symbolic tensors."""
+
+    operation: Any
+    args: Any
+    kwargs: dict[str, Any]
+    inputs: list[keras.KerasTensor]
+    outputs: list[keras.KerasTensor]
+
+
+def _call(node: Any) -> Call:
+    arguments = node.arguments
+    return Call(
+        node.operation, arguments.args, arguments.kwargs, list(node.input_tensors), list(node.outputs)
+    )
+
+
+def producer(tensor: keras.KerasTensor) -> Call | None:
+    operation, index, _ = getattr(tensor, "_keras_history", (None, 0, 0))
+    return None if operation is None else _call(operation._inbound_nodes[index])
+
+
+def graph_of(model: keras.Layer) -> Any:
+    """The functional model behind a functional or built Sequential model, or else None."""
+    if isinstance(model, keras.Sequential):
+        return model._functional
+    return model if isinstance(model, keras.Function) else None
+
+
+def calls(graph: keras.Function) -> Iterator[Call]:
+    """The calls of a functional model in running order, less its inputs."""
+    for depth in sorted(graph._nodes_by_depth, reverse=True):
+        yield from (_call(node) for node in graph._nodes_by_depth[depth] if not node.is_input)
+
+
+def run_graph(graph: keras.Function, inputs: Any, call: Callable[..., Any]) -> Any:
+    """Runs a functional model with `call(operation, *args, **kwargs)` in place of each call."""
+    return graph._run_through_graph(graph._standardize_inputs(inputs), call_fn=call)
+
+
+class NoSymbolicBuild:
+    """Mixin that skips the trial run that Keras gives a model made in a distribution strategy's scope.
+
+    That run averages the replicas' batches, which fails for ragged ones. The first real step builds
+    what it would have built.
+    """
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        pass

@@ -1,0 +1,26 @@
+"""Keras layers for ragged or masked sequences. Each gives a row the result that it would give alone."""
+
+from varseq_tf.layers.bidirectional import Bidirectional
+from varseq_tf.layers.convolution import Conv1D
+from varseq_tf.layers.crf import CRF
+from varseq_tf.layers.final_state import FinalState
+from varseq_tf.layers.padding import ToPadded, ToRagged
+from varseq_tf.layers.pooling import AttentionPooling1D, GlobalPooling1D
+from varseq_tf.layers.rnn import GRU, LSTM, RNN, SimpleRNN
+from varseq_tf.layers.time_distributed import TimeDistributed
+
+__all__ = [
+    "CRF",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AttentionPooling1D",
+    "Bidirectional",
+    "Conv1D",
+    "FinalState",
+    "GlobalPooling1D",
+    "SimpleRNN",
+    "TimeDistributed",
+    "ToPadded",
+    "ToRagged",
+]

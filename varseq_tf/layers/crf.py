@@ -1,0 +1,129 @@
+"""A linear-chain conditional random field."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from varseq_tf import checks, labels, segments
+from varseq_tf.engines import portable
+from varseq_tf.layers import stock_cells, streaming
+from varseq_tf.layers.base import SequenceLayer, register
+from varseq_tf.sequences import Sequences
+
+
+@register
+class CRF(SequenceLayer):
+    """A linear-chain head. Its output is the best tag path of each row, one-hot.
+
+    >>> model = vs.Sequential([
+    ...     keras.Input((None, 3), ragged=True),
+    ...     vs.layers.TimeDistributed(keras.layers.Dense(4)),
+    ...     vs.layers.CRF(4),
+    ... ])
+    >>> model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    >>> history = model.fit([np.ones((3, 3)), np.ones((1, 3))], [[0, 1, 2], [3]], verbose=0)
+
+    A loss of `vs.Model` or `vs.losses.PerStep` does not see that output. It sees each step's tag
+    distribution given the true tag before it and all the scores. By the chain rule, a cross-entropy on
+    those is exactly the negative log-likelihood of the path, divided by the real steps. The layer must
+    therefore be the last of its output.
+
+    A path scores `start[first tag] + sum(scores) + sum(transitions[tag, next tag]) + end[last tag]`.
+
+    Args:
+        num_tags: Number of tags, which is also the width of the input: unnormalised scores.
+    """
+
+    def __init__(self, num_tags: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.num_tags = tags = checks.positive_integer("num_tags", num_tags)
+        self.transitions, self.start, self.end = (
+            self.add_weight(name=name, shape=shape, initializer="zeros", autocast=False)
+            for name, shape in [("transitions", (tags, tags)), ("start", (tags,)), ("end", (tags,))]
+        )
+
+    def build(self, input_shape: Any) -> None:
+        if len(input_shape) != 3 or input_shape[-1] != self.num_tags:
+            raise ValueError(
+                f"CRF expected scores of shape [rows, steps, {self.num_tags}], got {tuple(input_shape)}. "
+                f"Put vs.layers.TimeDistributed(keras.layers.Dense({self.num_tags})) before it."
+            )
+
+    def call(self, scores: Any, mask: Any = None) -> Any:
+        streaming.forbid()
+        steps = self._open(scores, mask)
+        outputs = steps.restore(tf.one_hot(self._best_path(steps), self.num_tags, dtype=self.compute_dtype))
+        return labels.with_conditionals(outputs, lambda tags: self._conditionals(steps, tags))
+
+    def decode(self, scores: Any, mask: Any = None) -> Any:
+        """Each row's best path: int32 tags, ragged or padded like the scores `[rows, steps, num_tags]`."""
+        steps = self._open_scores(scores, mask)
+        return steps.restore(self._best_path(steps))
+
+    def log_likelihood(self, scores: Any, tags: Any, mask: Any = None) -> tf.Tensor:
+        """`[rows]`: the log-probability of each row's `tags`, `[rows, steps]`. It is 0 for an empty row."""
+        steps = self._open_scores(scores, mask)
+        flat_tags = tf.cast(labels.per_step(tags, steps, "tags"), tf.int32)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+            flat_tags, self._conditionals(steps, flat_tags)
+        )
+        return -tf.math.unsorted_segment_sum(losses, segments.row_ids(steps.row_splits), steps.rows)
+
+    def _open_scores(self, scores: Any, mask: Any) -> Sequences:
+        scores = scores if tf.is_tensor(scores) else tf.convert_to_tensor(scores)
+        self._check_features(scores.shape, self.num_tags)
+        return self._open(scores, mask)
+
+    def _tensors(self, steps: Sequences) -> list[tf.Tensor]:
+        """The scores, the end weights, and the transitions with the start weights as a last row."""
+        scores, end, transitions, start = (
+            tf.cast(tensor, stock_cells.working_dtype(self))
+            for tensor in (steps.values, self.end, self.transitions, self.start)
+        )
+        return [scores, end, tf.concat([transitions, start[None]], 0)]
+
+    def _futures(self, steps: Sequences, reduce: Any) -> tf.Tensor:
+        """[N, tags]: the score of a tag and of all that can follow it, up to a constant for each step."""
+        scores, end, transitions = self._tensors(steps)
+        transitions = transitions[:-1]
+
+        def step(score: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            future = score + states[0]
+            # Only differences matter, and without this they would drown in a long row's total.
+            future -= tf.stop_gradient(tf.reduce_max(future, axis=1, keepdims=True))
+            return future, [reduce(transitions + future[:, None], axis=2)]
+
+        last = tf.tile(end[None], [steps.rows, 1])
+        return portable.scan(
+            step, scores, steps.row_splits, [last], output_shape=[self.num_tags], reverse=True
+        )[0]
+
+    def _best_path(self, steps: Sequences) -> tf.Tensor:
+        futures = tf.stop_gradient(self._futures(steps, tf.reduce_max))
+        transitions = tf.stop_gradient(self._tensors(steps)[2])
+
+        def step(future: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            tag = tf.argmax(tf.gather(transitions, states[0]) + future, axis=1, output_type=tf.int32)
+            return tag, [tag]
+
+        return portable.scan(
+            step, futures, steps.row_splits, [tf.fill([steps.rows], self.num_tags)], output_shape=[]
+        )[0]
+
+    def _conditionals(self, steps: Sequences, tags: tf.Tensor) -> tf.Tensor:
+        """[N, tags]: the logits of each step's tag, given the true tag before it."""
+        known = (tags >= 0) & (tags < self.num_tags)
+        tags = checks.require_rows(
+            tags, known, f"Expected tags from 0 to {self.num_tags - 1}, but step {{}} has {{}}.", tags
+        )
+        starts = tf.gather(steps.row_splits, segments.row_ids(steps.row_splits))
+        before = tf.where(
+            starts == tf.range(steps.row_splits[-1]), self.num_tags, tf.pad(tags, [[1, 0]])[:-1]
+        )
+        return segments.take(self._tensors(steps)[2], before) + self._futures(steps, tf.reduce_logsumexp)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "num_tags": self.num_tags}

@@ -1,0 +1,75 @@
+"""Runs any Keras cell on the portable loop."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from varseq_tf import hooks, segments
+from varseq_tf.engines import portable
+
+
+def run(
+    cell: Any, values: tf.Tensor, row_splits: tf.Tensor, states: Any, *, reverse: bool, training: bool
+) -> tuple[tf.Tensor, tf.Tensor, Any]:
+    """The output of every step, each row's last output, and the final states in their structure."""
+    flat_states = keras.tree.flatten(states)
+    rows = tf.size(row_splits) - 1
+    ones = tf.ones(tf.concat([[rows], tf.shape(values)[1:]], 0), values.dtype)
+    dropout_cells, masks = _draw_dropout(cell, tf.ensure_shape(ones, [None, *values.shape[1:]]), states)
+    drawn = [mask for mask in tf.nest.flatten(masks) if mask is not None] if training else []
+    arguments = {"training": training} if hooks.takes(cell, "training") else {}
+    output_shape = output_shape_of(cell, values.shape[1:], flat_states[0].shape[1:])
+
+    def step(inputs: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        # The masks ride along as states, so that they shrink with the live rows.
+        live_states, live_masks = carried[: len(flat_states)], carried[len(flat_states) :]
+        remaining = iter(live_masks)
+        for owner, pair in zip(dropout_cells, masks, strict=True):
+            pair = tf.nest.map_structure(lambda m: m if m is None else next(remaining, m), pair)
+            hooks.set_dropout_masks(owner, pair)
+        outputs, new = cell(inputs, keras.tree.pack_sequence_as(states, live_states), **arguments)
+        new = [tf.cast(n, old.dtype) for n, old in zip(keras.tree.flatten(new), live_states, strict=True)]
+        return tf.cast(outputs, flat_states[0].dtype), new + live_masks
+
+    try:
+        outputs, finals = portable.scan(
+            step, values, row_splits, flat_states + drawn, output_shape=output_shape, reverse=reverse
+        )
+    finally:
+        for owner in dropout_cells:
+            hooks.set_dropout_masks(owner, (None, None))
+    last = segments.edge_steps(outputs, row_splits, last=not reverse)
+    # An empty row's output is the state that the cell emits, if it has one of the output's shape.
+    emitted = keras.tree.flatten(states[-1] if _is_stack(cell) else states)[0]
+    if emitted.shape[1:] == last.shape[1:]:
+        empty = tf.reshape(segments.lengths_of(row_splits) == 0, [-1, *[1] * len(output_shape)])
+        last = tf.where(empty, tf.cast(emitted, last.dtype), last)
+    return outputs, last, keras.tree.pack_sequence_as(states, finals[: len(flat_states)])
+
+
+def output_shape_of(cell: Any, input_shape: Any, state_shape: Any) -> tuple[int, ...]:
+    """The shape of one step of one row. A convolutional cell declares only its channels."""
+    size = getattr(cell, "output_size", None) or state_shape[-1]
+    return (*state_shape[:-1], size) if len(input_shape) > 1 else (size,)
+
+
+def _is_stack(cell: Any) -> bool:
+    return isinstance(cell, keras.layers.StackedRNNCells)
+
+
+def _draw_dropout(cell: Any, ones: tf.Tensor, states: Any) -> tuple[list[Any], list[Any]]:
+    """The cells that use Keras's dropout, and for each its input and recurrent masks for all rows."""
+    if _is_stack(cell):
+        cells, masks = [], []
+        for inner, inner_states in zip(cell.cells, states, strict=True):
+            inner_cells, inner_masks = _draw_dropout(inner, ones, inner_states)
+            cells += inner_cells
+            masks += inner_masks
+            shape = output_shape_of(inner, ones.shape[1:], keras.tree.flatten(inner_states)[0].shape[1:])
+            ones = tf.ones([tf.shape(ones)[0], *shape], ones.dtype)
+        return cells, masks
+    if not hasattr(cell, "get_recurrent_dropout_mask"):
+        return [], []
+    pair = [cell.get_dropout_mask(ones), cell.get_recurrent_dropout_mask(keras.tree.flatten(states)[0])]
+    return [cell], [[list(mask) if isinstance(mask, list) else mask for mask in pair]]

@@ -1,0 +1,115 @@
+"""From per-step outputs to one vector for each sequence."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from varseq_tf import hooks, segments
+from varseq_tf.layers import streaming
+from varseq_tf.layers.base import SequenceLayer, register
+from varseq_tf.layers.bidirectional import Bidirectional
+from varseq_tf.layers.padding import ToPadded, ToRagged
+from varseq_tf.layers.time_distributed import TimeDistributed
+
+# Layers after which each feature still belongs to the direction that it came from.
+_KEEP_FEATURES = (
+    ToPadded,
+    ToRagged,
+    keras.layers.Activation,
+    keras.layers.BatchNormalization,
+    keras.layers.Dropout,
+    keras.layers.Identity,
+    keras.layers.LayerNormalization,
+)
+
+
+@register
+class FinalState(SequenceLayer):
+    """Each row's last step, from the per-step outputs of a recurrent layer. Zeros for an empty row.
+
+    The backward half of a bidirectional layer ends at the first step. At the last it has seen one step:
+
+    >>> outputs = vs.ragged([[[1.0, -3.0], [2.0, -2.0], [3.0, -1.0]]])  # steps seen: forward, -backward
+    >>> vs.layers.FinalState(bidirectional=False)(outputs).numpy()
+    array([[ 3., -1.]], dtype=float32)
+    >>> vs.layers.FinalState(bidirectional=True)(outputs).numpy()
+    array([[ 3., -3.]], dtype=float32)
+
+    Args:
+        bidirectional: Whether the input joins a forward and a backward half. There is no default, since a
+            wrong guess is silent. A flag that the model's graph contradicts raises.
+    """
+
+    def __init__(self, *, bidirectional: bool, **kwargs: Any) -> None:
+        if not isinstance(bidirectional, bool):
+            raise ValueError(f"Expected `bidirectional` to be True or False, got {bidirectional!r}.")
+        super().__init__(**kwargs)
+        self.bidirectional = bidirectional
+
+    def build(self, input_shape: Any) -> None:
+        self._check_features(input_shape)
+        if self.bidirectional and input_shape[-1] % 2:
+            raise ValueError(
+                f"FinalState(bidirectional=True) expected two halves of one width, got {input_shape[-1]} "
+                "features. After a layer of one direction, pass bidirectional=False."
+            )
+
+    def call(self, inputs: Any, mask: Any = None) -> tf.Tensor:
+        steps = self._open(inputs, mask)
+        final = segments.edge_steps(steps.values, steps.row_splits, last=True)
+        if self.bidirectional:
+            first, half = segments.edge_steps(steps.values, steps.row_splits, last=False), final.shape[1] // 2
+            final = tf.concat([final[:, :half], first[:, half:]], 1)
+        if stream := streaming.current():
+            # A row that is empty in this chunk ended in an earlier one, and only the state remembers it.
+            state = next((state for output, state in stream.last_outputs if output is inputs), None)
+            if state is None or self.bidirectional or state.shape[1:] != final.shape[1:]:
+                stream.possible = False
+            else:
+                final = tf.where(steps.lengths[:, None] > 0, final, state)
+        self._regularize(final, steps)
+        return final
+
+    def _has_steps(self) -> bool:
+        return False
+
+    def _output_spec(self, inputs: keras.KerasTensor) -> Any:
+        if problem := self._contradiction(_source(inputs)):
+            raise ValueError(f"FinalState(bidirectional={self.bidirectional}) follows {problem}")
+        return super()._output_spec(inputs)
+
+    def _contradiction(self, source: Any) -> str | None:
+        if isinstance(source, keras.layers.RNN) and self.bidirectional:
+            return f"'{source.name}', which has one direction. Pass bidirectional=False."
+        if not isinstance(source, Bidirectional | keras.layers.Bidirectional):
+            return None
+        instead = "Build that layer with return_sequences=False, which gives the final states itself."
+        if source.merge_mode != "concat":
+            return f"'{source.name}', with merge_mode={source.merge_mode!r}, but needs 'concat'. {instead}"
+        if not self.bidirectional:
+            return f"'{source.name}', which is bidirectional. Pass bidirectional=True."
+        widths = [
+            getattr(own.cell, "output_size", None) for own in (source.forward_layer, source.backward_layer)
+        ]
+        if widths[0] != widths[1]:
+            return f"'{source.name}', whose halves have the unequal widths {widths}. {instead}"
+        return None
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (input_shape[0], input_shape[-1])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "bidirectional": self.bidirectional}
+
+
+def _source(tensor: keras.KerasTensor) -> Any:
+    """The layer that arranged the tensor's features, or None."""
+    while call := hooks.producer(tensor):
+        layer = call.operation
+        if (graph := hooks.graph_of(layer)) is not None:
+            return _source(graph.outputs[[id(output) for output in call.outputs].index(id(tensor))])
+        if not isinstance(layer.layer if isinstance(layer, TimeDistributed) else layer, _KEEP_FEATURES):
+            return layer
+        tensor = call.inputs[0]
+    return None

@@ -1,0 +1,102 @@
+"""One vector for each sequence, from its real steps. An empty row pools to zeros."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from varseq_tf import checks, segments
+from varseq_tf.layers import stock_cells, streaming
+from varseq_tf.layers.base import SequenceLayer, register
+from varseq_tf.sequences import Sequences
+
+_MODES = ("mean", "max", "sum", "first", "last")
+
+
+class _Pooling(SequenceLayer):
+    def call(self, inputs: Any, mask: Any = None) -> tf.Tensor:
+        streaming.forbid()
+        steps = self._open(inputs, mask)
+        # Half precision cannot add up a long row.
+        pooled = self._pool(tf.cast(steps.values, stock_cells.working_dtype(self)), steps)
+        pooled = tf.cast(pooled, self.compute_dtype)
+        self._regularize(pooled, steps)
+        return pooled
+
+    def _pool(self, values: tf.Tensor, steps: Sequences) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _has_steps(self) -> bool:
+        return False
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (input_shape[0], input_shape[-1])
+
+
+@register
+class GlobalPooling1D(_Pooling):
+    """Pools each row's real steps. An empty row pools to zeros.
+
+    >>> vs.layers.GlobalPooling1D("max")(vs.ragged([[[-3.0], [-1.0]], [], [[2.0]]])).numpy().tolist()
+    [[-1.0], [0.0], [2.0]]
+
+    Args:
+        mode: `"mean"`, `"max"`, `"sum"`, `"first"` or `"last"`.
+    """
+
+    def __init__(self, mode: str, **kwargs: Any) -> None:
+        if mode not in _MODES:
+            raise ValueError(f"Expected `mode` to be one of {_MODES}, got {mode!r}.")
+        super().__init__(**kwargs)
+        self.mode = mode
+
+    def build(self, input_shape: Any) -> None:
+        self._check_features(input_shape)
+
+    def _pool(self, values: tf.Tensor, steps: Sequences) -> tf.Tensor:
+        if self.mode in ("first", "last"):
+            return segments.edge_steps(values, steps.row_splits, last=self.mode == "last")
+        rows, lengths = segments.row_ids(steps.row_splits), steps.lengths[:, None]
+        if self.mode == "max":
+            return tf.where(lengths > 0, tf.math.unsorted_segment_max(values, rows, steps.rows), 0)
+        total = tf.math.unsorted_segment_sum(values, rows, steps.rows)
+        return total if self.mode == "sum" else total / tf.cast(tf.maximum(lengths, 1), total.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "mode": self.mode}
+
+
+@register
+class AttentionPooling1D(_Pooling):
+    """A learned weighted mean of each row's real steps. An empty row pools to zeros.
+
+    >>> vs.layers.AttentionPooling1D(16)(vs.ragged([np.ones((5, 3)), np.ones((2, 3))])).shape
+    TensorShape([2, 3])
+
+    The weights are the softmax, over the row, of `tanh(x @ kernel + bias) @ query`.
+
+    Args:
+        units: Size of the hidden layer that scores a step.
+    """
+
+    def __init__(self, units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = checks.positive_integer("units", units)
+
+    def build(self, input_shape: Any) -> None:
+        self._check_features(input_shape)
+        self.kernel = self.add_weight(name="kernel", shape=(input_shape[-1], self.units))
+        self.bias = self.add_weight(name="bias", shape=(self.units,), initializer="zeros")
+        self.query = self.add_weight(name="query", shape=(self.units, 1))
+
+    def _pool(self, values: tf.Tensor, steps: Sequences) -> tf.Tensor:
+        self._check_features(steps.source.shape, self.kernel.shape[0])
+        kernel, bias, query = (tf.cast(w, values.dtype) for w in (self.kernel, self.bias, self.query))
+        scores = tf.tanh(values @ kernel + bias) @ query
+        rows = segments.row_ids(steps.row_splits)
+        highest = tf.stop_gradient(tf.math.unsorted_segment_max(scores, rows, steps.rows))
+        weights = tf.exp(scores - tf.gather(highest, rows))
+        weights /= segments.take(tf.math.unsorted_segment_sum(weights, rows, steps.rows), rows)
+        return tf.math.unsorted_segment_sum(weights * values, rows, steps.rows)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "units": self.units}

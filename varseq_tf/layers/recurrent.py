@@ -1,0 +1,211 @@
+"""What RNN, LSTM, GRU and SimpleRNN add to the stock layers whose arguments and weights they share."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from varseq_tf import checks, engines, segments
+from varseq_tf.layers import custom_cells, stock_cells, streaming
+from varseq_tf.layers.base import SequenceLayer
+from varseq_tf.sequences import Sequences
+
+
+class Pass(NamedTuple):
+    """The result of one direction."""
+
+    output: tf.Tensor  # [N, ...], each at the position of its input step; or [B, ...], the last
+    states: list[Any]
+
+
+class Recurrent(SequenceLayer):
+    def __init__(
+        self, *args: Any, engine: str, recompute: bool, weight_dropout: float, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.set_options(engine, recompute, weight_dropout)
+
+    def set_options(self, engine: str, recompute: bool, weight_dropout: float) -> None:
+        if engine not in engines.NAMES:
+            raise ValueError(f"Expected `engine` to be one of {engines.NAMES}, got {engine!r}.")
+        use_cudnn = getattr(self, "use_cudnn", "auto")
+        if use_cudnn != "auto" and engine != "auto" and use_cudnn != (engine == "cudnn"):
+            raise ValueError(f"use_cudnn={use_cudnn} contradicts engine={engine!r}. Pass only `engine`.")
+        if not 0 <= weight_dropout < 1:
+            raise ValueError(f"Expected `weight_dropout` from 0 up to but not 1, got {weight_dropout!r}.")
+        if stock_cells.describe(self.cell) is None:
+            name = type(self.cell).__name__
+            if weight_dropout:
+                raise ValueError(
+                    f"`weight_dropout` needs a stock LSTMCell, GRUCell or SimpleRNNCell, got {name}. "
+                    "Drop the weights inside the cell."
+                )
+            if recompute:
+                warnings.warn(
+                    f"recompute=True saves no memory with a {name}: a second run of a custom cell might "
+                    "draw other random numbers, so its history is kept.",
+                    stacklevel=4,
+                )
+        self.engine = "cudnn" if use_cudnn is True else engine
+        self.recompute = bool(recompute)
+        self.weight_dropout = float(weight_dropout)
+
+    @property
+    def zero_output_for_mask(self) -> bool:
+        return True
+
+    @zero_output_for_mask.setter
+    def zero_output_for_mask(self, _: bool) -> None:
+        # The stock Bidirectional gives itself away by setting this on a finished layer.
+        if hasattr(self, "engine"):
+            raise ValueError(
+                "Masked outputs of a varseq_tf layer are always zero, so `zero_output_for_mask` cannot be "
+                "set. If this comes from keras.layers.Bidirectional, which would misalign the backward "
+                "outputs of short rows, use vs.layers.Bidirectional."
+            )
+
+    def choose_engine(self) -> engines.Choice:
+        weights = self.cell.weights if isinstance(self.cell, keras.Layer) else []
+        return engines.choose(
+            self.engine,
+            stock_cells.describe(self.cell),
+            dtype=stock_cells.working_dtype(self),
+            weights_device=weights[0].value.device if weights else tf.zeros([]).device,
+            recurrent_dropout=bool(getattr(self.cell, "recurrent_dropout", 0)),
+            allow_cudnn=getattr(self, "use_cudnn", "auto") is not False,
+        )
+
+    def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
+        if stock_cells.describe(self.cell):
+            self._check_features(sequences_shape)
+        super().build(sequences_shape)
+
+    def call(
+        self, sequences: Any, initial_state: Any = None, mask: Any = None, training: bool = False
+    ) -> Any:
+        steps = self._open(sequences, mask)
+        result = run([self], steps, [initial_state], bool(training))
+        output = finish(self, result.output, steps)
+        if stream := streaming.current():
+            stream.last_outputs.append((output, keras.tree.flatten(result.states)[0]))
+        return (output, *result.states) if self.return_state else output
+
+    def reset_state(self, rows: Any = None) -> None:
+        """Zeroes a stateful layer's states: of all rows, or those given as indices or a boolean mask."""
+        for state in keras.tree.flatten(self.states or []):
+            if rows is None:
+                state.assign(tf.zeros_like(state))
+                continue
+            indices = tf.convert_to_tensor(rows, dtype_hint=tf.int64)
+            if indices.dtype == tf.bool:
+                indices = tf.where(tf.ensure_shape(indices, state.shape[:1]))
+            indices = tf.reshape(tf.cast(indices, tf.int64), [-1, 1])
+            inside = tf.reduce_all((indices >= 0) & (indices < state.shape[0]))
+            message = f"Expected `rows` from 0 to {state.shape[0] - 1}, got {{}}."
+            indices = checks.require(indices, inside, message, indices[:, 0])
+            zeros = tf.zeros([tf.shape(indices)[0], *state.shape[1:]], state.dtype)
+            state.assign(tf.tensor_scatter_nd_update(state.value, indices, zeros))
+
+    def _initial_state(self, given: Any, steps: Sequences) -> Any:
+        """The states to start from, checked, in the cell's structure. None stands for zeros."""
+        stream = streaming.current()
+        if stream and (given is not None or self.go_backwards):
+            stream.possible = False
+        if given is None and self.stateful and not stream:
+            given = self.states
+        if given is None and not stream and stock_cells.describe(self.cell):
+            return None
+        default = self.get_initial_state(steps.rows)
+        if given is None:
+            return keras.tree.map_structure(stream.take, default) if stream else default
+        templates, states = keras.tree.flatten(default), keras.tree.flatten(given)
+        if len(states) != len(templates):
+            raise ValueError(
+                f"Layer '{self.name}' expected {len(templates)} tensor(s) in `initial_state`, got "
+                f"{len(states)}. "
+                "An LSTM takes [h, c]; Bidirectional takes the forward states, then the backward states."
+            )
+        return keras.tree.pack_sequence_as(default, list(map(self._checked_state, states, templates)))
+
+    def _checked_state(self, state: Any, template: tf.Tensor) -> tf.Tensor:
+        state = tf.convert_to_tensor(state)
+        message = f"Layer '{self.name}' expected a state of shape {{}}, one row for each sequence, got {{}}."
+        if self.stateful:
+            message += " A stateful layer needs the same number of rows in every batch."
+        if not state.shape.is_compatible_with(template.shape):
+            raise ValueError(message.format(template.shape, state.shape))
+        expected, got = tf.shape(template), tf.shape(state)
+        state = checks.require(state, tf.reduce_all(expected == got), message, expected, got)
+        return state if stock_cells.describe(self.cell) else tf.cast(state, template.dtype)
+
+    def _keep_states(self, states: list[Any]) -> None:
+        if stream := streaming.current():
+            stream.states += keras.tree.flatten(states)
+        elif self.stateful:
+            for variable, state in zip(*map(keras.tree.flatten, (self.states, states)), strict=True):
+                variable.assign(tf.cast(state, variable.dtype))
+
+    def _has_steps(self) -> bool:
+        return bool(self.return_sequences)
+
+    def _output_spec(self, inputs: keras.KerasTensor) -> Any:
+        rows = inputs.shape[0]
+        states = keras.tree.map_structure(
+            lambda state: keras.KerasTensor((rows, *state.shape[1:]), self.compute_dtype),
+            self.get_initial_state(1),
+        )
+        first = keras.tree.flatten(states)[0]
+        step_shape = custom_cells.output_shape_of(self.cell, inputs.shape[2:], first.shape[1:])
+        shape = (*inputs.shape[: 1 + self._has_steps()], *step_shape)
+        output = keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged and self._has_steps())
+        return (output, *states) if self.return_state else output
+
+    def get_config(self) -> dict[str, Any]:
+        # Neither `engine` nor `use_cudnn` is saved, so that a file loads on any machine.
+        config = {key: value for key, value in super().get_config().items() if key != "use_cudnn"}
+        return {**config, "recompute": self.recompute, "weight_dropout": self.weight_dropout}
+
+
+def run(layers: Sequence[Recurrent], steps: Sequences, initial_states: Sequence[Any], training: bool) -> Pass:
+    """Runs one layer, or two directions of the same cell at once, their outputs side by side."""
+    first = layers[0]
+    initial = [
+        layer._initial_state(given, steps) for layer, given in zip(layers, initial_states, strict=True)
+    ]
+    engine = first.choose_engine()
+
+    def cast(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tensor, first.compute_dtype)
+
+    if stock_cells.describe(first.cell):
+        first._check_features(steps.source.shape, first.cell.kernel.shape[0])
+        outputs, joined = engine.run(stock_cells.make_job(layers, steps, initial, training))
+        last = joined[0]
+        parts = [tf.split(state, len(layers), axis=1) if len(layers) > 1 else [state] for state in joined]
+        states = [list(own) for own in zip(*parts, strict=True)]
+    else:
+        outputs, last, own = custom_cells.run(
+            first.cell,
+            cast(steps.values),
+            steps.row_splits,
+            initial[0],
+            reverse=first.go_backwards,
+            training=training,
+        )
+        states = [own]
+    output = cast(outputs if first.return_sequences else last)
+    for index, (layer, own) in enumerate(zip(layers, states, strict=True)):
+        layer._keep_states(own)
+        if layer._step_regularizer is not None:
+            own_output = tf.split(output, len(layers), axis=-1)[index]
+            layer._regularize([own_output, keras.tree.map_structure(cast, own) * layer.return_state], steps)
+    return Pass(output, [keras.tree.map_structure(cast, state) for own in states for state in own])
+
+
+def finish(layer: Recurrent, output: tf.Tensor, steps: Sequences) -> Any:
+    """The output in the caller's form. With `go_backwards` it comes in the order of reading, as in Keras."""
+    if not layer.return_sequences:
+        return output
+    return steps.restore(segments.reverse_rows(output, steps.row_splits) if layer.go_backwards else output)

@@ -1,0 +1,117 @@
+"""The recurrent layers. Each takes all the arguments of its stock namesake, and has the same weights."""
+
+from typing import Any
+
+import keras
+
+from varseq_tf.layers.base import register
+from varseq_tf.layers.recurrent import Recurrent
+
+
+@register
+class LSTM(Recurrent, keras.layers.LSTM):
+    """`keras.layers.LSTM` for ragged or masked input.
+
+    >>> x = vs.ragged([np.ones((5, 3)), np.ones((2, 3)), np.ones((0, 3))])
+    >>> vs.layers.LSTM(8)(x).shape
+    TensorShape([3, 8])
+    >>> vs.layers.LSTM(8, return_sequences=True)(x).row_lengths().numpy()
+    array([5, 2, 0])
+
+    Args:
+        units: Size of the output and of each state.
+        engine: `"auto"`, `"native"`, `"cudnn"` or `"portable"`. A named engine that cannot serve raises
+            and says why. It is not saved with the model.
+        recompute: Keep less for the backward pass, and compute it again there.
+        weight_dropout: Share of the recurrent matrix to drop at each training call (DropConnect).
+        *args, **kwargs: As in Keras.
+
+    Call arguments:
+        sequences: Ragged `[rows, (steps), features]`, or padded `[rows, steps, features]`.
+        initial_state: `[h, c]`, each `[rows, units]`.
+        mask: `[rows, steps]`, true at real steps.
+    """
+
+    def __init__(
+        self,
+        units: int,
+        *args: Any,
+        engine: str = "auto",
+        recompute: bool = False,
+        weight_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            units, *args, engine=engine, recompute=recompute, weight_dropout=weight_dropout, **kwargs
+        )
+
+
+@register
+class GRU(Recurrent, keras.layers.GRU):
+    """`keras.layers.GRU` for ragged or masked input. The extra arguments are those of `LSTM`.
+
+    >>> output, state = vs.layers.GRU(8, return_state=True)(vs.ragged([np.ones((5, 3)), np.ones((2, 3))]))
+    >>> state.shape
+    TensorShape([2, 8])
+    """
+
+    def __init__(
+        self,
+        units: int,
+        *args: Any,
+        engine: str = "auto",
+        recompute: bool = False,
+        weight_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            units, *args, engine=engine, recompute=recompute, weight_dropout=weight_dropout, **kwargs
+        )
+
+
+@register
+class SimpleRNN(Recurrent, keras.layers.SimpleRNN):
+    """`keras.layers.SimpleRNN` for ragged or masked input. The extra arguments are those of `LSTM`.
+
+    >>> vs.layers.SimpleRNN(8, activation="relu")(vs.ragged([np.ones((5, 3)), np.ones((2, 3))])).shape
+    TensorShape([2, 8])
+    """
+
+    def __init__(
+        self,
+        units: int,
+        *args: Any,
+        engine: str = "auto",
+        recompute: bool = False,
+        weight_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            units, *args, engine=engine, recompute=recompute, weight_dropout=weight_dropout, **kwargs
+        )
+
+
+@register
+class RNN(Recurrent, keras.layers.RNN):
+    """Any Keras cell, or list of cells, over ragged or masked input. The extra arguments are those of `LSTM`.
+
+    >>> layer = vs.layers.RNN([keras.layers.GRUCell(8), keras.layers.LSTMCell(4)])
+    >>> layer(vs.ragged([np.ones((5, 3)), np.ones((2, 3))])).shape
+    TensorShape([2, 4])
+
+    At each step the cell sees only the rows that are still running. Cells other than a lone stock
+    `LSTMCell`, `GRUCell` or `SimpleRNNCell` run on the portable engine.
+    """
+
+    def __init__(
+        self,
+        cell: Any,
+        *args: Any,
+        engine: str = "auto",
+        recompute: bool = False,
+        weight_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            cell, *args, engine=engine, recompute=recompute, weight_dropout=weight_dropout, **kwargs
+        )

@@ -1,0 +1,83 @@
+"""Turns Keras's own LSTM, GRU and SimpleRNN cells into a job for an engine."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from varseq_tf import engines
+from varseq_tf.sequences import Sequences
+
+# By exact type: a subclass may compute something else.
+_KINDS: dict[type, Literal["lstm", "gru", "simple"]] = {
+    keras.layers.LSTMCell: "lstm",
+    keras.layers.GRUCell: "gru",
+    keras.layers.SimpleRNNCell: "simple",
+}
+
+
+def describe(cell: Any) -> engines.Cell | None:
+    kind = _KINDS.get(type(cell))
+    if kind is None:
+        return None
+    gate, reset_after = getattr(cell, "recurrent_activation", None), getattr(cell, "reset_after", False)
+    return engines.Cell(kind, cell.units, cell.activation, gate, bool(reset_after))
+
+
+def working_dtype(layer: keras.Layer) -> str:
+    """Half precision would lose a state over a long row, so mixed layers recur in float32."""
+    return "float64" if layer.compute_dtype == "float64" else "float32"
+
+
+def make_job(
+    layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], training: bool
+) -> engines.Job:
+    """One job for one layer, or for the two directions of a bidirectional one."""
+    first = layers[0]
+    cell, dtype = describe(first.cell), working_dtype(first)
+    assert cell is not None
+
+    def dropout_mask(option: str, width: int) -> tf.Tensor | None:
+        rates = [getattr(layer.cell, option) for layer in layers]
+        if not training or not any(0 < rate < 1 for rate in rates):
+            return None
+        ones = tf.ones([steps.rows, width], dtype)
+        return tf.concat([_drop(ones, rate, layer) for rate, layer in zip(rates, layers, strict=True)], 1)
+
+    states = []
+    if any(state is not None for state in initial_states):
+        zeros = [tf.zeros([steps.rows, cell.units], dtype)] * cell.states
+        given = [[tf.cast(s, dtype) for s in keras.tree.flatten(state or zeros)] for state in initial_states]
+        states = [tf.concat(list(parts), 1) for parts in zip(*given, strict=True)]
+    return engines.Job(
+        cell,
+        tf.cast(steps.values, dtype),
+        steps.row_splits,
+        [_weights(layer, cell, dtype, training) for layer in layers],
+        states,
+        reverse=first.go_backwards,
+        input_mask=dropout_mask("dropout", first.cell.kernel.shape[0]),
+        recurrent_mask=dropout_mask("recurrent_dropout", cell.units),
+        return_sequences=first.return_sequences,
+        recompute=first.recompute,
+        training=training,
+    )
+
+
+def _weights(layer: Any, cell: engines.Cell, dtype: str, training: bool) -> engines.Weights:
+    kernel, recurrent_kernel, bias = layer.cell.kernel, layer.cell.recurrent_kernel, layer.cell.bias
+    if bias is None:
+        bias = tf.zeros([2] * cell.reset_after + [kernel.shape[1]], dtype)
+    weights = engines.Weights(
+        *(tf.cast(tf.convert_to_tensor(w), dtype) for w in (kernel, recurrent_kernel, bias))
+    )
+    if training:
+        weights = weights._replace(
+            recurrent_kernel=_drop(weights.recurrent_kernel, layer.weight_dropout, layer)
+        )
+    return weights
+
+
+def _drop(tensor: tf.Tensor, rate: float, layer: Any) -> tf.Tensor:
+    return keras.random.dropout(tensor, rate, seed=layer.cell.seed_generator) if 0 < rate < 1 else tensor

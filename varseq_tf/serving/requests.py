@@ -1,0 +1,120 @@
+"""From the plain tensors of a request to the model's inputs, each checked before it is trusted.
+
+Nothing here allocates by a number in the request: only by the size of what was really sent.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from varseq_tf import checks, segments
+from varseq_tf.serving.ports import Port
+
+Request = dict[str, tf.Tensor]
+_LENGTHS = ("lengths", "inner_lengths")
+
+
+def specs(port: Port, *, padded: bool) -> list[tf.TensorSpec]:
+    if port.depth == 0:
+        return [tf.TensorSpec(port.spec.shape, port.spec.dtype, f"{port.prefix}inputs")]
+    leading, name = (port.depth + 1, "sequences") if padded else (1, "values")
+    return [
+        tf.TensorSpec([None] * leading + port.features, port.spec.dtype, port.prefix + name),
+        *(
+            tf.TensorSpec([None] * (1 + level * padded), tf.int64, port.prefix + _LENGTHS[level])
+            for level in range(port.depth)
+        ),
+    ]
+
+
+def shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    """A server does not hold a request to the signature's shapes, and JSON's `[]` has lost its inner axes."""
+    rank = spec.shape.rank
+    got = tf.raw_ops.Shape(input=tensor, out_type=tf.int64)
+    fixed = tf.constant([-1 if size is None else size for size in spec.shape], tf.int64)
+    shape = tf.where(fixed < 0, tf.pad(got, [[0, rank]])[:rank], fixed)
+    is_empty = tf.reduce_any(got == 0) & tf.reduce_any(shape == 0)
+    fits = (tf.reduce_sum(tf.ones_like(got)) == rank) & tf.reduce_all(
+        tf.pad(got, [[0, rank]])[:rank] == shape
+    )
+    message = f"Expected `{spec.name}` of shape {str(spec.shape).replace('None', 'any')}, got {{}}."
+    tensor = tf.reshape(tensor, checks.require(shape, is_empty | fits, message, got))
+    tensor.set_shape(spec.shape)
+    return tensor
+
+
+def from_padded(port: Port, request: Request) -> Any:
+    if port.depth == 0:
+        return request[f"{port.prefix}inputs"]
+    padded = request[f"{port.prefix}sequences"]
+    shape = tf.shape(padded, tf.int64)
+    cells, nested_splits = None, []
+    for level, name in enumerate(port.prefix + name for name in _LENGTHS[: port.depth]):
+        got, expected = tf.shape(request[name], tf.int64), shape[: level + 1]
+        message = f"Expected `{name}` of shape {{}}, to match `{port.prefix}sequences`, got {{}}."
+        lengths = checks.require(request[name], tf.reduce_all(got == expected), message, expected, got)
+        lengths = _within(
+            lengths if cells is None else tf.gather_nd(lengths, cells),
+            shape[level + 1],
+            name,
+            "the padded width",
+        )
+        times, row_splits = segments.ranges(tf.zeros_like(lengths), lengths)
+        rows = segments.row_ids(row_splits)
+        cells = tf.concat([rows[:, None] if cells is None else tf.gather(cells, rows), times[:, None]], 1)
+        nested_splits.append(row_splits)
+    return tf.RaggedTensor.from_nested_row_splits(tf.gather_nd(padded, cells), nested_splits, validate=False)
+
+
+def from_flat(port: Port, request: Request) -> Any:
+    if port.depth == 0:
+        return request[f"{port.prefix}inputs"]
+    result, source = request[f"{port.prefix}values"], f"{port.prefix}values"
+    for name in reversed([port.prefix + name for name in _LENGTHS[: port.depth]]):
+        count = tf.shape(request[source], tf.int64)[0]
+        row_splits = segments.splits_of(_within(request[name], count, name, f"the size of `{source}`"))
+        message = f"Expected `{name}` to add up to the {{}} entries of `{source}`, got {{}}."
+        row_splits = checks.require(row_splits, row_splits[-1] == count, message, count, row_splits[-1])
+        result, source = tf.RaggedTensor.from_row_splits(result, row_splits, validate=False), name
+    return result
+
+
+def from_examples(port: Port, examples: tf.Tensor) -> Any:
+    """Each tf.Example holds one row: its values flat, and for a nested input its `inner_lengths`."""
+    dtype, key, inner = port.spec.dtype, f"{port.prefix}values", f"{port.prefix}inner_lengths"
+    stored = tf.float32 if dtype.is_floating else tf.string if dtype == tf.string else tf.int64
+    if port.depth == 0:
+        return tf.cast(
+            tf.io.parse_example(examples, {key: tf.io.FixedLenFeature(port.features, stored)})[key], dtype
+        )
+    names = {key: stored, inner: tf.int64} if port.depth == 2 else {key: stored}
+    parsed = tf.io.parse_example(
+        examples, {n: tf.io.RaggedFeature(t, row_splits_dtype=tf.int64) for n, t in names.items()}
+    )
+    flat, size = parsed[key], tf.TensorShape(port.features).num_elements()
+    # A misspelt key would otherwise pass for an empty sequence.
+    stray = (flat.row_lengths() == 0) & ~tf.strings.regex_full_match(examples, _with_key_or_empty(key))
+    flat = checks.require_rows(flat, ~stray, f"Example {{}} has no feature `{key}`.")
+    message = (
+        f"Example {{}} has {{}} numbers in `{key}`, which is no whole number of steps of {size} features."
+    )
+    flat = checks.require_rows(flat, flat.row_lengths() % size == 0, message, flat.row_lengths())
+    request = {key: tf.cast(tf.reshape(flat.values, [-1, *port.features]), dtype)}
+    lengths = flat.row_lengths() // size
+    if port.depth == 2:
+        total = tf.reduce_sum(parsed[inner], axis=1)
+        message = f"Example {{}} has {{}} steps, but its `{inner}` add up to {{}}."
+        request[inner] = checks.require_rows(parsed[inner].values, total == lengths, message, lengths, total)
+        lengths = parsed[inner].row_lengths()
+    return from_flat(port, {**request, f"{port.prefix}lengths": lengths})
+
+
+def _with_key_or_empty(key: str) -> str:
+    return rf"\C*{key}\C*|\C{{0,2}}"
+
+
+def _within(lengths: tf.Tensor, most: tf.Tensor, name: str, what: str) -> tf.Tensor:
+    message = f"Entry {{}} of `{name}` is {{}}, but must be from 0 to {what}, {{}}."
+    return checks.require_rows(
+        lengths, (lengths >= 0) & (lengths <= most), message, lengths, tf.zeros_like(lengths) + most
+    )

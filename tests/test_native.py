@@ -1,0 +1,136 @@
+"""The native op: its checks, its memory and its threads."""
+
+import concurrent.futures
+import os
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import draw, python, randomize
+
+import varseq_tf as vs
+from varseq_tf.engines.native import library
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def arguments(**changes):
+    return {
+        "values": tf.ones([5, 3]),
+        "row_splits": [0, 2, 5],
+        "recurrent_kernels": [tf.ones([2, 8])],
+        "kernels": [tf.ones([3, 8])],
+        "biases": [tf.ones([8])],
+        "initial_states": [],
+        "input_mask": [],
+        "recurrent_mask": [],
+        **{"cell": 0, "keep": 2, "instruction_set": 0, "threads": 2, "reverse": False},
+        **changes,
+    }
+
+
+def forward(**changes):
+    return library.load().ops.varseq_rnn(**arguments(**{"states": 2, "return_sequences": True, **changes}))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("values", np.ones(5, "float32"), "`values` of shape"),
+        ("values", np.ones((5, 0), "float32"), "at least one feature"),
+        ("values", np.ones((5, 4), "float32"), r"`kernels` of shape \[4, 8\], got \[3, 8\]"),
+        ("row_splits", np.zeros(0, "int64"), "start with 0"),
+        ("row_splits", [1, 5], "start with 0"),
+        ("row_splits", [0, 2**62, 5], "row 1 has a negative length"),
+        ("row_splits", [0, 2, 6], "add up to the 5 steps"),
+        ("row_splits", [[0, 5]], "`row_splits` of shape"),
+        ("recurrent_kernels", [np.ones((2, 7), "float32")], r"4 \* units"),
+        ("recurrent_kernels", [np.ones((0, 0), "float32")], r"4 \* units"),
+        ("biases", [np.ones((2, 8), "float32")], "`biases` of shape"),
+        ("initial_states", [np.ones((3, 2), "float32")] * 2, "`initial_states` of shape"),
+        ("initial_states", [np.ones((2, 2), "float32")] * 3, "`given_states` from 0 to 2"),
+        ("input_mask", [np.ones((2, 2), "float32")], "`input_mask` of shape"),
+        ("recurrent_mask", [np.ones((1, 2), "float32")], "`recurrent_mask` of shape"),
+        ("states", 1, "`states` from 2 to 2"),
+        ("cell", 9, "`cell` from"),
+        ("threads", 0, "`threads` from"),
+    ],
+)
+def test_the_op_checks_what_it_is_given(name, value, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        forward(**{name: value})
+
+
+@pytest.mark.parametrize("name", ["history", "sequences_gradient", "state_gradients"])
+def test_the_gradient_op_checks_what_it_is_given(name):
+    sequences, states, history = forward()
+    given = {"history": history, "sequences_gradient": [sequences], "state_gradients": states}
+    given[name] = tf.nest.map_structure(lambda tensor: tensor[1:], given[name])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=name):
+        library.load().ops.varseq_rnn_grad(**arguments(**given, input_gradient=True))
+
+
+def traced_ops(layer, *, tape, watch=False):
+    def run(x):
+        if not tape:
+            return layer(x)
+        with tf.GradientTape() as recorder:
+            recorder.watch([x.values] * watch)
+            output = layer(x)
+        return recorder.gradient(output, layer.trainable_weights + [x.values] * watch)
+
+    graph = tf.function(run, autograph=False).get_concrete_function(vs.ragged(draw([2, 3], 3))).graph
+    return [op for op in graph.get_operations() if op.type.startswith("Varseq")]
+
+
+def test_no_work_is_done_that_nobody_wants():
+    layer = vs.layers.Bidirectional(vs.layers.LSTM(4, engine="native"))
+    layer.build((None, None, 3))
+    (inference,) = traced_ops(layer, tape=False)
+    assert inference.get_attr("keep") == 0 and inference.get_attr("directions") == 2
+    assert not inference.get_attr("return_sequences")
+    assert [traced_ops(layer, tape=True, watch=w)[1].get_attr("input_gradient") for w in (0, 1)] == [
+        False,
+        True,
+    ]
+    sequences, _, history = forward(keep=0, return_sequences=False)
+    assert tf.size(sequences) == 0 and tf.size(history) == 0
+
+
+@pytest.mark.parametrize(("rows", "units"), [(60, 40), (3, 300)])
+def test_results_are_the_same_bits_from_run_to_run_and_under_concurrent_calls(rows, units):
+    x = vs.ragged(draw(np.arange(rows) + 20, 30))
+    layer = vs.layers.LSTM(units, engine="native")
+    layer.build(x.shape)
+    randomize(layer, scale=0.1)
+
+    def run(_):
+        with tf.GradientTape() as tape:
+            output = layer(x)
+        return b"".join(
+            t.numpy().tobytes() for t in [output, *tape.gradient(output, layer.trainable_weights)]
+        )
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(run, range(24))) == {run(0)}
+
+
+@linux
+def test_threads_follow_tensorflow_and_the_affinity(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
+    assert library.threads() == 6
+    for setting, expected in [(3, 3), (64, 6)]:
+        monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda s=setting: s)
+        assert library.threads() == expected
+
+
+@linux
+def test_fork_memory_and_a_failed_allocation():
+    """In a process of its own, since it forks, measures its own memory and then limits it."""
+    assert python(os.path.join(os.path.dirname(__file__), "native", "in_process.py")).stdout.split() == [
+        "fork",
+        "memory",
+        "growth",
+        "allocation",
+    ]

@@ -73,7 +73,7 @@ struct Share {
 struct alignas(64) Worker {
   enum State { kIdle, kOffered, kTaken };
   // Longer than the gap between two layers' calls: waking a sleeper costs about as much.
-  static constexpr std::chrono::microseconds kSpin{200};
+  static constexpr std::chrono::microseconds kSpin{500};
 
   std::atomic<State> state{kIdle};
   std::atomic<bool> asleep{false};

@@ -197,6 +197,8 @@ class Sweep {
       for (int stage = Maths::kStages - 1; stage >= 0; --stage) {
         each_row(live, [&](Index row) {
           const Step s = step_of(row, records, task_.state_gradient, deltas);
+          // The history is cold, and read in an order that the hardware does not foresee.
+          if (first >= live) prefetch(s.gates - live * layout_.record_stride, layout_.record_stride);
           if (sequences && stage == Maths::kStages - 1) {
             const float* from = part(sequences, position(row, step), units_);
             for (Index u = 0; u < s.units; u += kWidth) store(s.h + u, load(s.h + u) + load(from + u, s.units - u));

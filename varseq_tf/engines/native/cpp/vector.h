@@ -89,6 +89,10 @@ VARSEQ_INLINE Vector sigmoid(Vector x) { return 0.5f * tanh(0.5f * x) + 0.5f; }
 VARSEQ_INLINE Vector tanh_slope(Vector y) { return 1.0f - y * y; }
 VARSEQ_INLINE Vector sigmoid_slope(Vector y) { return y * (1.0f - y); }
 
+VARSEQ_INLINE void prefetch(const float* from, Index count) {
+  for (Index i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 // to = from, or from * scale where there is one.
 VARSEQ_INLINE void copy(float* to, const float* from, Index count, const float* scale = nullptr) {
   for (Index i = 0; i < count; i += kWidth) {

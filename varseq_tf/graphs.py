@@ -113,6 +113,8 @@ def _check_call(call: hooks.Call, ragged: list[bool]) -> list[bool]:
         return [bool(layer.get_config().get("ragged"))]
     if not any(ragged):
         return []
+    if isinstance(layer, keras.layers.Masking):  # It traces on ragged input, and fails only when run.
+        raise CannotTakeRagged(f"Layer '{layer.name}' (Masking) gets ragged input, which has no padding. Remove it.")
     try:
         return _trace(call, ragged)
     except Exception as error:  # Stock layers refuse ragged input with errors of every type.

@@ -80,8 +80,9 @@ def takes(layer: Any, argument: str) -> bool:
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer and all that it holds, at any depth."""
-    return list(layer._flatten_layers())
+    """The layer and all that it holds, at any depth, in the order in which they were added."""
+    found = [layer, *(own for inner in layer._layers for own in all_layers(inner))]
+    return list({id(own): own for own in found}.values())
 
 
 def built_shape(layer: keras.Layer) -> Any:
@@ -135,12 +136,22 @@ def run_graph(graph: keras.Function, inputs: Any, call: Callable[..., Any]) -> A
     return graph._run_through_graph(graph._standardize_inputs(inputs), call_fn=call)
 
 
-class NoSymbolicBuild:
-    """Mixin that skips the trial run that Keras gives a model made in a distribution strategy's scope.
+class TrialRun:
+    """Mixin that replaces the trial run with which Keras builds a model made in a strategy's scope.
 
-    That run averages the replicas' batches, which fails for ragged ones. The first real step builds
-    what it would have built.
+    Keras's averages the replicas' first batches, which fails for ragged ones. This traces on their spec.
     """
 
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        pass
+    def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
+        if self._distribute_strategy is None or getattr(self, "test_function", None) is not None:
+            return
+        if iterator is not None:
+            specs = iterator.data_adapter.get_tf_dataset().element_spec
+            data_batch = tf.nest.map_structure(lambda spec: getattr(spec, "_value_specs", [spec])[0], specs)
+        with self._distribute_strategy.scope():
+            for step in [self.test_step] if self.built else [self.predict_step, self.test_step]:
+                # New variables are initialised when the stateless scope ends, outside the trace.
+                with keras.StatelessScope([(variable, variable.value) for variable in self.variables]):
+                    tf.function(step, autograph=False).get_concrete_function(data_batch)
+            if self.optimizer is not None and not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)

@@ -8,6 +8,8 @@ import tensorflow as tf
 from varseq_tf import checks, segments, sequences
 from varseq_tf.sequences import Sequences
 
+STEPS_HINT = "For a label at each step, use return_sequences=True and vs.layers.TimeDistributed."
+
 # From the flat true tags, the logits that a loss should see in place of the output.
 Conditionals = Callable[[tf.Tensor], tf.Tensor]
 
@@ -106,7 +108,7 @@ def _beside_dense(y_true: Any, y_pred: Any, weight: Any) -> Flat:
         if y_pred.shape.rank == 2:
             message = (
                 f"The output has one value for each sequence, but in row {{}} the {name} have {{}} entries. "
-                "For a label at each step, use return_sequences=True and vs.layers.TimeDistributed."
+                + STEPS_HINT
             )
             lengths = tf.cast(tensor.row_lengths(), tf.int32)
             tensor = checks.require_rows(tensor, lengths == width, message, lengths)

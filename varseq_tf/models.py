@@ -15,7 +15,7 @@ _register = keras.saving.register_keras_serializable("varseq_tf")
 
 
 @_register
-class Model(hooks.NoSymbolicBuild, keras.Model):
+class Model(hooks.TrialRun, keras.Model):
     """`keras.Model` for sequences: functional as here, or subclassed.
 
     >>> inputs = keras.Input((None, 3), ragged=True)
@@ -93,6 +93,9 @@ class Model(hooks.NoSymbolicBuild, keras.Model):
             options["x"] = model_data.with_class_weight(self, options["x"], options.pop("class_weight"))
         if isinstance(options["x"], tf.data.Dataset):
             options["shuffle"] = False  # Keras warns that it cannot shuffle a dataset.
+            if options["steps_per_epoch"] is None and self.compiled and self.steps_per_execution == 1:
+                # Told this, Keras opens one iterator for each epoch instead of two.
+                options["steps_per_epoch"] = max(int(options["x"].cardinality()), 0) or None
         return super().fit(**options)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -148,6 +151,16 @@ class Model(hooks.NoSymbolicBuild, keras.Model):
             raise ValueError(f"vs.export takes no options but `input_signature`, got {sorted(kwargs)}.")
         export(self, filepath, input_signature=input_signature)
 
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is None or force:  # type: ignore[has-type]
+            super().make_train_function(force)
+            self.train_function = self._reading_in_graph(self.train_function, self.train_step)  # type: ignore[has-type]
+
+    def make_test_function(self, force: bool = False) -> None:
+        if self.test_function is None or force:  # type: ignore[has-type]
+            super().make_test_function(force)
+            self.test_function = self._reading_in_graph(self.test_function, self.test_step)  # type: ignore[has-type]
+
     def train_step(self, data: Any) -> Any:
         return _for_workers(super().train_step(self._fed(data)))
 
@@ -165,7 +178,7 @@ class Model(hooks.NoSymbolicBuild, keras.Model):
         sample_weight: Any = None,
         training: bool = True,
     ) -> tf.Tensor:
-        names, outputs = self._outputs(y, y_pred, sample_weight)
+        names, outputs = self._by_output(y, y_pred, sample_weight)
         if not any(self._step_losses.wanted(names)) and not self.losses:
             raise ValueError("No loss to compute. Give compile() a `loss`.")
         first = next(t for t in keras.tree.flatten([x, y_pred]) if t is not None)
@@ -173,7 +186,7 @@ class Model(hooks.NoSymbolicBuild, keras.Model):
         return self._step_losses.compute(names, outputs, self.losses, rows)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
-        flat = [labels.flatten(*output) for output in self._outputs(y, y_pred, sample_weight)[1]]
+        flat = [labels.flatten(*output) for output in self._by_output(y, y_pred, sample_weight)[1]]
         y, y_pred, weights = (keras.tree.pack_sequence_as(y_pred, part) for part in zip(*flat, strict=True))
         return super().compute_metrics(x, y, y_pred, None if sample_weight is None else weights)
 
@@ -186,6 +199,18 @@ class Model(hooks.NoSymbolicBuild, keras.Model):
         if self.compiled:
             self._step_losses.reset()
 
+    def _reading_in_graph(self, stock: Callable[[Any], Any], step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Keras unpacks each batch in Python, which for a ragged one can cost more than the step."""
+        if self.run_eagerly or self.jit_compile or self.steps_per_execution > 1 or self.distribute_strategy.num_replicas_in_sync > 1:
+            return stock
+        traced = tf.function(lambda iterator: step(iterator.get_next()))
+
+        def function(iterator: Any) -> Any:
+            specs = tf.nest.flatten(iterator.element_spec) if isinstance(iterator, tf.data.Iterator) else []
+            return (traced if any(isinstance(spec, tf.RaggedTensorSpec) for spec in specs) else stock)(iterator)
+
+        return function
+
     def _tensors(self, x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Any, Any, Any]:
         return (
             model_data.inputs(self, x),
@@ -193,7 +218,7 @@ class Model(hooks.NoSymbolicBuild, keras.Model):
             model_data.targets(self, sample_weight, "sample_weight"),
         )
 
-    def _outputs(
+    def _by_output(
         self, y: Any, y_pred: Any, sample_weight: Any
     ) -> tuple[list[str], list[tuple[Any, Any, Any]]]:
         names = model_losses.output_names(self, y_pred)

@@ -57,7 +57,7 @@ def from_input(inputs: Any, mask: Any = None) -> Sequences:
         row_splits = tf.cast(inputs.row_splits, tf.int64)
     else:
         shape = tf.shape(inputs, tf.int64)
-        row_splits = tf.range(shape[0] + 1) * shape[1]
+        row_splits = tf.range(inputs.shape[0] + 1 if inputs.shape[0] else shape[0] + 1, dtype=tf.int64) * shape[1]
     values = _all_steps(inputs)
     if mask is None:
         return Sequences(values, row_splits, inputs)
@@ -90,7 +90,7 @@ def pad(ragged: tf.RaggedTensor, width: Any = None, value: Any = None) -> tf.Ten
     real = ragged.with_flat_values(tf.ones(tf.shape(ragged.flat_values)[:1], tf.bool))
 
     def to_tensor(tensor: tf.RaggedTensor, default: Any) -> tf.Tensor:
-        shape = None if width is None else [None, width, *[None] * (tensor.shape.rank - 2)]
+        shape = None if width is None else tf.stack([-1, width, *[-1] * (tensor.shape.rank - 2)])
         padded = tensor.to_tensor(default, shape=shape)
         return tf.ensure_shape(padded, [tensor.shape[0], None, *tensor.shape[2:]])
 

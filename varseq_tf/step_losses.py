@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from varseq_tf import hooks, labels
+from varseq_tf import hooks, labels, sequences
 
 
 class StepLoss(NamedTuple):
@@ -16,6 +16,7 @@ class StepLoss(NamedTuple):
 
 def compute(identifier: Any, y_true: Any, y_pred: Any, weight: Any = None) -> StepLoss:
     conditionals = labels.get_conditionals(y_pred)
+    lacks_steps = isinstance(y_true, tf.RaggedTensor) and not sequences.has_lengths(y_pred)
     y_true, y_pred, weight = labels.flatten(y_true, y_pred, weight)
     loss = hooks.resolve_loss(identifier, y_true, y_pred)
     if conditionals:
@@ -23,7 +24,12 @@ def compute(identifier: Any, y_true: Any, y_pred: Any, weight: Any = None) -> St
         tags = tf.argmax(y_true, axis=1) if one_hot else tf.reshape(y_true, [-1])
         logits = tf.cast(conditionals(tf.cast(tags, tf.int32)), loss.dtype)
         y_pred = logits if getattr(loss, "from_logits", False) else keras.activations.softmax(logits)
-    value = loss(y_true, y_pred, weight)
+    try:
+        value = loss(y_true, y_pred, weight)
+    except ValueError as error:
+        if lacks_steps:
+            raise ValueError(f"The labels are ragged, but the output has no steps. {labels.STEPS_HINT}") from error
+        raise
     count = tf.cast(tf.reduce_prod(tf.shape(y_pred)[: max(min(y_pred.shape.rank - 1, 2), 1)]), value.dtype)
     if loss.reduction in (None, "none"):
         return StepLoss(value, count, value)

@@ -125,6 +125,6 @@ def _blame(model: keras.Model, outputs: dict[str, Any], name: str, problem: str)
     remedy = "Use ragged input and the layers of vs.layers."
     if guilty:
         return (
-            f"Layer '{guilty}' passes on no mask, so further on padding is read as data: {problem}. {remedy}"
+            f"Layer '{guilty}' passes on no mask, so padding is read as data, first by '{name}': {problem}. {remedy}"
         )
     return f"Layer '{name}' depends on the padding or on the other rows: {problem}. {remedy}"

@@ -47,24 +47,15 @@ def batches(
     plan = plans.make(
         lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=drop_remainder
     )
-    count, splits = len(plan.splits) - 1, tf.constant(plan.splits, tf.int64)
-
-    def epoch(seed: tf.Tensor) -> tf.data.Dataset:
-        order = plan.order(seed)
-        turns = plans.permutation(count, seed, 2) if shuffle and bucket else tf.range(count, dtype=tf.int64)
-        bounds = tf.data.Dataset.from_tensor_slices((tf.gather(splits, turns), tf.gather(splits, turns + 1)))
-        return bounds.map(_plain(lambda start, end: components.take(element, order[start:end])))
-
-    if seed is None:
-        seed = (
-            0
-            if hooks.has_other_workers() or "TF_CONFIG" in os.environ
-            else random.getrandbits(31)
-            if shuffle
-            else 0
-        )
-    seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True).take(1)
-    dataset = seeds.flat_map(_plain(epoch)).apply(tf.data.experimental.assert_cardinality(count))
+    count = len(plan.splits) - 1
+    if shuffle:
+        if seed is None:
+            seed = 0 if hooks.has_other_workers() or "TF_CONFIG" in os.environ else random.getrandbits(31)
+        seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True).batch(2, True).take(1)
+        indices = seeds.flat_map(_plain(lambda seed: tf.data.Dataset.from_tensor_slices(plan.batches(seed))))
+        indices = indices.apply(tf.data.experimental.assert_cardinality(count)).shuffle(count, seed)
+    else:
+        indices = tf.data.Dataset.from_tensor_slices(plan.batches(None))
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    return dataset.prefetch(2).with_options(options)
+    return indices.map(_plain(lambda rows: components.take(element, rows))).prefetch(2).with_options(options)

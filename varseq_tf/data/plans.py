@@ -1,6 +1,5 @@
 """Which rows share a batch. The batch sizes are fixed once; only the order of the rows changes."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +14,24 @@ _DRIFT = 2
 
 
 class Plan(NamedTuple):
-    splits: np.ndarray  # batch i holds order[splits[i]:splits[i + 1]]
-    order: Callable[[tf.Tensor], tf.Tensor]  # from an epoch's seed
+    """Each epoch sorts the rows by a key drawn from [low, low + spread), and cuts them at `splits`."""
+
+    splits: np.ndarray
+    low: np.ndarray
+    spread: np.ndarray
+
+    def batches(self, seed: tf.Tensor | None) -> tf.RaggedTensor:
+        """The rows of each batch, for a seed of shape [2] or else in the input order."""
+        count, kept = len(self.low), int(self.splits[-1])
+        if seed is None:
+            return tf.RaggedTensor.from_row_splits(np.arange(kept), self.splits, validate=False)
+        # Few and raw ops: tf.data optimizes this graph afresh at each epoch, at a cost for each op.
+        noise = tf.raw_ops.StatelessRandomUniform(shape=[count], seed=seed, dtype=tf.float64)
+        keys = tf.constant(-self.low, tf.float64) - noise * tf.constant(self.spread, tf.float64)
+        if kept < count:  # Rows are dropped at random, or they would always be the longest.
+            keys = tf.where(tf.random.experimental.stateless_shuffle(tf.range(count), seed) < kept, keys, -np.inf)
+        order = tf.raw_ops.TopKV2(input=keys, k=kept).indices
+        return tf.RaggedTensor.from_row_splits(tf.cast(order, tf.int64), self.splits, validate=False)
 
 
 def check_sizes(batch_size: int | None, max_tokens: int | None) -> tuple[int | None, int | None]:
@@ -46,13 +61,8 @@ def make(
             raise ValueError(
                 "With shuffle=True, `max_tokens` needs bucket=True: the number of batches would vary."
             )
-        if not shuffle:
-            return Plan(_fill(lengths, batch_size, max_tokens), lambda _: tf.range(count, dtype=tf.int64))
-        bounds = _band_bounds(lengths)
-        keys = tf.constant(bounds)
-        return Plan(
-            _fill(np.sort(bounds), batch_size, max_tokens), lambda seed: _sort(permutation(count, seed), keys)
-        )
+        bounds = _band_bounds(lengths) if shuffle else lengths
+        return Plan(_fill(np.sort(bounds) if shuffle else bounds, batch_size, max_tokens), bounds, np.array(1))
     assert batch_size is not None
     if drop_remainder:
         if count < batch_size:
@@ -62,26 +72,10 @@ def make(
             )
         count -= count % batch_size
     splits = np.append(np.arange(0, count, batch_size), count)
-    keys = tf.constant(lengths)
-
-    def order(seed: tf.Tensor) -> tf.Tensor:
-        if not shuffle:
-            return tf.range(count, dtype=tf.int64)
-        rows = permutation(len(lengths), seed)[:count]  # Dropped before sorting, or it would be the longest.
-        if not bucket:
-            return rows
-        drift = tf.random.stateless_uniform([count], [seed, 1], 0, _DRIFT * batch_size, tf.float64)
-        return tf.gather(_sort(rows, keys), tf.argsort(tf.range(count, dtype=tf.float64) + drift))
-
-    return Plan(splits, order)
-
-
-def permutation(count: int, seed: tf.Tensor, stream: int = 0) -> tf.Tensor:
-    return tf.random.experimental.stateless_shuffle(tf.range(count, dtype=tf.int64), [seed, stream])
-
-
-def _sort(rows: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    return tf.gather(rows, tf.argsort(tf.gather(keys, rows), stable=True))
+    if not bucket:
+        return Plan(splits, np.zeros_like(lengths), np.array(1))
+    _, index, ties = np.unique(lengths, return_inverse=True, return_counts=True)
+    return Plan(splits, (np.cumsum(ties) - ties)[index], ties[index] + _DRIFT * batch_size)
 
 
 def _band_bounds(lengths: np.ndarray) -> np.ndarray:

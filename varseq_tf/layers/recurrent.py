@@ -98,7 +98,7 @@ class Recurrent(SequenceLayer):
             if rows is None:
                 state.assign(tf.zeros_like(state))
                 continue
-            indices = tf.convert_to_tensor(rows, dtype_hint=tf.int64)
+            indices = tf.convert_to_tensor(rows)
             if indices.dtype == tf.bool:
                 indices = tf.where(tf.ensure_shape(indices, state.shape[:1]))
             indices = tf.reshape(tf.cast(indices, tf.int64), [-1, 1])

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from varseq_tf import checks
+
 
 class Stream:
     """Layers take their states from it, in the order in which they run, and leave their new ones."""
@@ -18,7 +20,10 @@ class Stream:
         self.last_outputs: list[tuple[object, tf.Tensor]] = []
 
     def take(self, default: tf.Tensor) -> tf.Tensor:
-        return tf.cast(next(self._given, default), default.dtype)
+        state = tf.cast(next(self._given, default), default.dtype)
+        expected, got = tf.shape(default), tf.shape(state)
+        message = "Expected a state of shape {}, one row for each sequence, got {}."
+        return state if state is default else checks.require(state, tf.reduce_all(expected == got), message, expected, got)
 
 
 _current: contextvars.ContextVar[Stream | None] = contextvars.ContextVar("stream", default=None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf import segments
+from varseq_tf import hooks, segments
 from varseq_tf.engines.job import Result
 
 # (inputs [n, ...], states [n, ...] each) -> (outputs [n, ...], new states)
@@ -27,6 +27,8 @@ def scan(
     Outputs are collected if `output_shape`, that of one step of one row, is given; their dtype is
     that of the first state. `project` is applied to all the values at once, before the loop.
     """
+    if row_splits.shape[0] == 2 and hooks.is_saving():
+        return _one_row(step, project(values), states, output_shape, reverse)
     # Shortest first: at each step the rows that have ended split off the front of the states.
     lengths = segments.lengths_of(row_splits)
     order = tf.argsort(lengths, stable=True)
@@ -52,6 +54,21 @@ def scan(
         outputs = segments.take(outputs, tf.math.invert_permutation(positions(times)))
     rank = tf.math.invert_permutation(order)
     return Result(outputs, [segments.take(state, rank) for state in states])
+
+
+def _one_row(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Any, reverse: bool) -> Result:
+    """For an export of exactly one row: LiteRT converts a loop only if all its shapes are fixed."""
+    count = tf.shape(inputs)[0]
+    states = [tf.reshape(state, [1, *state.shape[1:]]) for state in states]
+
+    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> Any:
+        time = count - 1 - done if reverse else done
+        outputs, states = step(tf.gather(inputs, [time]), states)
+        return done + 1, list(states), [array.write(time, outputs[0]) for array in arrays]
+
+    arrays = [] if output_shape is None else [tf.TensorArray(states[0].dtype, count, element_shape=output_shape)]
+    _, states, arrays = tf.while_loop(lambda done, *_: done < count, body, (tf.constant(0), states, arrays))
+    return Result(arrays[0].stack() if arrays else None, states)
 
 
 def _advance(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], size: tf.Tensor) -> Any:

@@ -1,0 +1,86 @@
+"""One training job, run under any strategy. As a script it is one of two workers.
+
+Usage: distributed_job.py FOLDER [STEP_TO_DIE_AT], with TF_CONFIG set.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import varseq_tf as vs
+from helpers import draw_ids, randomize
+
+# In batches of 4, the last leaves one replica with no rows, and the second with no steps.
+LENGTHS = [9, 7, 1, 2, 3, 5, 0, 0, 4]
+IDS, TAGS = draw_ids(LENGTHS, 9), draw_ids(LENGTHS, 3, seed=1)
+LOSS, EPOCHS = "sparse_categorical_crossentropy", 3
+
+
+def make_model():
+    rnn = vs.layers.LSTM(4, return_sequences=True, kernel_regularizer="l2", activity_regularizer="l2")
+    layers = [keras.layers.Embedding(9, 3), vs.layers.Bidirectional(rnn), vs.layers.TimeDistributed(keras.layers.Dense(3, "softmax"))]
+    return randomize(vs.Sequential([keras.Input((None,), dtype="int32", ragged=True), *layers]))
+
+
+def with_fit(strategy, callbacks=()):
+    with strategy.scope():
+        model = make_model()
+        model.compile(keras.optimizers.Adam(0.05), LOSS, metrics=["accuracy"])
+    data = vs.data.batches(IDS, TAGS, batch_size=4)
+    history = model.fit(data, epochs=EPOCHS, validation_data=(IDS, TAGS), callbacks=list(callbacks), verbose=0)
+    predicted = model.predict(IDS, batch_size=4, verbose=0)
+    return {
+        "epochs": history.epoch,
+        "last": {name: values[-1] for name, values in history.history.items()},
+        "weights": model.get_weights(),
+        "evaluate": model.evaluate(IDS, TAGS, batch_size=2, verbose=0),
+        "predict": [predicted.values.numpy(), predicted.row_splits.numpy()],
+    }
+
+
+def with_tape(strategy):
+    with strategy.scope():
+        model, optimizer = make_model(), keras.optimizers.SGD(0.5)
+        optimizer.build(model.trainable_weights)
+    loss = vs.losses.PerStep(LOSS)
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            value = loss(y, model(x, training=True))
+        optimizer.apply(tape.gradient(value, model.trainable_weights), model.trainable_weights)
+        return value
+
+    @tf.function(reduce_retracing=True)
+    def run(batch):
+        return strategy.reduce("SUM", strategy.run(step, batch), None)
+
+    losses = [run(batch).numpy() for batch in strategy.experimental_distribute_dataset(vs.data.batches(IDS, TAGS, batch_size=4))]
+    return {"losses": losses, "weights": model.get_weights()}
+
+
+def seen(strategy):
+    """The rows that this process gets at each step of two shuffled epochs."""
+    data = strategy.experimental_distribute_dataset(vs.data.batches(IDS, np.arange(9), max_tokens=12, shuffle=True))
+    return [[tf.concat(strategy.experimental_local_results(y), 0).numpy() for _, y in data] for _ in range(2)]
+
+
+def as_json(results):
+    return json.dumps(results, default=lambda array: array.tolist())
+
+
+if __name__ == "__main__":
+    strategy, folder = tf.distribute.MultiWorkerMirroredStrategy(), Path(sys.argv[1])
+    steps = iter(range(100))
+
+    def maybe_die(batch, logs):
+        if [str(next(steps))] == sys.argv[2:]:
+            os.kill(os.getpid(), 9)
+
+    killer = keras.callbacks.LambdaCallback(on_train_batch_end=maybe_die)
+    fitted = with_fit(strategy, [keras.callbacks.BackupAndRestore(folder / "backup"), killer])
+    (folder / "results.json").write_text(as_json({"fit": fitted, "tape": with_tape(strategy), "seen": seen(strategy)}))

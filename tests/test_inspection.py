@@ -1,0 +1,77 @@
+"""vs.layer_outputs and vs.testing.check_invariance."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import varseq_tf as vs
+from helpers import all_close, classifier, close, draw, randomize, tagger
+
+ROWS = draw([6, 0, 3, 9], 3)
+X = vs.ragged(ROWS)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("kind", [vs.Sequential, keras.Sequential])
+def test_layer_outputs_equal_the_layers_called_in_turn(kind, traced):
+    model = classifier(kind)
+
+    def by_hand(model, x):
+        return {layer.name: (x := layer(x)) for layer in model.layers}
+
+    def run(collect):
+        with tf.GradientTape() as tape:
+            outputs = collect(model, X)
+            total = sum(tf.reduce_sum(getattr(t, "values", t) ** 2) for t in outputs.values())
+        return outputs, tape.gradient(total, model.trainable_weights)
+
+    all_close((tf.function(run) if traced else run)(vs.layer_outputs), run(by_hand))
+    assert list(vs.layer_outputs(model, ROWS)) == [layer.name for layer in model.layers]
+
+
+def test_layer_outputs_come_from_one_pass_of_a_branching_model():
+    inputs, shared = keras.Input((None, 3), ragged=True), vs.layers.GRU(3, return_sequences=True, dropout=0.5, name="shared")
+    once = shared(inputs)
+    model = keras.Model(inputs, keras.layers.Concatenate(name="both")([once, shared(once)]))
+    outputs = vs.layer_outputs(model, X, training=True)
+    close(outputs["both"], tf.concat(outputs["shared"], -1))
+    assert not np.allclose(outputs["both"].values, model(X).values)
+    assert list(vs.layer_outputs(model, X, layers=[shared])) == ["shared"]
+    with pytest.raises(ValueError, match="'shared', 'both'"):
+        vs.layer_outputs(model, X, layers=["gru"])
+
+
+@pytest.mark.parametrize("make", [tagger, classifier])
+def test_our_models_are_invariant(make):
+    assert vs.testing.check_invariance(make(), ROWS) is None
+
+
+def masked(*layers):
+    return randomize(keras.Sequential([keras.Input((None, 3)), keras.layers.Masking(), *layers]))
+
+
+@pytest.mark.filterwarnings("ignore:Layer")
+@pytest.mark.parametrize("x", [ROWS, X.to_tensor().numpy()])
+@pytest.mark.parametrize("padding", ["valid", "same"])
+def test_a_stock_convolution_is_named(x, padding):
+    model = masked(keras.layers.Conv1D(4, 3, padding=padding, name="guilty"), keras.layers.LSTM(2))
+    with pytest.raises(AssertionError, match="Layer 'guilty'"):
+        vs.testing.check_invariance(model, x)
+    vs.testing.check_invariance(masked(vs.layers.Conv1D(4, 3, padding=padding), vs.layers.LSTM(2)), x)
+
+
+@pytest.mark.filterwarnings("ignore:Layer")
+def test_stacked_stock_lstms_are_named_where_keras_drops_their_mask():
+    model = masked(keras.layers.LSTM(4, return_sequences=True, name="lower"), keras.layers.LSTM(2, name="upper"))
+    if model.layers[1].supports_masking:
+        assert vs.testing.check_invariance(model, ROWS) is None
+    else:
+        with pytest.raises(AssertionError, match="Layer 'lower' passes on no mask.*'upper'"):
+            vs.testing.check_invariance(model, ROWS)
+
+
+def test_a_layer_that_mixes_rows_is_named():
+    centre = keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0), name="centre")
+    with pytest.raises(AssertionError, match="Layer 'centre' depends"):
+        vs.testing.check_invariance(keras.Sequential([keras.Input((None, 3), ragged=True), vs.layers.GRU(2), centre]), ROWS)

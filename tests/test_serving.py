@@ -1,0 +1,313 @@
+"""vs.export: its signatures, its guards, and how it writes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import varseq_tf as vs
+from helpers import classifier, close, draw, python, randomize, scatter, tagger
+from varseq_tf import hooks
+from varseq_tf.serving import saving
+
+LENGTHS = [5, 0, 2]
+ROWS = draw(LENGTHS, 3)
+X = vs.ragged(ROWS)
+PADDED = scatter(ROWS, 3, "right")[0]
+L = vs.layers
+
+
+def serve(model, path, **options):
+    vs.export(model, path, **options)
+    loaded = tf.saved_model.load(path)
+
+    def call(name, **request):
+        signature = loaded.signatures[name]
+        specs = signature.structured_input_signature[1]
+        return signature(**{key: tf.constant(value, specs[key].dtype) for key, value in request.items()})
+
+    call.loaded = loaded
+    return call
+
+
+def example(**features):
+    record = tf.train.Example()
+    for key, value in features.items():
+        kind = {"f": "float_list", "i": "int64_list", "S": "bytes_list"}[np.asarray(value).dtype.kind]
+        getattr(record.features.feature[key], kind).value.extend(np.ravel(value))
+    return record.SerializeToString()
+
+
+def ops(path):
+    return {node.op for node in hooks.saved_nodes(Path(path, "saved_model.pb").read_bytes())}
+
+
+@pytest.fixture(scope="module")
+def tags(tmp_path_factory):
+    model, path = tagger(engine="native", recompute=True), tmp_path_factory.mktemp("tags") / "1"
+    model.compile("adam", "mse")
+    model.fit(X, model(X), verbose=0)
+    model.predict(X, verbose=0)  # The native op is now in cached traces.
+    return model, serve(model, path), path
+
+
+def test_the_signatures_of_a_per_step_model(tags):
+    model, call, _ = tags
+    expected = model(X)
+    reply = call("serving_default", sequences=PADDED, lengths=LENGTHS)
+    close(reply["outputs"], expected.to_tensor(shape=[3, 7, 4]))
+    assert set(reply) == {"outputs", "output_lengths"} and reply["output_lengths"].numpy().tolist() == LENGTHS
+    close(call("ragged", values=X.values, lengths=LENGTHS)["outputs"], expected.values)
+    close(call("examples", examples=[example(values=row) for row in ROWS])["outputs"], expected.to_tensor())
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+def test_empty_rows_and_batches(tags, rows):
+    call, lengths = tags[1], np.zeros(rows, int)
+    assert call("serving_default", sequences=np.zeros((rows, 0, 3)), lengths=lengths)["outputs"].shape == (rows, 0, 4)
+    assert call("ragged", values=np.zeros((0, 3)), lengths=lengths)["outputs"].shape == (0, 4)
+    assert call("examples", examples=np.array([b""] * rows, object))["outputs"].shape == (rows, 0, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "message"),
+    [
+        ("serving_default", {"sequences": PADDED, "lengths": [5, -1, 2]}, "Entry 1 of `lengths` is -1"),
+        ("serving_default", {"sequences": PADDED, "lengths": [5, 0, 2**40]}, "Entry 2.*padded width, 7"),
+        ("serving_default", {"sequences": PADDED, "lengths": [5, 0]}, r"`lengths` of shape \[3\]"),
+        ("serving_default", {"sequences": tf.zeros([2**30, 0, 3]), "lengths": [0]}, "`lengths` of shape"),
+        ("ragged", {"values": X.values, "lengths": [5, 1, 2]}, "add up to the 7"),
+        ("ragged", {"values": X.values, "lengths": [2**63 - 1, 2**63 - 1, 9]}, "Entry 0"),
+        ("examples", {"examples": [example(values=np.ones(3)), example(values=np.ones(4))]}, "Example 1 has 4 numbers"),
+        ("examples", {"examples": [example(value=np.ones(3))]}, "Example 0 has no feature `values`"),
+        ("examples", {"examples": [b""] * 3000 + [example(values=np.ones(3000))]}, "long and short rows apart"),
+        ("stream", {"sequences": PADDED, "lengths": LENGTHS, "state_0": np.ones((1, 5)), "state_1": np.ones((3, 5))}, "state"),
+    ],
+)
+def test_bad_requests_get_a_clear_error(tags, name, given, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        tags[1](name, **given)
+
+
+def test_a_huge_width_with_no_rows_allocates_nothing(tags):
+    assert tags[1]("serving_default", sequences=tf.zeros([0, 2**30, 3]), lengths=[])["outputs"].shape == (0, 2**30, 4)
+
+
+def test_an_export_runs_without_the_package(tags):
+    model, _, path = tags
+    code = (
+        "import sys, tensorflow as tf; sys.modules['varseq_tf'] = None; loaded = tf.saved_model.load(sys.argv[1]);"
+        "print(*loaded.serve(tf.RaggedTensor.from_row_lengths(tf.ones([2, 3]), [2])).values.numpy().ravel())"
+    )
+    close(np.array(python("-c", code, path).stdout.split(), float), model(np.ones((1, 2, 3))).numpy().ravel())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="links against the Linux wheel's libraries")
+def test_a_c_program_serves_it_with_xla_disabled(tags, tmp_path):
+    model, _, path = tags
+    library, program = tf.sysconfig.get_lib(), tmp_path / "consumer"
+    flags = [f"-I{tf.sysconfig.get_include()}", f"-L{library}", f"-Wl,-rpath,{library}", "-Wl,--allow-shlib-undefined"]
+    libraries = ["-l:libtensorflow_cc.so.2", "-l:libtensorflow_framework.so.2", "-ldl"]
+    subprocess.run(["cc", Path(__file__).parent / "native" / "consumer.c", "-o", program, *flags, *libraries], check=True)
+    signature = hooks.saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0].signature_def["serving_default"]
+    names = [signature.inputs["sequences"].name, signature.inputs["lengths"].name, signature.outputs["outputs"].name]
+
+    def request(shape, lengths, values=()):
+        return " ".join(map(str, [len(shape), *shape, *np.ravel(values), len(lengths), *lengths]))
+
+    requests = [request(PADDED.shape, LENGTHS, PADDED), request([1, 3, 2], [2], np.ones(6)), request([2, 0], [0, 0])]
+    done = subprocess.run([program, path, *names], input="\n".join(requests), capture_output=True, text=True, check=True)
+    good, wrong_features, empty = done.stdout.split("reply:")[1:]
+    close(np.array(good.split(), float), model(X).to_tensor(shape=[3, 7, 4]).numpy().ravel())
+    assert "Expected `sequences` of shape (any, any, 3), got [1 3 2]" in wrong_features
+    assert not empty.strip()
+
+
+STREAMS = {
+    "stack": lambda: [L.LSTM(4, return_sequences=True), L.GRU(2, return_sequences=True)],
+    "causal": lambda: [L.Conv1D(4, 3, padding="causal", dilation_rate=2), keras.layers.LayerNormalization(), L.GRU(2)],
+    "final": lambda: [L.RNN([keras.layers.GRUCell(2)], return_sequences=True), L.FinalState(bidirectional=False), keras.layers.Dense(2)],
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_of_chunks_equals_the_whole(name, tmp_path):
+    model = randomize(vs.Sequential([keras.Input((None, 3), ragged=True), *STREAMS[name]()]))
+    call = serve(model, tmp_path / "1")
+    specs = call.loaded.signatures["stream"].structured_input_signature[1]
+    states, pieces = {k: tf.zeros([3, *s.shape[1:]]) for k, s in specs.items() if k.startswith("state")}, []
+    for chunk in vs.data.chunks(X, steps=2):
+        reply = call("stream", sequences=chunk.to_tensor(np.nan), lengths=chunk.row_lengths(), **states)
+        states = {key: reply[key] for key in states}
+        pieces.append(vs.ragged(reply["outputs"], lengths=chunk.row_lengths()) if name == "stack" else reply["outputs"])
+    close(tf.concat(pieces, 1) if name == "stack" else pieces[-1], model(X))
+    assert name != "stack" or [states[f"state_{i}"].shape[1] for i in range(3)] == [4, 4, 2]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [L.Bidirectional(L.GRU(2))],
+        lambda: [L.Conv1D(2, 3, padding="same")],
+        lambda: [L.GlobalPooling1D("sum")],
+        lambda: [L.CRF(3)],
+        lambda: [L.ToPadded(), keras.layers.GlobalAveragePooling1D()],
+    ],
+)
+def test_no_stream_where_a_layer_looks_ahead_or_pools(make):
+    model = vs.Sequential([keras.Input((None, 3), ragged=True), *make()])
+    assert "stream" not in saving.Signatures(model, None).all()
+
+
+def test_a_stateful_model_serves_from_zeros_and_keeps_no_state(tmp_path):
+    model = vs.Sequential([keras.Input((None, 3), batch_size=3, ragged=True), L.GRU(2, stateful=True)])
+    expected = model(X)
+    call = serve(model, tmp_path / "1")
+    for _ in range(2):
+        close(call("ragged", values=X.values[:5], lengths=[5])["outputs"], expected[:1])
+
+
+def test_raw_strings(tmp_path):
+    words = keras.layers.TextVectorization(ragged=True)
+    words.adapt(["a b c"])
+    model = vs.Sequential([keras.Input((), dtype="string"), words, keras.layers.Embedding(5, 3), L.GRU(2, return_sequences=True)])
+    texts = [b"c a what", b"", b"b"]
+    call, expected = serve(model, tmp_path / "1"), model(tf.constant(texts))
+    close(call("serving_default", inputs=texts)["outputs"], expected.to_tensor())
+    close(call("examples", examples=[example(values=[text]) for text in texts[::2]])["outputs"], expected.to_tensor()[::2])
+
+
+def test_several_inputs_and_outputs_with_nested_ids_and_a_crf(tmp_path):
+    letters, age = keras.Input((None, None), dtype="int32", ragged=True, name="letters"), keras.Input((1,), name="age")
+    words = L.TimeDistributed(L.GRU(3))(keras.layers.Embedding(9, 2)(letters))
+    mood = keras.layers.Concatenate(name="mood")([L.GlobalPooling1D("mean")(words), age])
+    model = randomize(vs.Model([letters, age], [L.CRF(3, name="tags")(words), mood]))
+    x, ages = vs.ragged([[[1, 2], [], [3]], [[4]]], ragged_rank=2, dtype="int32"), np.array([[1.0], [2.0]], "float32")
+    call, (tags, mood) = serve(model, tmp_path / "1"), model([x, tf.constant(ages)])
+    shared = {"letters_lengths": [3, 1], "age_inputs": ages}
+    records = [example(letters_values=x[i].values, letters_inner_lengths=x[i].row_lengths(), age_values=ages[i]) for i in range(2)]
+    for reply, expected in [
+        (call("serving_default", letters_sequences=x.to_tensor(999), letters_inner_lengths=[[2, 0, 1], [1, -5, 99]], **shared), tags.to_tensor()),
+        (call("ragged", letters_values=x.flat_values, letters_inner_lengths=[2, 0, 1, 1], **shared), tags.values),
+        (call("examples", examples=records), tags.to_tensor()),
+    ]:
+        assert set(reply) == {"tags_outputs", "tags_output_lengths", "mood_outputs"}
+        close(reply["tags_outputs"], expected)
+        close(reply["mood_outputs"], mood)
+
+
+def test_names_that_keras_made_up_are_refused(tmp_path):
+    inputs = keras.Input((None, 3), ragged=True)
+    with pytest.raises(ValueError, match="made up the output name"):
+        vs.export(vs.Model(inputs, [L.GRU(2, name="a")(inputs), L.GRU(2)(inputs)]), tmp_path / "1")
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Layer")
+@pytest.mark.parametrize("make", [lambda: [keras.layers.Masking(-1.0), keras.layers.LSTM(2)], lambda: [keras.layers.Dense(2), L.GRU(2)], lambda: [L.GRU(2)]])
+def test_a_model_written_for_masks_obeys_the_lengths(make, tmp_path):
+    model = keras.Sequential([keras.Input((None, 3)), *make()])
+    outputs = serve(model, tmp_path / "1")("serving_default", sequences=PADDED, lengths=LENGTHS)["outputs"]
+    close(outputs, [model(row[None])[0] if len(row) else np.zeros(2) for row in ROWS])
+
+
+def test_a_model_that_would_read_padding_is_refused(tmp_path):
+    model = keras.Sequential([keras.Input((None, 3)), keras.layers.Conv1D(2, 2, name="conv"), L.GRU(2)])
+    with pytest.raises(ValueError, match=r"'conv'.*drops masks"):
+        vs.export(model, tmp_path / "1")
+
+
+def test_a_subclassed_model_in_mixed_precision(tmp_path):
+    class Subclassed(vs.Model):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.rnn = keras.layers.Embedding(9, 2), L.LSTM(2)
+
+        def call(self, ids):
+            return self.rnn(self.embed(ids))
+
+    keras.config.set_dtype_policy("mixed_float16")
+    model = Subclassed()
+    expected = model(vs.ragged([[1, 2], [3]]))
+    model.export(tmp_path / "1")
+    loaded = tf.saved_model.load(tmp_path / "1")
+    outputs = loaded.signatures["ragged"](values=tf.constant([1, 2, 3]), lengths=tf.constant([2, 1], tf.int64))["outputs"]
+    assert outputs.dtype == tf.float32
+    close(outputs, expected, 1e-4)
+
+
+def test_no_cudnn_op_in_an_export_from_a_gpu_host(double, tmp_path):
+    model = tagger(engine="cudnn")
+    expected, calls = model.predict(X, verbose=0), len(double.calls)
+    loaded = serve(model, tmp_path / "1").loaded
+    close(loaded.serve(X), expected)
+    assert len(double.calls) == calls > 0
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(lambda x: tf.ensure_shape(tf.numpy_function(np.sin, [x], tf.float32), x.shape), "PyFunc"), (tf.function(tf.sin, jit_compile=True), "jit_compile")],
+)
+def test_a_failed_export_leaves_the_earlier_model_whole(function, name, tmp_path):
+    first = vs.Sequential([keras.Input((None, 3), ragged=True), L.GlobalPooling1D("sum")])
+    vs.export(first, tmp_path / "1")
+    first_expected = first(X)
+    first.add(keras.layers.Lambda(lambda x: function(x), output_shape=(3,)))
+    with pytest.raises(ValueError, match=name):
+        vs.export(first, tmp_path / "1")
+    assert os.listdir(tmp_path) == ["1"]
+    close(tf.saved_model.load(tmp_path / "1").serve(X), first_expected)
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_saved_model_is_replaced_and_nothing_else_is(can_exchange, monkeypatch, tmp_path):
+    if not can_exchange:
+        monkeypatch.setattr(saving, "_exchange", lambda *_: False)
+    for mode in ("sum", "max"):
+        model = vs.Sequential([keras.Input((None, 3), ragged=True), L.GlobalPooling1D(mode)])
+        loaded = serve(model, tmp_path / "1").loaded
+        close(loaded.serve(X), model(X))
+    for path in (tmp_path, tmp_path / "1" / "saved_model.pb"):
+        with pytest.raises(FileExistsError, match="not a SavedModel"):
+            vs.export(model, path)
+    assert os.listdir(tmp_path) == ["1"]
+
+
+def test_a_kill_leaves_no_version_that_a_server_would_load(tags, tmp_path):
+    vs.export(tags[0], tmp_path / "1")
+    before = (tmp_path / "1" / "saved_model.pb").read_bytes()
+    code = (
+        "import os, sys, keras, varseq_tf as vs; vs.serving.saving._check_ops = lambda _: os.kill(os.getpid(), 9);"
+        "vs.export(vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.ToRagged()]), sys.argv[1])"
+    )
+    assert python("-c", code, tmp_path / "1", check=False).returncode == -9
+    assert [name for name in os.listdir(tmp_path) if not name.startswith(".")] == ["1"]
+    assert (tmp_path / "1" / "saved_model.pb").read_bytes() == before
+
+
+@pytest.mark.parametrize("save", [lambda model, path: model.export(path, verbose=False), tf.saved_model.save])
+def test_stock_exports_name_ours_or_are_right(save, tmp_path):
+    embedded = keras.Sequential([keras.Input((None,), dtype="int32", ragged=True), keras.layers.Embedding(9, 2), keras.layers.LayerNormalization(), L.GRU(2)])
+    for model in (classifier(keras.Sequential), embedded):
+        with pytest.raises(ValueError, match=r"vs\.export"):
+            save(model, str(tmp_path / "ragged"))
+    masked = keras.Sequential([keras.Input((None, 3)), keras.layers.Masking(), L.LSTM(2)])
+    expected = masked.predict(X.to_tensor(), verbose=0)
+    save(masked, str(tmp_path / "masked"))
+    loaded = tf.saved_model.load(tmp_path / "masked")
+    close(*loaded.signatures["serving_default"](X.to_tensor()).values(), expected)
+    assert not any(op.startswith("Varseq") for op in ops(tmp_path / "masked"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_litert_converts_a_single_row(tmp_path):
+    model = randomize(keras.Sequential([keras.Input((None, 3), batch_size=1), L.LSTM(2)]))
+    model.export(tmp_path / "stock", verbose=False, input_signature=[tf.TensorSpec([1, None, 3])])
+    interpreter = tf.lite.Interpreter(model_content=tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "stock")).convert())
+    runner = interpreter.get_signature_runner("serving_default")
+    close(*runner(**dict.fromkeys(runner.get_input_details(), ROWS[0][None])).values(), model(ROWS[0][None]))

@@ -1,0 +1,49 @@
+"""vs.from_torch"""
+
+import keras
+import pytest
+import torch
+
+import varseq_tf as vs
+from helpers import close, draw
+
+ROWS = draw([4, 1, 7], 3)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize(("kind", "options"), [("LSTM", {}), ("GRU", {}), ("RNN", {"nonlinearity": "tanh"}), ("RNN", {"nonlinearity": "relu"})])
+def test_equals_pytorch_on_packed_input(kind, options, bidirectional, bias):
+    torch.manual_seed(0)
+    module = getattr(torch.nn, kind)(3, 5, 2, bias=bias, bidirectional=bidirectional, dropout=0.2, **options).eval()
+    with torch.no_grad():
+        packed = module(torch.nn.utils.rnn.pack_sequence(list(map(torch.tensor, ROWS)), enforce_sorted=False))[0]
+    expected = vs.ragged([row.numpy() for row in torch.nn.utils.rnn.unpack_sequence(packed)])
+    arrays = {f"encoder.{name}": value.numpy() for name, value in module.state_dict().items()}
+    for layers in (vs.from_torch(module), vs.from_torch(arrays, **options)):
+        close(vs.Sequential([keras.Input((None, 3), ragged=True), *layers])(vs.ragged(ROWS)), expected)
+
+
+def test_what_a_state_dict_does_not_say_is_not_assumed_in_silence():
+    with pytest.warns(UserWarning, match="nonlinearity"):
+        vs.from_torch(torch.nn.RNN(3, 5).state_dict())
+
+
+def without(name):
+    return {key: value for key, value in torch.nn.GRU(3, 5, 2, bidirectional=True).state_dict().items() if key != name}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (torch.nn.LSTM(3, 5, proj_size=2), "proj_size"),
+        (torch.nn.LSTMCell(3, 5), "got a LSTMCell"),
+        (torch.nn.Linear(3, 5).state_dict(), "weight_ih_l0"),
+        (torch.nn.Sequential(torch.nn.GRU(3, 5), torch.nn.GRU(5, 5)).state_dict(), "recurrent module alone"),
+        (without("bias_hh_l0"), "Layer 0.*incomplete"),
+        (without("weight_hh_l1_reverse"), "Layer 1.*incomplete"),
+    ],
+)
+def test_refusals(given, message):
+    with pytest.raises(ValueError, match=message):
+        vs.from_torch(given)

@@ -54,9 +54,9 @@ def _lstm(cell: Cell, weights: Weights) -> Update:
     assert gate is not None
 
     def update(inputs: tf.Tensor, h: tf.Tensor, states: list[tf.Tensor]) -> list[tf.Tensor]:
-        i, f, g, o = tf.split(inputs + h @ weights.recurrent_kernel, 4, axis=1)
-        c = gate(f) * states[1] + gate(i) * squash(g)
-        return [gate(o) * squash(c), c]
+        i, f, g, o = tf.split(_add(inputs, h @ weights.recurrent_kernel), 4, axis=1)
+        c = _add(_times(gate(f), states[1]), _times(gate(i), squash(g)))
+        return [_times(gate(o), squash(c)), c]
 
     return update
 
@@ -73,15 +73,35 @@ def _gru(cell: Cell, weights: Weights) -> Update:
         x_z, x_r, x_n = tf.split(inputs, 3, axis=1)
         if cell.reset_after:
             h_z, h_r, h_n = tf.split(tf.nn.bias_add(h @ weights.recurrent_kernel, recurrent_bias), 3, axis=1)
-            h_n = gate(x_r + h_r) * h_n
+            h_n = _times(gate(_add(x_r, h_r)), h_n)
         else:
             h_z, h_r = tf.split(h @ gates_kernel, 2, axis=1)
-            h_n = (gate(x_r + h_r) * h) @ candidate_kernel
-        z = gate(x_z + h_z)
-        return [z * states[0] + (1 - z) * squash(x_n + h_n)]
+            h_n = _times(gate(_add(x_r, h_r)), h) @ candidate_kernel
+        z = gate(_add(x_z, h_z))
+        return [_add(_times(z, states[0]), _times(1 - z, squash(_add(x_n, h_n))))]
 
     return update
 
 
 def _simple(cell: Cell, weights: Weights) -> Update:
-    return lambda inputs, h, _: [cell.activation(inputs + h @ weights.recurrent_kernel)]
+    return lambda inputs, h, _: [cell.activation(_add(inputs, h @ weights.recurrent_kernel))]
+
+
+# The number of live rows is unknown to the graph, so the gradients of + and * would keep both shapes at
+# every step and try to undo a broadcast. These take operands of one shape.
+
+
+def _add(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return a + b if hooks.is_saving() else tf.add_n([a, b])
+
+
+def _times(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    if tf.executing_eagerly() or hooks.is_saving():
+        return a * b
+    with tf.compat.v1.get_default_graph().gradient_override_map({"Mul": "VarseqTimes"}):
+        return tf.multiply(a, b)
+
+
+@tf.RegisterGradient("VarseqTimes")
+def _times_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor]:
+    return [upstream * op.inputs[1], upstream * op.inputs[0]]

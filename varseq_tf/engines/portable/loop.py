@@ -35,8 +35,8 @@ def scan(
     lengths = tf.gather(lengths, order)
     starts = tf.gather(row_splits, order)
     rows = tf.size(lengths, tf.int64)
-    # An all-empty batch takes one step over no rows, which gives every result its shape.
-    times = tf.range(tf.maximum(tf.reduce_max(lengths), 1))
+    # Steps over no rows fill the last turn of the loop, and give an all-empty batch's results their shapes.
+    times = tf.range(((tf.maximum(tf.reduce_max(lengths), 1) - 1) // _steps_per_turn() + 1) * _steps_per_turn())
     ended = tf.searchsorted(lengths, times, side="right", out_type=tf.int64)
     sizes = tf.stack([segments.lengths_of(tf.pad(ended, [[1, 0]])), rows - ended], axis=1)
 
@@ -54,6 +54,11 @@ def scan(
         outputs = segments.take(outputs, tf.math.invert_permutation(positions(times)))
     rank = tf.math.invert_permutation(order)
     return Result(outputs, [segments.take(state, rank) for state in states])
+
+
+def _steps_per_turn() -> int:
+    """A turn of a graph's loop costs more than a small cell. With a gradient, unrolling gains nothing."""
+    return 4 if hooks.is_saving() else 1
 
 
 def _one_row(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Any, reverse: bool) -> Result:
@@ -97,14 +102,17 @@ def _graph_loop(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: A
         specs.append(tf.TensorSpec([None, *output_shape], states[0].dtype))
     input_spec = tf.TensorSpec([None, *inputs.shape[1:]], inputs.dtype)
 
-    def body(time: tf.Tensor, pending: tf.Tensor, states: list[tf.Tensor], lists: list[tf.Tensor]) -> Any:
-        pending, step_inputs = tf.raw_ops.TensorListPopBack(
-            input_handle=pending, element_shape=_shape(input_spec), element_dtype=inputs.dtype
-        )
-        step_inputs.set_shape(input_spec.shape)
-        outputs, states, ended = _advance(step, step_inputs, states, tf.gather(sizes, time))
-        return time + 1, pending, states, list(map(_push, lists, [*ended, outputs]))
+    def body(turn: tf.Tensor, pending: tf.Tensor, states: list[tf.Tensor], lists: list[tf.Tensor]) -> Any:
+        for size in tf.unstack(tf.gather(turns, turn)):
+            pending, step_inputs = tf.raw_ops.TensorListPopBack(
+                input_handle=pending, element_shape=_shape(input_spec), element_dtype=inputs.dtype
+            )
+            step_inputs.set_shape(input_spec.shape)
+            outputs, states, ended = _advance(step, step_inputs, states, size)
+            lists = list(map(_push, lists, [*ended, outputs]))
+        return turn + 1, pending, states, lists
 
+    turns = tf.reshape(sizes, [-1, _steps_per_turn(), 2])
     pending = tf.raw_ops.TensorListSplit(
         tensor=inputs, element_shape=_shape(input_spec), lengths=tf.reverse(sizes[:, 1], [0])
     )
@@ -112,9 +120,9 @@ def _graph_loop(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: A
         tf.raw_ops.EmptyTensorList(element_shape=_shape(spec), max_num_elements=-1, element_dtype=spec.dtype)
         for spec in specs
     ]
-    scalar, steps = tf.TensorShape([]), tf.shape(sizes)[0]
+    scalar, count = tf.TensorShape([]), tf.shape(turns)[0]
     _, _, states, lists = tf.while_loop(
-        lambda time, *_: time < steps,
+        lambda turn, *_: turn < count,
         body,
         (tf.constant(0), pending, states, lists),
         (scalar, scalar, [spec.shape for spec in specs[: len(states)]], [scalar] * len(lists)),

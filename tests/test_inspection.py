@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import all_close, classifier, close, draw, randomize, tagger
 
 import varseq_tf as vs
-from helpers import all_close, classifier, close, draw, randomize, tagger
 
 ROWS = draw([6, 0, 3, 9], 3)
 X = vs.ragged(ROWS)
@@ -31,7 +31,10 @@ def test_layer_outputs_equal_the_layers_called_in_turn(kind, traced):
 
 
 def test_layer_outputs_come_from_one_pass_of_a_branching_model():
-    inputs, shared = keras.Input((None, 3), ragged=True), vs.layers.GRU(3, return_sequences=True, dropout=0.5, name="shared")
+    inputs, shared = (
+        keras.Input((None, 3), ragged=True),
+        vs.layers.GRU(3, return_sequences=True, dropout=0.5, name="shared"),
+    )
     once = shared(inputs)
     model = keras.Model(inputs, keras.layers.Concatenate(name="both")([once, shared(once)]))
     outputs = vs.layer_outputs(model, X, training=True)
@@ -63,15 +66,19 @@ def test_a_stock_convolution_is_named(x, padding):
 
 @pytest.mark.filterwarnings("ignore:Layer")
 def test_stacked_stock_lstms_are_named_where_keras_drops_their_mask():
-    model = masked(keras.layers.LSTM(4, return_sequences=True, name="lower"), keras.layers.LSTM(2, name="upper"))
+    model = masked(
+        keras.layers.LSTM(4, return_sequences=True, name="lower"), keras.layers.LSTM(2, name="upper")
+    )
     if model.layers[1].supports_masking:
         assert vs.testing.check_invariance(model, ROWS) is None
     else:
-        with pytest.raises(AssertionError, match="Layer 'lower' passes on no mask.*'upper'"):
+        with pytest.raises(AssertionError, match=r"Layer 'lower' passes on no mask.*'upper'"):
             vs.testing.check_invariance(model, ROWS)
 
 
 def test_a_layer_that_mixes_rows_is_named():
     centre = keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0), name="centre")
     with pytest.raises(AssertionError, match="Layer 'centre' depends"):
-        vs.testing.check_invariance(keras.Sequential([keras.Input((None, 3), ragged=True), vs.layers.GRU(2), centre]), ROWS)
+        vs.testing.check_invariance(
+            keras.Sequential([keras.Input((None, 3), ragged=True), vs.layers.GRU(2), centre]), ROWS
+        )

@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import FAILURES, all_close, close, draw, randomize, scatter
 
 import varseq_tf as vs
-from helpers import FAILURES, all_close, close, draw, randomize, scatter
 
 ROWS = draw([4, 1, 6], 3)
 X = vs.ragged(ROWS)
@@ -40,15 +40,21 @@ MAKERS = {
     "stacked cells": lambda m, **o: m.RNN([keras.layers.GRUCell(5), keras.layers.LSTMCell(4)], **o),
     "custom cell": lambda m, **o: m.RNN(Clockwork(), go_backwards=True, **o),
     **{f"merge {mode}": bidirectional(merge_mode=mode) for mode in ("concat", "sum", "mul", "ave", None)},
-    "unlike halves": lambda m, **o: m.Bidirectional(m.LSTM(4, **o), backward_layer=m.GRU(2, go_backwards=True, **o)),
-    "halves swapped": lambda m, **o: m.Bidirectional(m.GRU(4, go_backwards=True, **o), backward_layer=m.GRU(4, **o)),
+    "unlike halves": lambda m, **o: m.Bidirectional(
+        m.LSTM(4, **o), backward_layer=m.GRU(2, go_backwards=True, **o)
+    ),
+    "halves swapped": lambda m, **o: m.Bidirectional(
+        m.GRU(4, go_backwards=True, **o), backward_layer=m.GRU(4, **o)
+    ),
 }
 
 
 @pytest.mark.parametrize("sequences", [False, True])
 @pytest.mark.parametrize("name", MAKERS)
 def test_equals_stock_keras_on_each_row(name, sequences):
-    theirs, ours = (MAKERS[name](m, return_sequences=sequences, return_state=True) for m in (keras.layers, vs.layers))
+    theirs, ours = (
+        MAKERS[name](m, return_sequences=sequences, return_state=True) for m in (keras.layers, vs.layers)
+    )
     specs = keras.tree.flatten(ours(keras.Input((None, 3), ragged=True)))
     theirs.build((None, None, 3))
     ours.set_weights(randomize(theirs).get_weights())
@@ -56,22 +62,39 @@ def test_equals_stock_keras_on_each_row(name, sequences):
     def run(layer, batches):
         with tf.GradientTape() as tape:
             outputs = [keras.tree.flatten(layer(x)) for x in batches]
-            total = sum(tf.reduce_sum(tf.sin(t)) for t in tf.nest.flatten(outputs, True) if t.dtype.is_floating)
+            total = sum(
+                tf.reduce_sum(tf.sin(t)) for t in tf.nest.flatten(outputs, True) if t.dtype.is_floating
+            )
         return outputs, tape.gradient(total, layer.trainable_weights)
 
     expected, expected_gradients = run(theirs, [row[None] for row in ROWS])
-    (got,), gradients = tf.function(lambda x: run(ours, [x]), autograph=False)(X) if sequences else run(ours, [X])
+    (got,), gradients = (
+        tf.function(lambda x: run(ours, [x]), autograph=False)(X) if sequences else run(ours, [X])
+    )
     for index, alone in enumerate(expected):
         all_close([output[index] for output in got], [output[0] for output in alone])
     all_close(gradients, expected_gradients)
-    assert [(s.shape[1:], s.ragged) for s in specs] == [(tuple(t.shape[1:]), isinstance(t, tf.RaggedTensor)) for t in got]
+    assert [(s.shape[1:], s.ragged) for s in specs] == [
+        (tuple(t.shape[1:]), isinstance(t, tf.RaggedTensor)) for t in got
+    ]
 
 
-@pytest.mark.parametrize("make", [lambda: vs.layers.LSTM(4, return_state=True), lambda: vs.layers.RNN([keras.layers.LSTMCell(4)], return_state=True)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: vs.layers.LSTM(4, return_state=True),
+        lambda: vs.layers.RNN([keras.layers.LSTMCell(4)], return_state=True),
+    ],
+)
 def test_an_empty_row_gives_its_initial_state_as_output_and_state(make):
     initial = list(map(tf.constant, draw([2, 2], 4)))
     output, h, c = keras.tree.flatten(make()(vs.ragged(draw([0, 3], 3)), initial_state=initial))
     all_close([output[0], h[0], c[0]], [initial[0][0], initial[0][0], initial[1][0]])
+
+
+def test_float64_input_is_cast():
+    layer = vs.layers.GRU(4)
+    close(layer(vs.ragged(ROWS, dtype="float64")), layer(X))
 
 
 def test_a_real_step_of_zeros_counts():
@@ -91,18 +114,34 @@ def test_an_attached_mask_is_used_beside_an_initial_state():
     embedding, layer = keras.layers.Embedding(9, 3, mask_zero=True), vs.layers.GRU(4)
     model = keras.Model([ids, state], layer(embedding(ids), initial_state=state))
     initial = tf.constant(draw([1], 4)[0])
-    close(model([tf.constant([[1, 0, 2, 0]]), initial]), layer(embedding(np.array([[1, 2]])), initial_state=initial))
+    close(
+        model([tf.constant([[1, 0, 2, 0]]), initial]),
+        layer(embedding(np.array([[1, 2]])), initial_state=initial),
+    )
 
 
 def test_mask_zero_on_ragged_ids_masks_the_zeros():
-    model = keras.Sequential([keras.Input((None,), dtype="int32", ragged=True), keras.layers.Embedding(9, 3, mask_zero=True), vs.layers.GRU(4)])
+    model = keras.Sequential(
+        [
+            keras.Input((None,), dtype="int32", ragged=True),
+            keras.layers.Embedding(9, 3, mask_zero=True),
+            vs.layers.GRU(4),
+        ]
+    )
     close(model(vs.ragged([[1, 0, 2], [0]])), model(vs.ragged([[1, 2], []])))
 
 
 @pytest.mark.parametrize("ragged", [False, True])
 def test_after_text_vectorization(ragged):
     words = keras.layers.TextVectorization(vocabulary=["a", "b"], ragged=ragged)
-    model = keras.Sequential([keras.Input((), dtype="string"), words, keras.layers.Embedding(4, 3, mask_zero=not ragged), vs.layers.LSTM(2)])
+    model = keras.Sequential(
+        [
+            keras.Input((), dtype="string"),
+            words,
+            keras.layers.Embedding(4, 3, mask_zero=not ragged),
+            vs.layers.LSTM(2),
+        ]
+    )
     model.compile("sgd", "mse")
     texts = tf.constant(["a b b a", "", "b"])
     model.fit(texts, np.ones((3, 2)), verbose=0)
@@ -111,7 +150,10 @@ def test_after_text_vectorization(ragged):
 
 @pytest.mark.parametrize("style", ["sequential", "functional", "subclassed"])
 def test_stock_models_fit_evaluate_and_predict_ragged_batches(style):
-    layers = [vs.layers.Bidirectional(vs.layers.LSTM(4, return_sequences=True)), vs.layers.FinalState(bidirectional=True)]
+    layers = [
+        vs.layers.Bidirectional(vs.layers.LSTM(4, return_sequences=True)),
+        vs.layers.FinalState(bidirectional=True),
+    ]
 
     class Subclassed(keras.Model):
         def __init__(self):
@@ -134,9 +176,13 @@ def test_stock_models_fit_evaluate_and_predict_ragged_batches(style):
     close(model.predict(data, verbose=0), model(X))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-6), ("mixed_float16", 5e-3), ("mixed_bfloat16", 3e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float64", 1e-6), ("mixed_float16", 5e-3), ("mixed_bfloat16", 3e-2)]
+)
 def test_other_precisions(dtype, tolerance):
-    exact, layer = (vs.layers.Bidirectional(vs.layers.LSTM(4, return_sequences=True, dtype=d)) for d in ("float32", dtype))
+    exact, layer = (
+        vs.layers.Bidirectional(vs.layers.LSTM(4, return_sequences=True, dtype=d)) for d in ("float32", dtype)
+    )
     for own in (exact, layer):
         own.build(X.shape)
     layer.set_weights(randomize(exact).get_weights())
@@ -164,7 +210,9 @@ def test_regularizers_see_only_real_steps_and_constraints_hold():
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_custom_cell_keeps_one_dropout_mask_for_each_row(traced):
     cell = keras.layers.SimpleRNNCell(3, None, False, "identity", "zeros", dropout=0.5)
-    layer = vs.layers.RNN([cell, keras.layers.SimpleRNNCell(3, None, False, "identity", "zeros")], return_sequences=True)
+    layer = vs.layers.RNN(
+        [cell, keras.layers.SimpleRNNCell(3, None, False, "identity", "zeros")], return_sequences=True
+    )
     x = vs.ragged([np.ones((n, 3)) for n in (3, 5, 1, 4, 2)])
     call = tf.function(layer) if traced else layer
     rows = call(x, training=True).numpy()
@@ -172,7 +220,9 @@ def test_a_custom_cell_keeps_one_dropout_mask_for_each_row(traced):
     close(call(x), x)
 
 
-@pytest.mark.parametrize("make", [vs.layers.LSTM, lambda *a, **o: vs.layers.RNN([keras.layers.GRUCell(*a)], **o)])
+@pytest.mark.parametrize(
+    "make", [vs.layers.LSTM, lambda *a, **o: vs.layers.RNN([keras.layers.GRUCell(*a)], **o)]
+)
 def test_a_chunked_run_equals_the_whole_and_rows_reset_alone(make):
     layer = make(4, stateful=True, return_sequences=True)
     whole = layer(X)
@@ -227,6 +277,7 @@ def test_bidirectional_takes_a_stock_layer_and_initial_weights():
         (lambda: vs.layers.RNN(Clockwork(), engine="native")(X), "knows only"),
         (lambda: vs.layers.Bidirectional(keras.layers.Dense(2)), "Expected a vs.layers.LSTM"),
         (lambda: vs.layers.Bidirectional(vs.layers.GRU(2), backward_layer=vs.layers.GRU(2)), "opposite"),
+        (lambda: vs.layers.LSTM(4)(ROWS), "list of arrays into one tensor"),
         (lambda: vs.layers.LSTM(4)(vs.ragged([[1.0, 2.0]])), "its own axis"),
         (lambda: vs.layers.LSTM(4)(tf.ragged.constant([[[1.0, 2.0]]])), "vs.ragged"),
         (lambda: vs.layers.LSTM(4)(vs.ragged([ROWS], ragged_rank=2)), "TimeDistributed"),
@@ -244,6 +295,9 @@ def test_mistakes_are_named(make, message):
 def test_a_mask_of_the_wrong_shape_fails_alike_on_every_engine(engine):
     layer = vs.layers.LSTM(4, engine=engine)
     specs = [tf.TensorSpec([None, None, 3]), tf.TensorSpec([None, None], tf.bool)]
-    for call in (lambda x, mask: layer(x, mask=mask), tf.function(lambda x, mask: layer(x, mask=mask), specs)):
+    for call in (
+        lambda x, mask: layer(x, mask=mask),
+        tf.function(lambda x, mask: layer(x, mask=mask), specs),
+    ):
         with pytest.raises(FAILURES, match="Expected a mask of shape"):
             call(tf.ones([2, 3, 3]), tf.ones([3, 2], bool))

@@ -1,6 +1,7 @@
 """What a functional or Sequential model can be fed: ragged input, or padded input with a mask."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,12 +35,18 @@ def check_ragged(graph: keras.Function, ragged: Sequence[bool]) -> list[bool]:
     return [id(tensor) in known for tensor in graph.outputs]
 
 
-def takes_ragged(graph: keras.Function) -> bool:
-    try:
-        check_ragged(graph, [is_sequence(tensor) for tensor in graph.inputs])
-    except CannotTakeRagged:
-        return False
-    return True
+# Finding out traces the stock layers, and a graph never changes.
+_TAKES_RAGGED: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def _takes_ragged(graph: keras.Function) -> bool:
+    if graph not in _TAKES_RAGGED:
+        try:
+            check_ragged(graph, [is_sequence(tensor) for tensor in graph.inputs])
+            _TAKES_RAGGED[graph] = True
+        except CannotTakeRagged:
+            _TAKES_RAGGED[graph] = False
+    return _TAKES_RAGGED[graph]
 
 
 def feed(
@@ -61,7 +68,7 @@ def feed(
     pairs = list(zip(given, graph.inputs, strict=False))
     if not any(
         isinstance(value, tf.RaggedTensor) and not declared.ragged for value, declared in pairs
-    ) or takes_ragged(graph):
+    ) or _takes_ragged(graph):
         return x
     if strict:
         _check_masks(graph)
@@ -114,7 +121,9 @@ def _check_call(call: hooks.Call, ragged: list[bool]) -> list[bool]:
     if not any(ragged):
         return []
     if isinstance(layer, keras.layers.Masking):  # It traces on ragged input, and fails only when run.
-        raise CannotTakeRagged(f"Layer '{layer.name}' (Masking) gets ragged input, which has no padding. Remove it.")
+        raise CannotTakeRagged(
+            f"Layer '{layer.name}' (Masking) gets ragged input, which has no padding. Remove it."
+        )
     try:
         return _trace(call, ragged)
     except Exception as error:  # Stock layers refuse ragged input with errors of every type.

@@ -199,15 +199,24 @@ class Model(hooks.TrialRun, keras.Model):
         if self.compiled:
             self._step_losses.reset()
 
-    def _reading_in_graph(self, stock: Callable[[Any], Any], step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def _reading_in_graph(
+        self, stock: Callable[[Any], Any], step: Callable[[Any], Any]
+    ) -> Callable[[Any], Any]:
         """Keras unpacks each batch in Python, which for a ragged one can cost more than the step."""
-        if self.run_eagerly or self.jit_compile or self.steps_per_execution > 1 or self.distribute_strategy.num_replicas_in_sync > 1:
+        if (
+            self.run_eagerly
+            or self.jit_compile
+            or self.steps_per_execution > 1
+            or self.distribute_strategy.num_replicas_in_sync > 1
+        ):
             return stock
         traced = tf.function(lambda iterator: step(iterator.get_next()))
 
         def function(iterator: Any) -> Any:
             specs = tf.nest.flatten(iterator.element_spec) if isinstance(iterator, tf.data.Iterator) else []
-            return (traced if any(isinstance(spec, tf.RaggedTensorSpec) for spec in specs) else stock)(iterator)
+            return (traced if any(isinstance(spec, tf.RaggedTensorSpec) for spec in specs) else stock)(
+                iterator
+            )
 
         return function
 

@@ -57,7 +57,9 @@ def from_input(inputs: Any, mask: Any = None) -> Sequences:
         row_splits = tf.cast(inputs.row_splits, tf.int64)
     else:
         shape = tf.shape(inputs, tf.int64)
-        row_splits = tf.range(inputs.shape[0] + 1 if inputs.shape[0] else shape[0] + 1, dtype=tf.int64) * shape[1]
+        row_splits = (
+            tf.range(inputs.shape[0] + 1 if inputs.shape[0] else shape[0] + 1, dtype=tf.int64) * shape[1]
+        )
     values = _all_steps(inputs)
     if mask is None:
         return Sequences(values, row_splits, inputs)

@@ -28,7 +28,9 @@ def compute(identifier: Any, y_true: Any, y_pred: Any, weight: Any = None) -> St
         value = loss(y_true, y_pred, weight)
     except ValueError as error:
         if lacks_steps:
-            raise ValueError(f"The labels are ragged, but the output has no steps. {labels.STEPS_HINT}") from error
+            raise ValueError(
+                f"The labels are ragged, but the output has no steps. {labels.STEPS_HINT}"
+            ) from error
         raise
     count = tf.cast(tf.reduce_prod(tf.shape(y_pred)[: max(min(y_pred.shape.rank - 1, 2), 1)]), value.dtype)
     if loss.reduction in (None, "none"):

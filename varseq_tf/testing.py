@@ -124,7 +124,5 @@ def _blame(model: keras.Model, outputs: dict[str, Any], name: str, problem: str)
         guilty = call.operation.name if earlier is not None else guilty
     remedy = "Use ragged input and the layers of vs.layers."
     if guilty:
-        return (
-            f"Layer '{guilty}' passes on no mask, so padding is read as data, first by '{name}': {problem}. {remedy}"
-        )
+        return f"Layer '{guilty}' passes on no mask, so '{name}' reads padding as data: {problem}. {remedy}"
     return f"Layer '{name}' depends on the padding or on the other rows: {problem}. {remedy}"

@@ -29,7 +29,9 @@ class Plan(NamedTuple):
         noise = tf.raw_ops.StatelessRandomUniform(shape=[count], seed=seed, dtype=tf.float64)
         keys = tf.constant(-self.low, tf.float64) - noise * tf.constant(self.spread, tf.float64)
         if kept < count:  # Rows are dropped at random, or they would always be the longest.
-            keys = tf.where(tf.random.experimental.stateless_shuffle(tf.range(count), seed) < kept, keys, -np.inf)
+            keys = tf.where(
+                tf.random.experimental.stateless_shuffle(tf.range(count), seed) < kept, keys, -np.inf
+            )
         order = tf.raw_ops.TopKV2(input=keys, k=kept).indices
         return tf.RaggedTensor.from_row_splits(tf.cast(order, tf.int64), self.splits, validate=False)
 
@@ -62,7 +64,9 @@ def make(
                 "With shuffle=True, `max_tokens` needs bucket=True: the number of batches would vary."
             )
         bounds = _band_bounds(lengths) if shuffle else lengths
-        return Plan(_fill(np.sort(bounds) if shuffle else bounds, batch_size, max_tokens), bounds, np.array(1))
+        return Plan(
+            _fill(np.sort(bounds) if shuffle else bounds, batch_size, max_tokens), bounds, np.array(1)
+        )
     assert batch_size is not None
     if drop_remainder:
         if count < batch_size:

@@ -58,7 +58,9 @@ def _padding(
     lengths: np.ndarray, batch_size: int | None, max_tokens: int | None, *, shuffle: bool, bucket: bool
 ) -> float:
     plan = plans.make(lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=False)
-    longest = np.maximum.reduceat(lengths[plan.batches(tf.constant([0, 0]) if shuffle else None).values.numpy()], plan.splits[:-1])
+    longest = np.maximum.reduceat(
+        lengths[plan.batches(tf.constant([0, 0]) if shuffle else None).values.numpy()], plan.splits[:-1]
+    )
     padded = np.sum(longest * np.diff(plan.splits))
     return float(1 - lengths.sum() / padded) if padded else 0.0
 

@@ -4,7 +4,6 @@ import concurrent.futures
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import keras

@@ -51,7 +51,9 @@ class SequenceLayer(keras.layers.Layer):
         """Expects [rows, steps, features]."""
         shape = tuple(shape)
         expected = f"Layer '{self.name}' expected input of shape [rows, steps, {features or 'features'}]"
-        if len(shape) < 3:
+        if any(isinstance(size, list | tuple) for size in shape):
+            remedy = "Turn a list of arrays into one tensor with vs.ragged."
+        elif len(shape) < 3:
             remedy = (
                 "Token ids need an Embedding first; a single feature needs its own axis, as in x[..., None]; "
                 "a recurrent layer before this one needs return_sequences=True."

@@ -23,7 +23,11 @@ class Stream:
         state = tf.cast(next(self._given, default), default.dtype)
         expected, got = tf.shape(default), tf.shape(state)
         message = "Expected a state of shape {}, one row for each sequence, got {}."
-        return state if state is default else checks.require(state, tf.reduce_all(expected == got), message, expected, got)
+        return (
+            state
+            if state is default
+            else checks.require(state, tf.reduce_all(expected == got), message, expected, got)
+        )
 
 
 _current: contextvars.ContextVar[Stream | None] = contextvars.ContextVar("stream", default=None)

@@ -36,7 +36,9 @@ def scan(
     starts = tf.gather(row_splits, order)
     rows = tf.size(lengths, tf.int64)
     # Steps over no rows fill the last turn of the loop, and give an all-empty batch's results their shapes.
-    times = tf.range(((tf.maximum(tf.reduce_max(lengths), 1) - 1) // _steps_per_turn() + 1) * _steps_per_turn())
+    times = tf.range(
+        ((tf.maximum(tf.reduce_max(lengths), 1) - 1) // _steps_per_turn() + 1) * _steps_per_turn()
+    )
     ended = tf.searchsorted(lengths, times, side="right", out_type=tf.int64)
     sizes = tf.stack([segments.lengths_of(tf.pad(ended, [[1, 0]])), rows - ended], axis=1)
 
@@ -61,7 +63,9 @@ def _steps_per_turn() -> int:
     return 4 if hooks.is_saving() else 1
 
 
-def _one_row(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Any, reverse: bool) -> Result:
+def _one_row(
+    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Any, reverse: bool
+) -> Result:
     """For an export of exactly one row: LiteRT converts a loop only if all its shapes are fixed."""
     count = tf.shape(inputs)[0]
     states = [tf.reshape(state, [1, *state.shape[1:]]) for state in states]
@@ -71,7 +75,9 @@ def _one_row(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shap
         outputs, states = step(tf.gather(inputs, [time]), states)
         return done + 1, list(states), [array.write(time, outputs[0]) for array in arrays]
 
-    arrays = [] if output_shape is None else [tf.TensorArray(states[0].dtype, count, element_shape=output_shape)]
+    arrays = (
+        [] if output_shape is None else [tf.TensorArray(states[0].dtype, count, element_shape=output_shape)]
+    )
     _, states, arrays = tf.while_loop(lambda done, *_: done < count, body, (tf.constant(0), states, arrays))
     return Result(arrays[0].stack() if arrays else None, states)
 

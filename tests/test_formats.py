@@ -1,0 +1,57 @@
+"""Files that earlier releases wrote open whole. Nothing under formats/ is ever regenerated."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import all_close, close
+
+import varseq_tf as vs
+
+FORMATS = Path(__file__).parent / "formats"
+FILES = sorted(FORMATS.glob("*/*.keras"))
+
+
+@keras.saving.register_keras_serializable("formats")
+class Subclassed(vs.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.rnn = vs.layers.GRU(3, return_sequences=True)
+
+    def call(self, x):
+        return self.rnn(x)
+
+
+def outputs(model, x):
+    return [np.asarray(getattr(output, "values", output)).tolist() for output in keras.tree.flatten(model(x))]
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_saved_file_gives_its_outputs_and_resumes_training(path):
+    stored = json.loads((path.parent / "expected.json").read_text())
+    x, y, expected = vs.ragged(stored["x"]), vs.ragged(stored["y"]), stored[path.stem]
+    model = keras.saving.load_model(path)
+    all_close(outputs(model, x), expected["outputs"])
+    if "next step" in expected:
+        close(model.train_on_batch(x, y), expected["next step"]["logs"])
+        all_close(outputs(model, x), expected["next step"]["outputs"], 1e-4)
+
+
+def test_an_export_gives_its_outputs():
+    stored = json.loads((FORMATS / "1" / "expected.json").read_text())
+    loaded = tf.saved_model.load(FORMATS / "1" / "export")
+    all_close(outputs(loaded.serve, vs.ragged(stored["x"])), stored["sequential"]["outputs"])
+
+
+def test_the_files_cover_every_registered_class():
+    configs = "".join(zipfile.ZipFile(path).read("config.json").decode() for path in FILES)
+    # vs.Model is saved as Functional, or under a subclass's name.
+    registered = {name for name in keras.saving.get_custom_objects() if name.startswith("varseq_tf")} - {
+        "varseq_tf>Model"
+    }
+    assert len(registered) > len(vs.layers.__all__)
+    assert [name for name in registered if f'"{name}"' not in configs] == []

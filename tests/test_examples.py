@@ -1,0 +1,85 @@
+"""The examples run. Those that need a download get tiny files in its format."""
+
+import layer_outputs
+import long_sequences
+import numpy as np
+import pytest
+import remaining_life
+import signals
+import streaming
+import surnames
+import tagger
+import vowels
+import vowels_tape
+from helpers import ROOT, python
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+def test_the_demo_reaches_the_published_accuracy(tmp_path, capsys):
+    assert vowels.main([]) >= 0.954
+    assert " engine, because" in capsys.readouterr().out and (tmp_path / "vowels.png").exists()
+
+
+def test_the_tape_loop():
+    assert vowels_tape.main(epochs=8) > 0.9
+
+
+def test_long_sequences():
+    assert 0 < long_sequences.main(rows=20, longest=2000) < np.inf
+
+
+def test_signals():
+    assert signals.main(epochs=8) > 0.7
+
+
+def test_layer_outputs(tmp_path):
+    losses = layer_outputs.main(steps=40)
+    assert losses[-1] < losses[0] / 3 and (tmp_path / "layer_outputs.png").exists()
+
+
+def test_streaming():
+    assert streaming.main(epochs=1) < 1e-5
+
+
+def test_distributed():
+    last_line = python(ROOT / "examples" / "distributed.py", CUDA_VISIBLE_DEVICES="").stdout.splitlines()[-1]
+    assert last_line.startswith("Accuracy on 2 replicas") and float(last_line.split()[-1].rstrip("%")) > 85
+
+
+def test_surnames(tmp_path):
+    random = np.random.default_rng(0)
+    for language, letters in {"Vowelish": "aeiouå", "Consonantal": "bcdfg"}.items():
+        names = ["".join(random.choice(list(letters), random.integers(2, 9))) for _ in range(150)]
+        (tmp_path / f"{language}.txt").write_text("\n".join(names * 2), "utf-8")
+    assert surnames.main(tmp_path, epochs=3) > 0.95
+
+
+def test_remaining_life(tmp_path):
+    def engines(lives, unseen):
+        rows = [
+            (number + 1, cycle, life - cycle)
+            for number, life in enumerate(lives)
+            for cycle in range(life - unseen)
+        ]
+        return [[number, cycle, 0, 0, 0, *[left] * 21] for number, cycle, left in rows]
+
+    np.savetxt(tmp_path / "train_FD001.txt", engines(range(90, 130, 2), 0), "%d")
+    np.savetxt(tmp_path / "test_FD001.txt", engines([100, 120], 30), "%d")
+    np.savetxt(tmp_path / "RUL_FD001.txt", [31, 31])
+    assert remaining_life.main(tmp_path, epochs=20) < 10
+
+
+def test_tagger(tmp_path):
+    words = [("the", "DET"), ("cats", "NOUN"), ("sleep", "VERB"), ("here", "ADV")]
+    lines = [f"{index + 1}\t{word}\t_\t{tag}" + "\t_" * 6 for index, (word, tag) in enumerate(words)]
+    text = "".join(
+        "\n".join(["1-2\tthecats" + "\t_" * 8, *lines[:length]]) + "\n\n" for length in (2, 3, 4) * 20
+    )
+    for split in ("train", "dev", "test"):
+        (tmp_path / f"en_ewt-ud-{split}.conllu").write_text(text)
+    assert tagger.main(tmp_path, crf=True, epochs=10) > 0.95

@@ -1,0 +1,117 @@
+"""Writes docs/performance.md and its chart."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks import contenders
+from benchmarks.results import Table, column
+from benchmarks.workloads import STANDARD
+from varseq_tf.engines import native
+
+_METHOD = """\
+A training step is the forward pass, then the gradients of the top layer's summed final state with respect
+to every weight: float32, standard normal inputs, the batch ready in each library's own form. TensorFlow
+steps are `tf.function`s called from Python; tracing and XLA compiling are not timed. Keras is masked,
+with the mask passing of 3.16.0 repaired. PyTorch flushes denormals and runs at its best of 1 and 2
+threads; its padded form counts, although its final states are wrong for short rows.
+
+Contenders take turns for three rounds in one process, and times are medians in milliseconds unless
+stated. A ratio is the fastest peer's time over ours, so below 1 is a loss. On shared virtual cores,
+expect a ratio to move by a fifth from run to run.
+
+`BENCH_DATA` names a folder with `names/` and `UD_English-EWT/`, whose sources are in
+`examples/surnames.py` and `examples/tagger.py`. Without it their rows are left out. `python -m benchmarks
+ragged gru` prints only those sections and writes nothing."""
+
+
+def markdown(rows: list[dict[str, str | float]]) -> str:
+    def cell(value: str | float) -> str:
+        return (
+            value if isinstance(value, str) else f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+        )
+
+    lines = [
+        list(rows[0]),
+        ["---"] * len(rows[0]),
+        *([cell(value) for value in row.values()] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def section(table: Table) -> str:
+    return "\n\n".join(filter(None, [f"## {table.title}", table.method, markdown(table.rows)]))
+
+
+def targets(tables: list[Table]) -> str:
+    return markdown(
+        [
+            {
+                "measure": t.what,
+                "result": f"{t.value:.3g}{t.unit}",
+                "target": f"{'at most' if t.at_most else 'at least'} {t.bound:g}{t.unit}",
+                "met": "yes" if t.met else "**no**",
+            }
+            for table in tables
+            for t in table.targets
+        ]
+    )
+
+
+def _hardware() -> str:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    gpus = [
+        tf.config.experimental.get_device_details(d)["device_name"]
+        for d in tf.config.list_physical_devices("GPU")
+    ]
+    return (
+        f"{', '.join([processor[0], *gpus])}, {len(os.sched_getaffinity(0))} cores; "
+        f"{contenders.FAST_ENGINE} engine "
+        f"({native.describe()}); TensorFlow {tf.__version__}, Keras {keras.__version__}, PyTorch "
+        f"{torch.__version__}."
+    )
+
+
+def _chart(table: Table, path: Path) -> None:
+    figure = Figure(figsize=(11, 2.6), layout="constrained")
+    names = [name for name in table.rows[0] if name not in ("workload", "ratio")]
+    for axes, row in zip(figure.subplots(1, len(table.rows), sharey=True), table.rows, strict=True):
+        times = [column([row], name)[0] for name in names]
+        bars = axes.barh(
+            names, times, color=["#d9480f" if name == "varseq_tf" else "#adb5bd" for name in names]
+        )
+        axes.bar_label(bars, [f"{time:.1f}" if time < 100 else f"{time:.0f}" for time in times], padding=3)
+        axes.set(title=f"{row['workload']}: {row['ratio']:.1f}x", xlim=(0, 1.25 * max(times)), xticks=[])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.axes[0].invert_yaxis()
+    figure.suptitle("Milliseconds for one LSTM training step on a ragged batch (less is better)")
+    figure.savefig(path, dpi=110)
+
+
+def write(tables: list[Table], folder: Path) -> None:
+    _chart(tables[0], folder / "performance.png")
+    workloads = [
+        {
+            "workload": w.name,
+            "rows": str(w.rows),
+            "lengths": f"{w.lengths.min()}-{w.lengths.max()}, mean {w.lengths.mean():.0f}",
+            "features": str(w.features),
+            "layers": f"{w.layers} of {w.units} units{', bidirectional' * w.bidirectional}",
+        }
+        for w in STANDARD
+    ]
+    parts = [
+        "# Performance",
+        f"`make bench` writes this page. Hardware: {_hardware()}",
+        "![Time of a training step in each library](performance.png)",
+        f"## Targets\n\n{targets(tables)}",
+        f"## Method\n\n{markdown(workloads)}\n\n{_METHOD}",
+        *map(section, tables),
+    ]
+    (folder / "performance.md").write_text("\n\n".join(parts) + "\n")

@@ -1,0 +1,65 @@
+"""Time as the batch grows, the portable engine, and the price of collecting layer outputs."""
+
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+import varseq_tf as vs
+from benchmarks import contenders, timing
+from benchmarks.results import Table, Target, column
+from benchmarks.workloads import EMBED, STANDARD, uniform
+
+
+def linear() -> Iterator[Table]:
+    sizes = [(64, 100), (64, 1000), (64, 4000), (640, 100)]
+    workloads = {f"{rows} rows of {n}": EMBED.but(rows=rows, draw_lengths=uniform(n, n)) for rows, n in sizes}
+    rows: list[dict[str, str | float]] = [{"batch": name} for name in workloads]
+    targets = []
+    for engine in (contenders.FAST_ENGINE, "portable"):
+        times = timing.race({name: contenders.ours(workload, engine) for name, workload in workloads.items()})
+        for row, (name, workload) in zip(rows, workloads.items(), strict=True):
+            row[engine] = 1000 * times[name] / workload.lengths.sum()
+        growth = max(column(rows[1:], engine)) / float(rows[0][engine])
+        targets.append(Target(f"{engine}: growth of the time per step", growth, 1.5, at_most=True))
+    yield Table(
+        "Linear time", "Microseconds for each real step of training the `embed` layer.", rows, targets
+    )
+
+
+def portable() -> Iterator[Table]:
+    rows: list[dict[str, str | float]] = []
+    for workload in STANDARD:
+        times = timing.race(
+            {"portable": contenders.ours(workload, "portable"), "Keras": contenders.stock(workload)}
+        )
+        rows.append({"workload": workload.name, **times, "ratio": times["Keras"] / times["portable"]})
+    target = Target("portable engine against Keras, worst workload", min(column(rows, "ratio")), 1)
+    yield Table(
+        "The portable engine", "Ragged LSTM training, against masked Keras without XLA.", rows, [target]
+    )
+
+
+def layer_outputs() -> Iterator[Table]:
+    rows: list[dict[str, str | float]] = []
+    for workload in STANDARD:
+        model, x = contenders.our_model(workload), [vs.ragged(workload.data())]
+
+        def collect(x: tf.RaggedTensor, model: vs.Model = model) -> tf.Tensor:
+            return list(vs.layer_outputs(model, x).values())[-1]
+
+        forwards = {"plain": model, "layer_outputs": collect}
+        steps = {
+            name: contenders.tensorflow_step(f, model.trainable_weights, True, x)
+            for name, f in forwards.items()
+        }
+        times = timing.race(steps, seconds=0.1, rounds=12)
+        rows.append({"workload": workload.name, **times, "cost": times["layer_outputs"] / times["plain"]})
+    target = Target(
+        "cost of `vs.layer_outputs`, worst workload", max(column(rows, "cost")), 1.15, at_most=True
+    )
+    yield Table(
+        "Layer outputs",
+        "Forward plus backward, through the model and through `vs.layer_outputs`.",
+        rows,
+        [target],
+    )

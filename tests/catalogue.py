@@ -11,8 +11,13 @@ LAYERS = {
     "SimpleRNN": lambda: [L.SimpleRNN(4, return_sequences=True, activity_regularizer="l2")],
     "RNN": lambda: [L.RNN([keras.layers.GRUCell(3), keras.layers.LSTMCell(2)])],
     "Bidirectional": lambda: [L.Bidirectional(L.GRU(3, return_sequences=True), merge_mode="sum")],
-    "FinalState": lambda: [L.Bidirectional(L.LSTM(2, return_sequences=True)), L.FinalState(bidirectional=True)],
-    "TimeDistributed": lambda: [L.TimeDistributed(keras.Sequential([keras.layers.Dense(4), keras.layers.Dense(2)]))],
+    "FinalState": lambda: [
+        L.Bidirectional(L.LSTM(2, return_sequences=True)),
+        L.FinalState(bidirectional=True),
+    ],
+    "TimeDistributed": lambda: [
+        L.TimeDistributed(keras.Sequential([keras.layers.Dense(4), keras.layers.Dense(2)]))
+    ],
     "Conv1D": lambda: [L.Conv1D(4, 3, strides=2, padding="same", activation="tanh")],
     "GlobalPooling1D": lambda: [L.GlobalPooling1D("max")],
     "AttentionPooling1D": lambda: [L.AttentionPooling1D(4)],

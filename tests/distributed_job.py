@@ -11,9 +11,9 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from helpers import draw_ids, randomize
 
 import varseq_tf as vs
-from helpers import draw_ids, randomize
 
 # In batches of 4, the last leaves one replica with no rows, and the second with no steps.
 LENGTHS = [9, 7, 1, 2, 3, 5, 0, 0, 4]
@@ -23,7 +23,11 @@ LOSS, EPOCHS = "sparse_categorical_crossentropy", 3
 
 def make_model():
     rnn = vs.layers.LSTM(4, return_sequences=True, kernel_regularizer="l2", activity_regularizer="l2")
-    layers = [keras.layers.Embedding(9, 3), vs.layers.Bidirectional(rnn), vs.layers.TimeDistributed(keras.layers.Dense(3, "softmax"))]
+    layers = [
+        keras.layers.Embedding(9, 3),
+        vs.layers.Bidirectional(rnn),
+        vs.layers.TimeDistributed(keras.layers.Dense(3, "softmax")),
+    ]
     return randomize(vs.Sequential([keras.Input((None,), dtype="int32", ragged=True), *layers]))
 
 
@@ -32,7 +36,9 @@ def with_fit(strategy, callbacks=()):
         model = make_model()
         model.compile(keras.optimizers.Adam(0.05), LOSS, metrics=["accuracy"])
     data = vs.data.batches(IDS, TAGS, batch_size=4)
-    history = model.fit(data, epochs=EPOCHS, validation_data=(IDS, TAGS), callbacks=list(callbacks), verbose=0)
+    history = model.fit(
+        data, epochs=EPOCHS, validation_data=(IDS, TAGS), callbacks=list(callbacks), verbose=0
+    )
     predicted = model.predict(IDS, batch_size=4, verbose=0)
     return {
         "epochs": history.epoch,
@@ -59,13 +65,18 @@ def with_tape(strategy):
     def run(batch):
         return strategy.reduce("SUM", strategy.run(step, batch), None)
 
-    losses = [run(batch).numpy() for batch in strategy.experimental_distribute_dataset(vs.data.batches(IDS, TAGS, batch_size=4))]
+    losses = [
+        run(batch).numpy()
+        for batch in strategy.experimental_distribute_dataset(vs.data.batches(IDS, TAGS, batch_size=4))
+    ]
     return {"losses": losses, "weights": model.get_weights()}
 
 
 def seen(strategy):
     """The rows that this process gets at each step of two shuffled epochs."""
-    data = strategy.experimental_distribute_dataset(vs.data.batches(IDS, np.arange(9), max_tokens=12, shuffle=True))
+    data = strategy.experimental_distribute_dataset(
+        vs.data.batches(IDS, np.arange(9), max_tokens=12, shuffle=True)
+    )
     return [[tf.concat(strategy.experimental_local_results(y), 0).numpy() for _, y in data] for _ in range(2)]
 
 
@@ -83,4 +94,6 @@ if __name__ == "__main__":
 
     killer = keras.callbacks.LambdaCallback(on_train_batch_end=maybe_die)
     fitted = with_fit(strategy, [keras.callbacks.BackupAndRestore(folder / "backup"), killer])
-    (folder / "results.json").write_text(as_json({"fit": fitted, "tape": with_tape(strategy), "seen": seen(strategy)}))
+    (folder / "results.json").write_text(
+        as_json({"fit": fitted, "tape": with_tape(strategy), "seen": seen(strategy)})
+    )

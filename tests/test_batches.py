@@ -4,11 +4,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import close, draw
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import varseq_tf as vs
-from helpers import close, draw
 
 LENGTHS = np.clip(np.random.default_rng(0).lognormal(2.5, 0.8, 3000), 0, 300).astype(int)
 
@@ -48,7 +48,9 @@ SIZES = {
 @settings(max_examples=30)
 @given(**SIZES, shuffle=st.booleans())
 def test_every_example_once_in_a_known_number_of_batches(lengths, batch_size, max_tokens, shuffle):
-    dataset = vs.data.batches(*numbered(lengths), batch_size=batch_size, max_tokens=max_tokens, shuffle=shuffle)
+    dataset = vs.data.batches(
+        *numbered(lengths), batch_size=batch_size, max_tokens=max_tokens, shuffle=shuffle
+    )
     for _ in range(2):
         batches = epoch(dataset, lengths)
         assert len(batches) == len(dataset)
@@ -56,14 +58,18 @@ def test_every_example_once_in_a_known_number_of_batches(lengths, batch_size, ma
         assert shuffle or np.concatenate(batches).tolist() == list(range(len(lengths)))
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 64}, {"batch_size": 64, "bucket": False}, {"max_tokens": 1024}])
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 64}, {"batch_size": 64, "bucket": False}, {"max_tokens": 1024}]
+)
 def test_epochs_differ_and_a_seed_repeats_them(options):
     def epochs(seed):
         dataset = vs.data.batches(*numbered(LENGTHS), shuffle=True, seed=seed, **options)
         return [epoch(dataset, LENGTHS) for _ in range(2)]
 
     first, second = epochs(0)
-    assert len({frozenset(batch) for batch in first} & {frozenset(batch) for batch in second}) < len(first) / 4
+    assert (
+        len({frozenset(batch) for batch in first} & {frozenset(batch) for batch in second}) < len(first) / 4
+    )
     assert [first, second] == epochs(0) != epochs(1)
     assert (real_share(first) > (0.9 if "max_tokens" in options else 0.7)) == options.get("bucket", True)
     longest = [LENGTHS[batch].max() for batch in first]
@@ -100,7 +106,10 @@ def test_structure_and_components_of_different_lengths():
 def test_the_spec_does_not_depend_on_the_data_and_no_python_runs_inside():
     equal, unequal = (vs.data.batches(draw(lengths, 3), shuffle=True) for lengths in ([4, 4], [1, 2, 3]))
     assert equal.element_spec == unequal.element_spec == tf.RaggedTensorSpec([None, None, 3], ragged_rank=1)
-    assert b"PyFunc" not in tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(equal)).numpy()
+    assert (
+        b"PyFunc"
+        not in tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(equal)).numpy()
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,10 +142,14 @@ def sliced(lengths):
 
 
 @settings(max_examples=15)
-@given(**SIZES, boundaries=st.sampled_from([None, [], [1, 4], [7, 90]]), sample_size=st.sampled_from([4, 512]))
+@given(
+    **SIZES, boundaries=st.sampled_from([None, [], [1, 4], [7, 90]]), sample_size=st.sampled_from([4, 512])
+)
 def test_a_stream_loses_nothing(lengths, batch_size, max_tokens, boundaries, sample_size):
     sizes = {"batch_size": batch_size, "max_tokens": max_tokens}
-    dataset = vs.data.bucket_by_sequence_length(sliced(lengths), **sizes, boundaries=boundaries, sample_size=sample_size)
+    dataset = vs.data.bucket_by_sequence_length(
+        sliced(lengths), **sizes, boundaries=boundaries, sample_size=sample_size
+    )
     batches = epoch(dataset, lengths)
     assert_sound(batches, lengths, **sizes)
     if boundaries:
@@ -181,7 +194,10 @@ def test_streams_of_equal_and_of_nested_rows():
 
 
 def test_chunks_cut_labels_alike_and_repeat_dense_parts():
-    found = [(x.to_list(), y.to_list(), w.numpy().tolist()) for x, y, w in vs.data.chunks([[1, 2, 3], [4]], [[5, 6, 7], [8]], [1, 2], steps=2)]
+    found = [
+        (x.to_list(), y.to_list(), w.numpy().tolist())
+        for x, y, w in vs.data.chunks([[1, 2, 3], [4]], [[5, 6, 7], [8]], [1, 2], steps=2)
+    ]
     assert found == [([[1, 2], [4]], [[5, 6], [8]], [1, 2]), ([[3], []], [[7], []], [1, 2])]
 
 

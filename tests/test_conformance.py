@@ -1,13 +1,13 @@
 """What every public layer must do."""
 
+import catalogue
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-
-import catalogue
-import varseq_tf as vs
 from helpers import all_close, batch, close, draw, randomize, scatter
+
+import varseq_tf as vs
 from varseq_tf import hooks, sequences
 
 LENGTHS = [5, 0, 1, 8]
@@ -38,7 +38,11 @@ def run(model, x):
             output = layer(output)
         real = sequences.to_ragged(output) if sequences.has_lengths(output) else output
         total = tf.reduce_sum(tf.sin(getattr(real, "values", real)))
-    gradients = tape.gradient(total, [values, *(w.value for w in model.trainable_weights)], unconnected_gradients=tf.UnconnectedGradients.ZERO)
+    gradients = tape.gradient(
+        total,
+        [values, *(w.value for w in model.trainable_weights)],
+        unconnected_gradients=tf.UnconnectedGradients.ZERO,
+    )
     return output, real, list(map(tf.convert_to_tensor, gradients))
 
 
@@ -84,7 +88,9 @@ def test_exporting(model, tmp_path):
     vs.export(model, tmp_path / "1")
     served, expected = tf.saved_model.load(tmp_path / "1"), model(X)
     close(served.serve(X), expected)
-    reply = served.signatures["serving_default"](sequences=scatter(ROWS, 3, "right")[0], lengths=X.row_lengths())
+    reply = served.signatures["serving_default"](
+        sequences=scatter(ROWS, 3, "right")[0], lengths=X.row_lengths()
+    )
     if "output_lengths" in reply:
         assert reply["outputs"].shape[1] == 10
         reply["outputs"] = vs.ragged(reply["outputs"], lengths=reply["output_lengths"])

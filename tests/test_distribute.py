@@ -6,11 +6,10 @@ import socket
 import subprocess
 import sys
 
+import distributed_job as job
 import numpy as np
 import pytest
 import tensorflow as tf
-
-import distributed_job as job
 from helpers import all_close
 
 
@@ -20,7 +19,12 @@ def plain(results):
 
 @pytest.fixture(scope="module")
 def alone():
-    return plain({"fit": job.with_fit(tf.distribute.get_strategy()), "tape": job.with_tape(tf.distribute.get_strategy())})
+    return plain(
+        {
+            "fit": job.with_fit(tf.distribute.get_strategy()),
+            "tape": job.with_tape(tf.distribute.get_strategy()),
+        }
+    )
 
 
 def test_two_virtual_cpus(alone):

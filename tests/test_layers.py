@@ -6,11 +6,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import FAILURES, all_close, close, draw, draw_ids, randomize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import varseq_tf as vs
-from helpers import FAILURES, all_close, close, draw, draw_ids, randomize
 from varseq_tf import hooks
 
 ROWS = draw([4, 0, 1, 3], 3)
@@ -34,10 +34,18 @@ def steps(units=2, **options):
     [
         (lambda: [steps()], True, "Pass bidirectional=False"),
         (lambda: [L.Bidirectional(steps())], False, "Pass bidirectional=True"),
-        (lambda: [L.Bidirectional(steps()), L.TimeDistributed(keras.layers.Dropout(0.1))], False, "Pass bidirectional=True"),
+        (
+            lambda: [L.Bidirectional(steps()), L.TimeDistributed(keras.layers.Dropout(0.1))],
+            False,
+            "Pass bidirectional=True",
+        ),
         (lambda: [keras.Sequential([L.Bidirectional(steps())])], False, "Pass bidirectional=True"),
         (lambda: [L.Bidirectional(steps(), merge_mode="sum")], True, "needs 'concat'"),
-        (lambda: [L.Bidirectional(steps(), backward_layer=steps(4, go_backwards=True))], True, "unequal widths"),
+        (
+            lambda: [L.Bidirectional(steps(), backward_layer=steps(4, go_backwards=True))],
+            True,
+            "unequal widths",
+        ),
         (lambda: [L.GRU(2)], False, "return_sequences=True"),
     ],
 )
@@ -55,7 +63,9 @@ def test_final_state_refuses_a_flag_that_the_graph_contradicts(make, flag, messa
 )
 def test_conv1d_equals_stock_keras_on_each_row(lengths, size, padding, spacing):
     rows = draw(lengths, 4)
-    ours, theirs = (module.Conv1D(6, size, padding=padding, activation="tanh", **spacing) for module in (L, keras.layers))
+    ours, theirs = (
+        module.Conv1D(6, size, padding=padding, activation="tanh", **spacing) for module in (L, keras.layers)
+    )
     for layer in (ours, theirs):
         layer.build((None, None, 4))
         randomize(layer)
@@ -69,7 +79,13 @@ def test_conv1d_equals_stock_keras_on_each_row(lengths, size, padding, spacing):
 
 @pytest.mark.parametrize(
     ("mode", "pool"),
-    [("mean", np.mean), ("max", np.max), ("sum", np.sum), ("first", lambda r, _: r[0]), ("last", lambda r, _: r[-1])],
+    [
+        ("mean", np.mean),
+        ("max", np.max),
+        ("sum", np.sum),
+        ("first", lambda r, _: r[0]),
+        ("last", lambda r, _: r[-1]),
+    ],
 )
 def test_pooling(mode, pool):
     close(L.GlobalPooling1D(mode)(X), [pool(row, 0) if len(row) else np.zeros(3) for row in ROWS])
@@ -104,7 +120,9 @@ def test_words_inside_sentences():
     sentences = [draw_ids([3, 1, 0], 8), [], draw_ids([5], 8, seed=1)]
     sentences = [[word + 1 for word in sentence] for sentence in sentences]
     word = keras.Sequential([keras.layers.Embedding(9, 3, mask_zero=True), L.Bidirectional(L.LSTM(2))])
-    model = vs.Sequential([keras.Input((None, None), dtype="int32", ragged=True), L.TimeDistributed(word), L.GRU(2)])
+    model = vs.Sequential(
+        [keras.Input((None, None), dtype="int32", ragged=True), L.TimeDistributed(word), L.GRU(2)]
+    )
     got = model(vs.ragged(sentences, ragged_rank=2))
     for sentence, row in zip(sentences[::2], got[::2], strict=True):
         close(row, model.layers[1](tf.concat([word(letters[None]) for letters in sentence], 0)[None])[0])
@@ -121,7 +139,9 @@ def test_to_padded_gives_stock_layers_their_mask():
     padded = L.ToPadded()(X)
     close(padded, X.to_tensor())
     np.testing.assert_array_equal(hooks.get_mask(padded), tf.sequence_mask([4, 0, 1, 3]))
-    model = vs.Sequential([keras.Input((None, 3), ragged=True), L.ToPadded(), keras.layers.GlobalAveragePooling1D()])
+    model = vs.Sequential(
+        [keras.Input((None, 3), ragged=True), L.ToPadded(), keras.layers.GlobalAveragePooling1D()]
+    )
     close(model(vs.ragged(ROWS[2:])), [row.mean(0) for row in ROWS[2:]])
 
 
@@ -129,7 +149,10 @@ def path_scores(crf, scores):
     """Every path's score, by enumeration."""
     transitions, start, end = (weight.value for weight in (crf.transitions, crf.start, crf.end))
     return {
-        path: start[path[0]] + end[path[-1]] + sum(scores[t, tag] for t, tag in enumerate(path)) + sum(transitions[a, b] for a, b in itertools.pairwise(path))
+        path: start[path[0]]
+        + end[path[-1]]
+        + sum(scores[t, tag] for t, tag in enumerate(path))
+        + sum(transitions[a, b] for a, b in itertools.pairwise(path))
         for path in itertools.product(range(3), repeat=len(scores))
     }
 
@@ -141,7 +164,12 @@ def test_crf_equals_enumeration():
         got = crf.log_likelihood(X, vs.ragged(tags))
         loss = vs.losses.PerStep("sparse_categorical_crossentropy")(vs.ragged(tags), crf(X))
         tables = [path_scores(crf, X[row]) if len(tags[row]) else {(): tf.zeros([])} for row in range(4)]
-        expected = tf.stack([t[tuple(own)] - tf.reduce_logsumexp(list(t.values())) for t, own in zip(tables, tags, strict=True)])
+        expected = tf.stack(
+            [
+                t[tuple(own)] - tf.reduce_logsumexp(list(t.values()))
+                for t, own in zip(tables, tags, strict=True)
+            ]
+        )
     close(got, expected)
     close(loss, -tf.reduce_sum(expected) / 8)
     sources = [X.values, *crf.trainable_weights]
@@ -160,7 +188,11 @@ def test_a_crf_learns_transitions_through_fit(kind):
     y = [np.arange(n) % 3 for n in (7, 0, 1, 5, 6)]
     model = kind([keras.Input((None, 3), ragged=True), L.CRF(3)])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(0.3), vs.losses.PerStep(loss), metrics=[vs.metrics.PerStep("accuracy")])
+    model.compile(
+        keras.optimizers.Adam(0.3), vs.losses.PerStep(loss), metrics=[vs.metrics.PerStep("accuracy")]
+    )
     data = vs.data.batches([np.zeros((len(row), 3)) for row in y], y)
     logs = model.fit(data, epochs=10, verbose=0, shuffle=False).history
-    assert logs["loss"][0] == pytest.approx(np.log(3)) and logs["loss"][-1] < 0.1 and logs["accuracy"][-1] == 1
+    assert (
+        logs["loss"][0] == pytest.approx(np.log(3)) and logs["loss"][-1] < 0.1 and logs["accuracy"][-1] == 1
+    )

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from helpers import FAILURES, close, draw, scatter
 
 import varseq_tf as vs
-from helpers import FAILURES, close, draw, scatter
 
 ROWS = draw([3, 0, 1], 2)
 EXPECTED = tf.RaggedTensor.from_row_lengths(np.concatenate(ROWS), [3, 0, 1])

@@ -9,9 +9,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import classifier, close, draw, python, randomize, scatter, tagger
 
 import varseq_tf as vs
-from helpers import classifier, close, draw, python, randomize, scatter, tagger
 from varseq_tf import hooks
 from varseq_tf.serving import saving
 
@@ -69,7 +69,11 @@ def test_the_signatures_of_a_per_step_model(tags):
 @pytest.mark.parametrize("rows", [0, 2])
 def test_empty_rows_and_batches(tags, rows):
     call, lengths = tags[1], np.zeros(rows, int)
-    assert call("serving_default", sequences=np.zeros((rows, 0, 3)), lengths=lengths)["outputs"].shape == (rows, 0, 4)
+    assert call("serving_default", sequences=np.zeros((rows, 0, 3)), lengths=lengths)["outputs"].shape == (
+        rows,
+        0,
+        4,
+    )
     assert call("ragged", values=np.zeros((0, 3)), lengths=lengths)["outputs"].shape == (0, 4)
     assert call("examples", examples=np.array([b""] * rows, object))["outputs"].shape == (rows, 0, 4)
 
@@ -83,10 +87,22 @@ def test_empty_rows_and_batches(tags, rows):
         ("serving_default", {"sequences": tf.zeros([2**30, 0, 3]), "lengths": [0]}, "`lengths` of shape"),
         ("ragged", {"values": X.values, "lengths": [5, 1, 2]}, "add up to the 7"),
         ("ragged", {"values": X.values, "lengths": [2**63 - 1, 2**63 - 1, 9]}, "Entry 0"),
-        ("examples", {"examples": [example(values=np.ones(3)), example(values=np.ones(4))]}, "Example 1 has 4 numbers"),
+        (
+            "examples",
+            {"examples": [example(values=np.ones(3)), example(values=np.ones(4))]},
+            "Example 1 has 4 numbers",
+        ),
         ("examples", {"examples": [example(value=np.ones(3))]}, "Example 0 has no feature `values`"),
-        ("examples", {"examples": [b""] * 3000 + [example(values=np.ones(3000))]}, "long and short rows apart"),
-        ("stream", {"sequences": PADDED, "lengths": LENGTHS, "state_0": np.ones((1, 5)), "state_1": np.ones((3, 5))}, "state"),
+        (
+            "examples",
+            {"examples": [b""] * 3000 + [example(values=np.ones(3000))]},
+            "long and short rows apart",
+        ),
+        (
+            "stream",
+            {"sequences": PADDED, "lengths": LENGTHS, "state_0": np.ones((1, 5)), "state_1": np.ones((3, 5))},
+            "state",
+        ),
     ],
 )
 def test_bad_requests_get_a_clear_error(tags, name, given, message):
@@ -95,13 +111,18 @@ def test_bad_requests_get_a_clear_error(tags, name, given, message):
 
 
 def test_a_huge_width_with_no_rows_allocates_nothing(tags):
-    assert tags[1]("serving_default", sequences=tf.zeros([0, 2**30, 3]), lengths=[])["outputs"].shape == (0, 2**30, 4)
+    assert tags[1]("serving_default", sequences=tf.zeros([0, 2**30, 3]), lengths=[])["outputs"].shape == (
+        0,
+        2**30,
+        4,
+    )
 
 
 def test_an_export_runs_without_the_package(tags):
     model, _, path = tags
     code = (
-        "import sys, tensorflow as tf; sys.modules['varseq_tf'] = None; loaded = tf.saved_model.load(sys.argv[1]);"
+        "import sys, tensorflow as tf; sys.modules['varseq_tf'] = None; loaded = "
+        "tf.saved_model.load(sys.argv[1]);"
         "print(*loaded.serve(tf.RaggedTensor.from_row_lengths(tf.ones([2, 3]), [2])).values.numpy().ravel())"
     )
     close(np.array(python("-c", code, path).stdout.split(), float), model(np.ones((1, 2, 3))).numpy().ravel())
@@ -111,17 +132,38 @@ def test_an_export_runs_without_the_package(tags):
 def test_a_c_program_serves_it_with_xla_disabled(tags, tmp_path):
     model, _, path = tags
     library, program = tf.sysconfig.get_lib(), tmp_path / "consumer"
-    flags = [f"-I{tf.sysconfig.get_include()}", f"-L{library}", f"-Wl,-rpath,{library}", "-Wl,--allow-shlib-undefined"]
+    flags = [
+        f"-I{tf.sysconfig.get_include()}",
+        f"-L{library}",
+        f"-Wl,-rpath,{library}",
+        "-Wl,--allow-shlib-undefined",
+    ]
     libraries = ["-l:libtensorflow_cc.so.2", "-l:libtensorflow_framework.so.2", "-ldl"]
-    subprocess.run(["cc", Path(__file__).parent / "native" / "consumer.c", "-o", program, *flags, *libraries], check=True)
-    signature = hooks.saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0].signature_def["serving_default"]
-    names = [signature.inputs["sequences"].name, signature.inputs["lengths"].name, signature.outputs["outputs"].name]
+    subprocess.run(
+        ["cc", Path(__file__).parent / "native" / "consumer.c", "-o", program, *flags, *libraries], check=True
+    )
+    signature = (
+        hooks.saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes())
+        .meta_graphs[0]
+        .signature_def["serving_default"]
+    )
+    names = [
+        signature.inputs["sequences"].name,
+        signature.inputs["lengths"].name,
+        signature.outputs["outputs"].name,
+    ]
 
     def request(shape, lengths, values=()):
         return " ".join(map(str, [len(shape), *shape, *np.ravel(values), len(lengths), *lengths]))
 
-    requests = [request(PADDED.shape, LENGTHS, PADDED), request([1, 3, 2], [2], np.ones(6)), request([2, 0], [0, 0])]
-    done = subprocess.run([program, path, *names], input="\n".join(requests), capture_output=True, text=True, check=True)
+    requests = [
+        request(PADDED.shape, LENGTHS, PADDED),
+        request([1, 3, 2], [2], np.ones(6)),
+        request([2, 0], [0, 0]),
+    ]
+    done = subprocess.run(
+        [program, path, *names], input="\n".join(requests), capture_output=True, text=True, check=True
+    )
     good, wrong_features, empty = done.stdout.split("reply:")[1:]
     close(np.array(good.split(), float), model(X).to_tensor(shape=[3, 7, 4]).numpy().ravel())
     assert "Expected `sequences` of shape (any, any, 3), got [1 3 2]" in wrong_features
@@ -130,8 +172,16 @@ def test_a_c_program_serves_it_with_xla_disabled(tags, tmp_path):
 
 STREAMS = {
     "stack": lambda: [L.LSTM(4, return_sequences=True), L.GRU(2, return_sequences=True)],
-    "causal": lambda: [L.Conv1D(4, 3, padding="causal", dilation_rate=2), keras.layers.LayerNormalization(), L.GRU(2)],
-    "final": lambda: [L.RNN([keras.layers.GRUCell(2)], return_sequences=True), L.FinalState(bidirectional=False), keras.layers.Dense(2)],
+    "causal": lambda: [
+        L.Conv1D(4, 3, padding="causal", dilation_rate=2),
+        keras.layers.LayerNormalization(),
+        L.GRU(2),
+    ],
+    "final": lambda: [
+        L.RNN([keras.layers.GRUCell(2)], return_sequences=True),
+        L.FinalState(bidirectional=False),
+        keras.layers.Dense(2),
+    ],
 }
 
 
@@ -144,7 +194,9 @@ def test_a_stream_of_chunks_equals_the_whole(name, tmp_path):
     for chunk in vs.data.chunks(X, steps=2):
         reply = call("stream", sequences=chunk.to_tensor(np.nan), lengths=chunk.row_lengths(), **states)
         states = {key: reply[key] for key in states}
-        pieces.append(vs.ragged(reply["outputs"], lengths=chunk.row_lengths()) if name == "stack" else reply["outputs"])
+        pieces.append(
+            vs.ragged(reply["outputs"], lengths=chunk.row_lengths()) if name == "stack" else reply["outputs"]
+        )
     close(tf.concat(pieces, 1) if name == "stack" else pieces[-1], model(X))
     assert name != "stack" or [states[f"state_{i}"].shape[1] for i in range(3)] == [4, 4, 2]
 
@@ -175,25 +227,55 @@ def test_a_stateful_model_serves_from_zeros_and_keeps_no_state(tmp_path):
 def test_raw_strings(tmp_path):
     words = keras.layers.TextVectorization(ragged=True)
     words.adapt(["a b c"])
-    model = vs.Sequential([keras.Input((), dtype="string"), words, keras.layers.Embedding(5, 3), L.GRU(2, return_sequences=True)])
+    model = vs.Sequential(
+        [
+            keras.Input((), dtype="string"),
+            words,
+            keras.layers.Embedding(5, 3),
+            L.GRU(2, return_sequences=True),
+        ]
+    )
     texts = [b"c a what", b"", b"b"]
     call, expected = serve(model, tmp_path / "1"), model(tf.constant(texts))
     close(call("serving_default", inputs=texts)["outputs"], expected.to_tensor())
-    close(call("examples", examples=[example(values=[text]) for text in texts[::2]])["outputs"], expected.to_tensor()[::2])
+    close(
+        call("examples", examples=[example(values=[text]) for text in texts[::2]])["outputs"],
+        expected.to_tensor()[::2],
+    )
 
 
 def test_several_inputs_and_outputs_with_nested_ids_and_a_crf(tmp_path):
-    letters, age = keras.Input((None, None), dtype="int32", ragged=True, name="letters"), keras.Input((1,), name="age")
+    letters, age = (
+        keras.Input((None, None), dtype="int32", ragged=True, name="letters"),
+        keras.Input((1,), name="age"),
+    )
     words = L.TimeDistributed(L.GRU(3))(keras.layers.Embedding(9, 2)(letters))
     mood = keras.layers.Concatenate(name="mood")([L.GlobalPooling1D("mean")(words), age])
     model = randomize(vs.Model([letters, age], [L.CRF(3, name="tags")(words), mood]))
-    x, ages = vs.ragged([[[1, 2], [], [3]], [[4]]], ragged_rank=2, dtype="int32"), np.array([[1.0], [2.0]], "float32")
+    x, ages = (
+        vs.ragged([[[1, 2], [], [3]], [[4]]], ragged_rank=2, dtype="int32"),
+        np.array([[1.0], [2.0]], "float32"),
+    )
     call, (tags, mood) = serve(model, tmp_path / "1"), model([x, tf.constant(ages)])
     shared = {"letters_lengths": [3, 1], "age_inputs": ages}
-    records = [example(letters_values=x[i].values, letters_inner_lengths=x[i].row_lengths(), age_values=ages[i]) for i in range(2)]
+    records = [
+        example(letters_values=x[i].values, letters_inner_lengths=x[i].row_lengths(), age_values=ages[i])
+        for i in range(2)
+    ]
     for reply, expected in [
-        (call("serving_default", letters_sequences=x.to_tensor(999), letters_inner_lengths=[[2, 0, 1], [1, -5, 99]], **shared), tags.to_tensor()),
-        (call("ragged", letters_values=x.flat_values, letters_inner_lengths=[2, 0, 1, 1], **shared), tags.values),
+        (
+            call(
+                "serving_default",
+                letters_sequences=x.to_tensor(999),
+                letters_inner_lengths=[[2, 0, 1], [1, -5, 99]],
+                **shared,
+            ),
+            tags.to_tensor(),
+        ),
+        (
+            call("ragged", letters_values=x.flat_values, letters_inner_lengths=[2, 0, 1, 1], **shared),
+            tags.values,
+        ),
         (call("examples", examples=records), tags.to_tensor()),
     ]:
         assert set(reply) == {"tags_outputs", "tags_output_lengths", "mood_outputs"}
@@ -209,7 +291,14 @@ def test_names_that_keras_made_up_are_refused(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Layer")
-@pytest.mark.parametrize("make", [lambda: [keras.layers.Masking(-1.0), keras.layers.LSTM(2)], lambda: [keras.layers.Dense(2), L.GRU(2)], lambda: [L.GRU(2)]])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [keras.layers.Masking(-1.0), keras.layers.LSTM(2)],
+        lambda: [keras.layers.Dense(2), L.GRU(2)],
+        lambda: [L.GRU(2)],
+    ],
+)
 def test_a_model_written_for_masks_obeys_the_lengths(make, tmp_path):
     model = keras.Sequential([keras.Input((None, 3)), *make()])
     outputs = serve(model, tmp_path / "1")("serving_default", sequences=PADDED, lengths=LENGTHS)["outputs"]
@@ -236,7 +325,9 @@ def test_a_subclassed_model_in_mixed_precision(tmp_path):
     expected = model(vs.ragged([[1, 2], [3]]))
     model.export(tmp_path / "1")
     loaded = tf.saved_model.load(tmp_path / "1")
-    outputs = loaded.signatures["ragged"](values=tf.constant([1, 2, 3]), lengths=tf.constant([2, 1], tf.int64))["outputs"]
+    outputs = loaded.signatures["ragged"](
+        values=tf.constant([1, 2, 3]), lengths=tf.constant([2, 1], tf.int64)
+    )["outputs"]
     assert outputs.dtype == tf.float32
     close(outputs, expected, 1e-4)
 
@@ -251,7 +342,10 @@ def test_no_cudnn_op_in_an_export_from_a_gpu_host(double, tmp_path):
 
 @pytest.mark.parametrize(
     ("function", "name"),
-    [(lambda x: tf.ensure_shape(tf.numpy_function(np.sin, [x], tf.float32), x.shape), "PyFunc"), (tf.function(tf.sin, jit_compile=True), "jit_compile")],
+    [
+        (lambda x: tf.ensure_shape(tf.numpy_function(np.sin, [x], tf.float32), x.shape), "PyFunc"),
+        (tf.function(tf.sin, jit_compile=True), "jit_compile"),
+    ],
 )
 def test_a_failed_export_leaves_the_earlier_model_whole(function, name, tmp_path):
     first = vs.Sequential([keras.Input((None, 3), ragged=True), L.GlobalPooling1D("sum")])
@@ -282,7 +376,8 @@ def test_a_kill_leaves_no_version_that_a_server_would_load(tags, tmp_path):
     vs.export(tags[0], tmp_path / "1")
     before = (tmp_path / "1" / "saved_model.pb").read_bytes()
     code = (
-        "import os, sys, keras, varseq_tf as vs; vs.serving.saving._check_ops = lambda _: os.kill(os.getpid(), 9);"
+        "import os, sys, keras, varseq_tf as vs; vs.serving.saving._check_ops = lambda _: "
+        "os.kill(os.getpid(), 9);"
         "vs.export(vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.ToRagged()]), sys.argv[1])"
     )
     assert python("-c", code, tmp_path / "1", check=False).returncode == -9
@@ -292,7 +387,14 @@ def test_a_kill_leaves_no_version_that_a_server_would_load(tags, tmp_path):
 
 @pytest.mark.parametrize("save", [lambda model, path: model.export(path, verbose=False), tf.saved_model.save])
 def test_stock_exports_name_ours_or_are_right(save, tmp_path):
-    embedded = keras.Sequential([keras.Input((None,), dtype="int32", ragged=True), keras.layers.Embedding(9, 2), keras.layers.LayerNormalization(), L.GRU(2)])
+    embedded = keras.Sequential(
+        [
+            keras.Input((None,), dtype="int32", ragged=True),
+            keras.layers.Embedding(9, 2),
+            keras.layers.LayerNormalization(),
+            L.GRU(2),
+        ]
+    )
     for model in (classifier(keras.Sequential), embedded):
         with pytest.raises(ValueError, match=r"vs\.export"):
             save(model, str(tmp_path / "ragged"))
@@ -308,6 +410,8 @@ def test_stock_exports_name_ours_or_are_right(save, tmp_path):
 def test_litert_converts_a_single_row(tmp_path):
     model = randomize(keras.Sequential([keras.Input((None, 3), batch_size=1), L.LSTM(2)]))
     model.export(tmp_path / "stock", verbose=False, input_signature=[tf.TensorSpec([1, None, 3])])
-    interpreter = tf.lite.Interpreter(model_content=tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "stock")).convert())
+    interpreter = tf.lite.Interpreter(
+        model_content=tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "stock")).convert()
+    )
     runner = interpreter.get_signature_runner("serving_default")
     close(*runner(**dict.fromkeys(runner.get_input_details(), ROWS[0][None])).values(), model(ROWS[0][None]))

@@ -3,21 +3,28 @@
 import keras
 import pytest
 import torch
+from helpers import close, draw
 
 import varseq_tf as vs
-from helpers import close, draw
 
 ROWS = draw([4, 1, 7], 3)
 
 
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize(("kind", "options"), [("LSTM", {}), ("GRU", {}), ("RNN", {"nonlinearity": "tanh"}), ("RNN", {"nonlinearity": "relu"})])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("LSTM", {}), ("GRU", {}), ("RNN", {"nonlinearity": "tanh"}), ("RNN", {"nonlinearity": "relu"})],
+)
 def test_equals_pytorch_on_packed_input(kind, options, bidirectional, bias):
     torch.manual_seed(0)
-    module = getattr(torch.nn, kind)(3, 5, 2, bias=bias, bidirectional=bidirectional, dropout=0.2, **options).eval()
+    module = getattr(torch.nn, kind)(
+        3, 5, 2, bias=bias, bidirectional=bidirectional, dropout=0.2, **options
+    ).eval()
     with torch.no_grad():
-        packed = module(torch.nn.utils.rnn.pack_sequence(list(map(torch.tensor, ROWS)), enforce_sorted=False))[0]
+        packed = module(
+            torch.nn.utils.rnn.pack_sequence(list(map(torch.tensor, ROWS)), enforce_sorted=False)
+        )[0]
     expected = vs.ragged([row.numpy() for row in torch.nn.utils.rnn.unpack_sequence(packed)])
     arrays = {f"encoder.{name}": value.numpy() for name, value in module.state_dict().items()}
     for layers in (vs.from_torch(module), vs.from_torch(arrays, **options)):
@@ -30,7 +37,11 @@ def test_what_a_state_dict_does_not_say_is_not_assumed_in_silence():
 
 
 def without(name):
-    return {key: value for key, value in torch.nn.GRU(3, 5, 2, bidirectional=True).state_dict().items() if key != name}
+    return {
+        key: value
+        for key, value in torch.nn.GRU(3, 5, 2, bidirectional=True).state_dict().items()
+        if key != name
+    }
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import FAILURES, all_close, classifier, close, draw, draw_ids, randomize, tagger
 
 import varseq_tf as vs
-from helpers import FAILURES, all_close, classifier, close, draw, draw_ids, randomize, tagger
 from varseq_tf import hooks
 
 LENGTHS = [5, 1, 0, 9, 2, 2, 7, 3]
@@ -46,7 +46,10 @@ def test_per_step_weighs_real_steps_in_any_form(labels, outputs, weights):
 
 @pytest.mark.parametrize("pred_shape", [(), (1,)])
 def test_regression_and_binary_metrics_average_steps_not_rows(pred_shape):
-    truth, predicted = vs.ragged([[1.0, 1, 1, 0], [0.0]]), vs.ragged([np.full((n, *pred_shape), 0.75) for n in (4, 1)])
+    truth, predicted = (
+        vs.ragged([[1.0, 1, 1, 0], [0.0]]),
+        vs.ragged([np.full((n, *pred_shape), 0.75) for n in (4, 1)]),
+    )
     for identifier, expected in [("mse", 0.2625), (keras.metrics.BinaryAccuracy(), 0.6), ("accuracy", 0.6)]:
         close(vs.metrics.PerStep(identifier)(truth, predicted), expected)
     close(vs.losses.PerStep(keras.losses.MeanSquaredError(reduction="sum"))(truth, predicted), 1.3125)
@@ -69,7 +72,14 @@ def test_label_lengths_are_checked_row_by_row(traced):
 
 def test_per_step_in_a_stock_model_trains_and_loads_compiled(tmp_path):
     model = tagger(keras.Sequential)
-    model.compile("adam", vs.losses.PerStep(keras.losses.SparseCategoricalCrossentropy()), metrics=[vs.metrics.PerStep("accuracy"), vs.metrics.PerStep(keras.metrics.SparseTopKCategoricalAccuracy(2))])
+    model.compile(
+        "adam",
+        vs.losses.PerStep(keras.losses.SparseCategoricalCrossentropy()),
+        metrics=[
+            vs.metrics.PerStep("accuracy"),
+            vs.metrics.PerStep(keras.metrics.SparseTopKCategoricalAccuracy(2)),
+        ],
+    )
     data = vs.data.batches(ROWS, TAGS)
     model.fit(data, verbose=0, shuffle=False)
     model.save(tmp_path / "model.keras")
@@ -88,7 +98,12 @@ def two_heads():
 
 def test_evaluate_gives_one_answer_at_any_batch_size_and_order():
     model, extra = two_heads(), draw([8], 2)[0]
-    model.compile("sgd", {"tags": LOSS, "kind": LOSS}, {"tags": 1.0, "kind": 0.5}, {"tags": ["accuracy"], "kind": ["accuracy"]})
+    model.compile(
+        "sgd",
+        {"tags": LOSS, "kind": LOSS},
+        {"tags": 1.0, "kind": 0.5},
+        {"tags": ["accuracy"], "kind": ["accuracy"]},
+    )
     tags, kind = model([X, tf.constant(extra)])
     expected = {
         "tags_loss": keras.losses.SparseCategoricalCrossentropy()(Y.values, tags.values),
@@ -99,16 +114,23 @@ def test_evaluate_gives_one_answer_at_any_batch_size_and_order():
     expected["loss"] = expected["tags_loss"] + 0.5 * expected["kind_loss"] + sum(model.losses)
     for size in (1, 3, 8):
         all_close(model.evaluate([ROWS, extra], [TAGS, CLASSES], size, 0, return_dict=True), expected)
-    shuffled = vs.data.batches({"steps": ROWS, "extra": extra}, {"tags": TAGS, "kind": CLASSES}, max_tokens=9, shuffle=True)
+    shuffled = vs.data.batches(
+        {"steps": ROWS, "extra": extra}, {"tags": TAGS, "kind": CLASSES}, max_tokens=9, shuffle=True
+    )
     all_close(model.evaluate(shuffled, verbose=0, return_dict=True), expected)
     all_close(model.predict([ROWS, extra], batch_size=3, verbose=0), [tags, kind])
 
 
 def test_a_masked_model_takes_lists_or_any_padding_and_predicts_ragged():
     ragged = tagger()
-    model = vs.Sequential([keras.Input((None, 3)), keras.layers.Masking(-7.0), ragged.layers[0], ragged.layers[1].layer])
+    model = vs.Sequential(
+        [keras.Input((None, 3)), keras.layers.Masking(-7.0), ragged.layers[0], ragged.layers[1].layer]
+    )
     model.compile("sgd", LOSS)
-    for x, y in [(ROWS, TAGS), *((X.to_tensor(-7.0, shape=[8, n, 3]), Y.to_tensor(shape=[8, n])) for n in (9, 20))]:
+    for x, y in [
+        (ROWS, TAGS),
+        *((X.to_tensor(-7.0, shape=[8, n, 3]), Y.to_tensor(shape=[8, n])) for n in (9, 20)),
+    ]:
         close(model.evaluate(x, y, batch_size=3, verbose=0), step_losses(ragged).mean())
         close(model.predict(x, batch_size=3, verbose=0), ragged(X))
 
@@ -117,7 +139,11 @@ def test_a_masked_model_takes_lists_or_any_padding_and_predicts_ragged():
 def test_class_weight_weighs_each_step(form):
     model = tagger()
     model.compile(keras.optimizers.SGD(0.0), "categorical_crossentropy" if form == "one-hot" else LOSS)
-    data = {"lists": (ROWS, TAGS), "dataset": (vs.data.batches(X, Y),), "one-hot": (ROWS, [np.eye(4)[t] for t in TAGS])}
+    data = {
+        "lists": (ROWS, TAGS),
+        "dataset": (vs.data.batches(X, Y),),
+        "one-hot": (ROWS, [np.eye(4)[t] for t in TAGS]),
+    }
     loss = model.fit(*data[form], class_weight={0: 3.0, 2: 0.5}, verbose=0).history["loss"][0]
     close(loss, np.mean(step_losses(model) * np.array([3, 1, 0.5, 1])[Y.values]))
 
@@ -127,11 +153,16 @@ def test_fit_on_lists_with_validation_and_callbacks_and_no_warnings():
     model.compile(keras.optimizers.SGD(0.0), "categorical_crossentropy", metrics=["accuracy"])
     one_hot, stop = list(np.eye(4)[CLASSES]), keras.callbacks.EarlyStopping("val_loss", min_delta=1e-3)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        history = model.fit(ROWS, one_hot, 4, 9, 0, [stop], validation_split=0.25, class_weight={1: 2}).history
+        history = model.fit(
+            ROWS, one_hot, 4, 9, 0, [stop], validation_split=0.25, class_weight={1: 2}
+        ).history
     losses = -np.log(model(X).numpy()[range(8), CLASSES])
     close(history["val_loss"], [losses[6:].mean()] * 2)
     close(history["loss"], [np.mean((losses * (1 + (CLASSES == 1)))[:6])] * 2)
-    close(model.fit(ROWS, one_hot, validation_data=(ROWS, one_hot), verbose=0).history["val_loss"], [losses.mean()])
+    close(
+        model.fit(ROWS, one_hot, validation_data=(ROWS, one_hot), verbose=0).history["val_loss"],
+        [losses.mean()],
+    )
 
 
 def test_the_on_batch_methods():
@@ -147,7 +178,10 @@ def test_the_on_batch_methods():
 class Imperative(vs.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.rnn, self.head = L.GRU(4, return_sequences=True), L.TimeDistributed(keras.layers.Dense(4, "softmax"))
+        self.rnn, self.head = (
+            L.GRU(4, return_sequences=True),
+            L.TimeDistributed(keras.layers.Dense(4, "softmax")),
+        )
 
     def call(self, x):
         return self.head(self.rnn(x))
@@ -155,7 +189,9 @@ class Imperative(vs.Model):
 
 def functional(kind=vs.Model):
     inputs = keras.Input((None, 3), ragged=True)
-    return kind(inputs, L.TimeDistributed(keras.layers.Dense(4, "softmax"))(L.GRU(4, return_sequences=True)(inputs)))
+    return kind(
+        inputs, L.TimeDistributed(keras.layers.Dense(4, "softmax"))(L.GRU(4, return_sequences=True)(inputs))
+    )
 
 
 def test_functional_and_imperative_subclasses_live_in_one_process():
@@ -177,7 +213,9 @@ def test_a_model_loads_compiled_and_resumes(make, tmp_path):
     with warnings.catch_warnings(action="error", category=UserWarning):
         loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert type(loaded) is type(model)
-    first, second = (own.fit(ROWS, TAGS, epochs=2, shuffle=False, verbose=0).history for own in (model, loaded))
+    first, second = (
+        own.fit(ROWS, TAGS, epochs=2, shuffle=False, verbose=0).history for own in (model, loaded)
+    )
     all_close([second, loaded.get_weights()], [first, model.get_weights()])
 
 

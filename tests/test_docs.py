@@ -1,0 +1,49 @@
+"""Every Python snippet in the docs runs. A page's snippets share their names, as if typed in turn."""
+
+import json
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import vowels
+from helpers import ROOT, close
+
+PAGES = [ROOT / "README.md", ROOT / "saved_models" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"  # a real file, since tf.function reads its source
+    script.write_text("\n".join(snippets(page)))
+    names = {"__name__": "page"}
+    exec(compile(script.read_text(), script, "exec"), names)
+    assert "vs" in names
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_shipped_model_is_accurate_and_answers_the_request_in_its_readme():
+    folder, (x, y) = ROOT / "saved_models", vowels.load("test")
+    model, served = (
+        keras.saving.load_model(folder / "vowels.keras"),
+        tf.saved_model.load(folder / "vowels" / "1"),
+    )
+    assert model.evaluate(x, y, verbose=0)[1] >= 0.954
+    (request,) = json.loads(
+        re.search(r"-d '(.*?)'", "".join(snippets(folder / "README.md", "sh")), re.DOTALL)[1]
+    )["instances"]
+    reply = served.signatures["serving_default"](
+        sequences=tf.constant([request["sequences"]]), lengths=tf.constant([request["lengths"]], tf.int64)
+    )
+    close(reply["outputs"], model(np.array([request["sequences"][: request["lengths"]]])))

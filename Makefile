@@ -9,7 +9,8 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 .PHONY: demo test lint strict sanitize bench
 
 demo: $(VENV)/with-examples
-	$(BIN)/python examples/vowels.py
+	@# The two settings quieten TensorFlow's start-up notices about oneDNN and missing GPUs.
+	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/vowels.py
 
 test: $(VENV)/with-test
 	$(BIN)/pytest -n 2 $(ARGS)

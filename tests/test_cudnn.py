@@ -20,6 +20,7 @@ def on_gpu(monkeypatch):
     monkeypatch.setattr(hooks, "requested_device", lambda: "/device:GPU:0")
 
 
+@pytest.mark.filterwarnings("ignore:Layer")
 @pytest.mark.parametrize("go_backwards", [False, True])
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_the_op_gets_the_arguments_that_stock_keras_gives_it(double, monkeypatch, kind, go_backwards):

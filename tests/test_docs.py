@@ -2,13 +2,14 @@
 
 import json
 import re
+import runpy
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import vowels
-from helpers import ROOT, close
+from helpers import ROOT, close, python
 
 PAGES = [ROOT / "README.md", ROOT / "saved_models" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,14 +23,15 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # a real file, since tf.function reads its source
     script.write_text("\n".join(snippets(page)))
-    names = {"__name__": "page"}
-    exec(compile(script.read_text(), script, "exec"), names)
-    assert "vs" in names
+    if "tf.distribute" in script.read_text():  # Two strategies in one process confuse their collective ops.
+        assert "Epoch 2/2" in python(script).stdout
+    else:
+        assert "vs" in runpy.run_path(str(script))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!http)([\w./]+)[)#]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 

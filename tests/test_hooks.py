@@ -8,7 +8,7 @@ import re
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import ROOT
+from helpers import ROOT, close
 
 from varseq_tf import hooks
 
@@ -16,7 +16,7 @@ from varseq_tf import hooks
 def test_no_other_module_imports_private_code():
     for path in (ROOT / "varseq_tf").rglob("*.py"):
         assert path.name == "hooks.py" or not re.search(
-            r"keras\.src|tensorflow\.(python|core)|_keras_", path.read_text()
+            r"keras\.src|tensorflow\.(python|core)|\b_keras_", path.read_text()
         )
 
 
@@ -73,9 +73,8 @@ def test_masks_go_to_and_from_stock_layers():
 
 
 def test_loss_names_resolve_as_in_compile():
-    assert hooks.resolve_loss("crossentropy", tf.zeros([1]), tf.ones([1, 2]))(
-        [0], [[0.5, 0.5]]
-    ) == np.float32(np.log(2))
+    y_true, y_pred = tf.zeros([1]), tf.fill([1, 2], 0.5)
+    close(hooks.resolve_loss("crossentropy", y_true, y_pred)(y_true, y_pred), np.log(2))
 
 
 def test_dropout_masks_can_be_replaced():

@@ -182,6 +182,7 @@ def test_crf_equals_enumeration():
         crf.log_likelihood(X, vs.ragged(tags) + 1)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("kind", [vs.Sequential, keras.Sequential])
 def test_a_crf_learns_transitions_through_fit(kind):
     """The scores say nothing, so only the transitions can learn that tags go 0, 1, 2, 0, ..."""

@@ -170,6 +170,9 @@ class Model(hooks.TrialRun, keras.Model):
     def predict_step(self, data: Any) -> Any:
         return keras.tree.map_structure(_prediction, super().predict_step(self._fed(data)))
 
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        """The layers attach their own masks. Without this, Keras warns that the model drops them."""
+
     def compute_loss(
         self,
         x: Any = None,

@@ -120,10 +120,10 @@ def _refuse(frame: Any, name: Hashable, bad: np.ndarray, problem: str, remedy: s
 
 
 def _check_spelling(frame: Any, name: Hashable, codes: np.ndarray, ids: Any) -> None:
-    """Ids that differ only by stray spaces would split one sequence in two."""
+    """Ids that differ only by stray or non-breaking spaces would split one sequence in two."""
     if ids.dtype.kind == "O":
-        stripped = ids.map(lambda value: value.strip() if isinstance(value, str) else value)
-        remedy = f"Remove the spaces with frame[{name!r}].str.strip()."
+        stripped = ids.map(lambda value: " ".join(value.split()) if isinstance(value, str) else value)
+        remedy = f"Make the spaces uniform with frame[{name!r}].str.split().str.join(' ')."
         _refuse(frame, name, stripped.duplicated()[codes], "has ids that differ only by spaces", remedy)
 
 

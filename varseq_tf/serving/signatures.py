@@ -1,5 +1,7 @@
 """The functions of an export: `serving_default`, `ragged`, `examples`, `stream` and `serve`."""
 
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,7 +81,9 @@ class Signatures:
             return tf.maximum(segments.longest(ragged.row_lengths()), 1) if was_padded else None
 
         x = graphs.feed(self._model, keras.tree.pack_sequence_as(self._specs, inputs), width=width)
-        with streaming.using(stream):
+        with streaming.using(stream), warnings.catch_warnings():
+            # Keras says that a stock model drops its input's mask, although the layers inside do get it.
+            warnings.filterwarnings("ignore", re.escape(f"Layer '{self._model.name}'"))
             outputs = self._model(x, training=False)
         return keras.tree.map_structure(
             lambda t: ports.for_wire(sequences.to_ragged(t) if sequences.has_lengths(t) else t), outputs

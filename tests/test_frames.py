@@ -62,6 +62,7 @@ def test_labels_and_booleans():
         ({"id": ["b", "a", "b", "a", None]}, "'id' has a missing value.*row 4"),
         ({"id": ["b", "a", "b ", "a", "b"]}, "'id'.*spaces.*row 2"),
         ({"id": ["b 1", "a", "b\u00a01", "a", "b 1"]}, "'id'.*spaces.*row 2"),
+        ({"id": ["b", "a", "b", "a", "Total"]}, "'id' ends with a row of totals.*row 4"),
         ({"label": [0, 1, 0, 1, 1]}, "'label' changes.*row 4.*step_label_column"),
     ],
 )

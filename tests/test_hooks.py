@@ -1,6 +1,7 @@
 """Each private name of Keras and TensorFlow that the package relies on still behaves.
 
-`TrialRun` and the true case of `has_other_workers` are exercised in test_distribute.py.
+`TrialRun` and the true case of `has_other_workers` are exercised in test_distribute.py, and
+`like_functional` in test_formats.py.
 """
 
 import re

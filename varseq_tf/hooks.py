@@ -1,5 +1,6 @@
 """Every use of a private name of Keras or TensorFlow. Each has a test in `tests/test_hooks.py`."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -63,6 +64,12 @@ def saved_nodes(serialized: bytes) -> Iterator[Any]:
 def resolve_loss(identifier: Any, y_true: tf.Tensor, y_pred: tf.Tensor) -> keras.Loss:
     """The loss object that `compile` makes of a name, function or object."""
     return compile_utils.get_loss(identifier, y_true, y_pred)
+
+
+def like_functional(init: Any) -> Any:
+    """Keras saves and loads a graph only for a class whose `__init__` looks exactly like its own."""
+    init.__signature__ = inspect.signature(Functional.__init__, follow_wrapped=False)
+    return init
 
 
 def get_mask(tensor: Any) -> Any:

@@ -248,6 +248,7 @@ class Model(hooks.TrialRun, keras.Model):
 class Functional(Model, hooks.Functional):
     """What `vs.Model(inputs, outputs)` makes."""
 
+    @hooks.like_functional
     def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
         hooks.Functional.__init__(self, inputs, outputs, name, **kwargs)
         graphs.check_ragged(self, [tensor.ragged for tensor in self.inputs])

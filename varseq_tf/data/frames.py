@@ -59,7 +59,7 @@ def from_frame(
         _refuse(frame, name, frame[name].isna().to_numpy(), "has a missing value", remedy)
 
     codes, ids = frame[id_column].factorize()
-    _check_spelling(frame, id_column, codes, ids)
+    _check_ids(frame, id_column, codes, ids)
     order = (
         np.argsort(codes, kind="stable") if time_column is None else _order_by_time(frame, codes, time_column)
     )
@@ -119,8 +119,11 @@ def _refuse(frame: Any, name: Hashable, bad: np.ndarray, problem: str, remedy: s
         raise ValueError(f"Column {name!r} {problem}, first at {where}: {value!r}. {remedy}")
 
 
-def _check_spelling(frame: Any, name: Hashable, codes: np.ndarray, ids: Any) -> None:
-    """Ids that differ only by stray or non-breaking spaces would split one sequence in two."""
+def _check_ids(frame: Any, name: Hashable, codes: np.ndarray, ids: Any) -> None:
+    """Stray spaces would split one sequence in two, and a spreadsheet's total would become one."""
+    if str(ids[-1]).strip().casefold() in ("total", "totals", "grand total", "sum"):
+        only_last = (codes == len(ids) - 1) & (codes[:-1].max(initial=-1) < len(ids) - 1)
+        _refuse(frame, name, only_last, "ends with a row of totals", "Drop it, or rename the id.")
     if ids.dtype.kind == "O":
         stripped = ids.map(lambda value: " ".join(value.split()) if isinstance(value, str) else value)
         remedy = f"Make the spaces uniform with frame[{name!r}].str.split().str.join(' ')."

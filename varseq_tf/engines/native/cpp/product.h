@@ -10,6 +10,8 @@ namespace {
 
 constexpr Index kPanelWidth = kTileVectors * kWidth;
 constexpr Index kDepthBlock = 256;
+// It takes eight independent sums to keep the multipliers busy, so a lone row spans several panels.
+constexpr int kRowPanels = (8 + kTileVectors - 1) / kTileVectors;
 // Fewer multiply-adds than this do not repay handing a share to a waiting thread.
 constexpr Index kWorkPerShare = 1 << 15;
 
@@ -29,11 +31,11 @@ struct Product {
 template <int kRows, int kVectors>
 void tile(const Product& p, const float* left, const float* right, float* out, Index depth, bool add) {
   const Index row_stride = p.left_row_stride, left_step = p.left_depth_stride;
-  const Index right_step = p.right.depth_stride, out_stride = p.out_stride;
+  const Index right_step = p.right.depth_stride, panel_step = p.right.panel_stride, out_stride = p.out_stride;
   Vector sum[kRows][kVectors];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
       sum[r][v] = Vector{};
       __builtin_prefetch(out + r * out_stride + v * kWidth, 1);
@@ -41,18 +43,20 @@ void tile(const Product& p, const float* left, const float* right, float* out, I
   }
   for (Index k = 0; k < depth; ++k) {
     Vector factor[kVectors];
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) factor[v] = load(right + k * right_step + v * kWidth);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      factor[v] = load(right + v / kTileVectors * panel_step + k * right_step + v % kTileVectors * kWidth);
+    }
+#pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r) {
       const Vector scalar = splat(left[k * left_step + r * row_stride]);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) sum[r][v] += scalar * factor[v];
     }
   }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
       float* to = out + r * out_stride + v * kWidth;
       store(to, add ? load(to) + sum[r][v] : sum[r][v]);
@@ -60,7 +64,7 @@ void tile(const Product& p, const float* left, const float* right, float* out, I
   }
 }
 
-template <int kRows = kTileRows, int kVectors = kTileVectors, typename... Arguments>
+template <int kRows, int kVectors, typename... Arguments>
 VARSEQ_INLINE void any_tile(Index rows, Index vectors, const Arguments&... arguments) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return any_tile<kRows - 1, kVectors>(rows, vectors, arguments...);
@@ -71,25 +75,35 @@ VARSEQ_INLINE void any_tile(Index rows, Index vectors, const Arguments&... argum
   tile<kRows, kVectors>(arguments...);
 }
 
-void multiply_panels(const Product& p, Index first_panel, Index end_panel) {
+// In tiles of up to kRows rows and kPanels panels.
+template <int kRows, int kPanels>
+void multiply_tiles(const Product& p, Index first_panel, Index end_panel) {
+  const Index spans = (end_panel - first_panel + kPanels - 1) / kPanels;
+  const Index end_column = end_panel * kPanelWidth < p.columns ? end_panel * kPanelWidth : p.columns;
   const Index blocks = (p.depth + kDepthBlock - 1) / kDepthBlock;
   const Index block = blocks == 1 ? p.depth : (p.depth + blocks - 1) / blocks;
-  for (Index i = first_panel; i < end_panel; ++i) {
-    const Index panel = p.backwards ? first_panel + end_panel - 1 - i : i;
+  for (Index i = 0; i < spans; ++i) {
+    const Index panel = first_panel + kPanels * (p.backwards ? spans - 1 - i : i);
     const Index column = panel * kPanelWidth;
-    const Index vectors = (p.columns - column + kWidth - 1) / kWidth;
+    const Index vectors = (end_column - column + kWidth - 1) / kWidth;
     for (Index k = 0; k < p.depth; k += block) {
       const Index depth = p.depth - k < block ? p.depth - k : block;
       const float* right = p.right.data + panel * p.right.panel_stride + k * p.right.depth_stride;
       for (Index row = 0, rows; row < p.rows; row += rows) {
         // The last two tiles share what is left: a thin tile cannot hide its loads.
         const Index left = p.rows - row;
-        rows = left <= kTileRows ? left : left < 2 * kTileRows ? (left + 1) / 2 : kTileRows;
-        any_tile(rows, vectors, p, p.left + row * p.left_row_stride + k * p.left_depth_stride, right,
-                 p.out + row * p.out_stride + column, depth, p.add || k > 0);
+        rows = left <= kRows ? left : left < 2 * kRows ? (left + 1) / 2 : kRows;
+        any_tile<kRows, kPanels * kTileVectors>(rows, vectors, p,
+                                                p.left + row * p.left_row_stride + k * p.left_depth_stride, right,
+                                                p.out + row * p.out_stride + column, depth, p.add || k > 0);
       }
     }
   }
+}
+
+void multiply_panels(const Product& p, Index first_panel, Index end_panel) {
+  if (p.rows == 1) return multiply_tiles<1, kRowPanels>(p, first_panel, end_panel);
+  multiply_tiles<kTileRows, 1>(p, first_panel, end_panel);
 }
 
 // Each element is summed by one thread in one order, so the crew's size changes no bit.

@@ -105,3 +105,20 @@ def test_padded_input_converts_inside_a_pipeline():
 def test_mistakes_name_the_item_and_the_fix(given, options, message):
     with pytest.raises(FAILURES, match=message):
         vs.ragged(given, **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", ">i4", "bool"])
+def test_a_tensor_never_shares_memory_with_what_the_user_gave(dtype):
+    padded = vs.data.buffers.empty((1, 32), dtype)  # aligned, so that TensorFlow could share it
+    padded[:] = 1
+    tensors = [vs.ragged([padded[0]]), vs.ragged(padded), vs.ragged([padded[0]], dtype="float64")]
+    padded[:] = 0
+    assert [tensor.to_list() for tensor in tensors] == [[[1] * 32]] * 3
+
+
+def test_joined_rows_are_not_copied_again():
+    array = vs.data.buffers.empty((5, 3), "float32")
+    array[:] = 1
+    tensor = vs.data.buffers.adopt(array)
+    array[0, 0] = 2
+    assert tensor.shape == (5, 3) and tensor[0, 0] == 2

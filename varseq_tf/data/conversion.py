@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf import checks, hooks, sequences
+from varseq_tf.data import buffers
 
 TIME_AXIS_HINT = "If each item is [features, steps], use vs.ragged(items, time_axis=-1)."
 
@@ -103,7 +104,8 @@ def from_items(
     if values.dtype == object and not _is_text(values) and values.size:
         _explain_values(rows, name, splits[:-1])
         values = np.array(values.tolist())
-    return tf.RaggedTensor.from_nested_row_splits(_tensor(values, name, dtype), splits, validate=False)
+    tensor = _tensor(values, name, dtype, owned=True)
+    return tf.RaggedTensor.from_nested_row_splits(tensor, splits, validate=False)
 
 
 def _plain(row: Any) -> Any:
@@ -132,10 +134,14 @@ def _join(rows: list[Any], lengths: np.ndarray, dtype: Any) -> np.ndarray:
     if set(map(type, full)) != {np.ndarray}:
         values = _array(list(itertools.chain.from_iterable(full)))
     else:
-        kinds = {own.kind for own in set(map(operator.attrgetter("dtype"), full))}
-        # Casting while joining saves a pass over the data.
-        target = object if kinds & set("OSU") else np.float32 if kinds == {"f"} and dtype is None else None
-        values = np.concatenate(full, dtype=target)
+        dtypes = set(map(operator.attrgetter("dtype"), full))
+        kinds = {own.kind for own in dtypes}
+        if kinds <= set("biuf"):
+            # Casting while joining saves a pass over the data.
+            target = np.float32 if kinds == {"f"} and dtype is None else np.result_type(*dtypes)
+            values = np.concatenate(full, out=buffers.empty((lengths.sum(), *full[0].shape[1:]), target))
+        else:
+            values = np.concatenate(full, dtype=object if kinds & set("OSU") else None)
     if any(row.shape[1:] != values.shape[1:] for row in shaped):
         raise ValueError
     return values
@@ -154,7 +160,9 @@ def _is_text(values: np.ndarray) -> bool:
     return all(issubclass(kind, str | bytes) for kind in set(map(type, values.flat)))
 
 
-def _tensor(array: np.ndarray, name: str, dtype: Any) -> tf.Tensor:
+def _tensor(array: np.ndarray, name: str, dtype: Any, *, owned: bool = False) -> tf.Tensor:
+    """An `owned` array is no one else's, so the tensor may take its memory."""
+    constant = buffers.adopt if owned else tf.constant
     if array.dtype == object and array.size and not _is_text(array):
         _explain_values(list(array), name, [])
         array = np.array(array.tolist())
@@ -170,12 +178,12 @@ def _tensor(array: np.ndarray, name: str, dtype: Any) -> tf.Tensor:
             )
         return tf.constant(array.astype(object, copy=False), tf.string, array.shape)
     if target is None:
-        return tf.constant(array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array)
+        return constant(array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array)
     with np.errstate(invalid="ignore"):
         cast = array.astype(target.as_numpy_dtype, copy=False)
     if not target.is_floating and not np.array_equal(cast, array):
         raise ValueError(f"Casting {name} to {target.name} would change the value {array[cast != array][0]}.")
-    return tf.constant(cast)
+    return constant(cast)
 
 
 def _cast(tensor: Any, dtype: Any) -> Any:

@@ -22,9 +22,10 @@ steps are `tf.function`s called from Python; tracing and XLA compiling are not t
 with the mask passing of 3.16.0 repaired. PyTorch flushes denormals and runs at its best of 1 and 2
 threads; its padded form counts, although its final states are wrong for short rows.
 
-Contenders take turns for three rounds in one process, and times are medians in milliseconds unless
-stated. A ratio is the fastest peer's time over ours, so below 1 is a loss. On shared virtual cores,
-expect a ratio to move by a fifth from run to run.
+Contenders take turns in one process, for ten rounds of 0.1 s or at least one call; a slow one stops
+after three rounds and 3 s. Times are medians, in milliseconds unless stated. A ratio is the fastest peer's
+time over ours, so below 1 is a loss. On shared virtual cores, expect a ratio to move by a fifth from run to
+run, and by more between processors.
 
 `BENCH_DATA` names a folder with `names/` and `UD_English-EWT/`, whose sources are in
 `examples/surnames.py` and `examples/tagger.py`. Without it their rows are left out. `python -m benchmarks

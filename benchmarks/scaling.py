@@ -52,7 +52,7 @@ def layer_outputs() -> Iterator[Table]:
             name: contenders.tensorflow_step(f, model.trainable_weights, True, x)
             for name, f in forwards.items()
         }
-        times = timing.race(steps, seconds=0.1, rounds=12)
+        times = timing.race(steps, rounds=20)
         rows.append({"workload": workload.name, **times, "cost": times["layer_outputs"] / times["plain"]})
     target = Target(
         "cost of `vs.layer_outputs`, worst workload", max(column(rows, "cost")), 1.15, at_most=True

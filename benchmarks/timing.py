@@ -9,13 +9,15 @@ import numpy as np
 Run = Callable[[], object]
 
 
-def race(contenders: dict[str, Run], seconds: float = 0.2, rounds: int = 3) -> dict[str, float]:
+def race(contenders: dict[str, Run], seconds: float = 0.1, rounds: int = 10) -> dict[str, float]:
     """The median milliseconds of each. Tracing and compiling happen before the clock starts."""
     for run in contenders.values():
         run()
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, run in contenders.items():
+            if turn >= 3 and sum(samples[name]) > 3 * seconds * rounds:
+                continue  # Its calls are long enough to outlast a slow spell.
             time.sleep(0.05)  # The last contender's threads may still be spinning.
             end = time.perf_counter() + seconds
             while (start := time.perf_counter()) < end:
@@ -27,4 +29,4 @@ def race(contenders: dict[str, Run], seconds: float = 0.2, rounds: int = 3) -> d
 def product_rate() -> float:
     """GFLOP/s of a large NumPy float32 product."""
     matrix = np.ones((2048, 2048), np.float32)
-    return 2 * 2048**3 / race({"product": lambda: matrix @ matrix}, seconds=0.5)["product"] / 1e6
+    return 2 * 2048**3 / race({"product": lambda: matrix @ matrix})["product"] / 1e6

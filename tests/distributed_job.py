@@ -31,11 +31,11 @@ def make_model():
     return randomize(vs.Sequential([keras.Input((None,), dtype="int32", ragged=True), *layers]))
 
 
-def with_fit(strategy, callbacks=()):
+def with_fit(strategy, callbacks=(), shuffle=False):
     with strategy.scope():
         model = make_model()
         model.compile(keras.optimizers.Adam(0.05), LOSS, metrics=["accuracy"])
-    data = vs.data.batches(IDS, TAGS, batch_size=4)
+    data = vs.data.batches(IDS, TAGS, batch_size=4, shuffle=shuffle, seed=0)
     history = model.fit(
         data, epochs=EPOCHS, validation_data=(IDS, TAGS), callbacks=list(callbacks), verbose=0
     )

@@ -30,6 +30,8 @@ def alone():
 def test_two_virtual_cpus(alone):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     all_close(plain({"fit": job.with_fit(strategy), "tape": job.with_tape(strategy)}), alone, 1e-4)
+    shuffled = [plain(job.with_fit(own, shuffle=True)) for own in (strategy, tf.distribute.get_strategy())]
+    all_close(*shuffled, 1e-4)
     for epoch in job.seen(strategy):
         assert sorted(np.concatenate(epoch)) == list(range(9))
 

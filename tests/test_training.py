@@ -1,5 +1,6 @@
 """Losses, metrics and models."""
 
+import time
 import warnings
 
 import keras
@@ -163,6 +164,25 @@ def test_fit_on_lists_with_validation_and_callbacks_and_no_warnings():
         model.fit(ROWS, one_hot, validation_data=(ROWS, one_hot), verbose=0).history["val_loss"],
         [losses.mean()],
     )
+
+
+def test_fit_reads_each_example_once_an_epoch_and_never_into_the_next():
+    epoch, seen = tf.Variable(0), []
+
+    def note(x, y):
+        tf.numpy_function(lambda *read: seen.append(read), [epoch, y], [])
+        return x, y % 4
+
+    def begin(number, _):
+        time.sleep(0.05)  # time enough for a pipeline to run ahead
+        epoch.assign(number)
+
+    model = classifier()
+    model.compile("sgd", LOSS)
+    data = vs.data.batches(ROWS, np.arange(8), batch_size=3, shuffle=True, seed=0).map(note)
+    model.fit(data, epochs=3, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=begin)])
+    orders = [tuple(row for number, rows in seen if number == own for row in rows) for own in range(3)]
+    assert list(map(sorted, orders)) == [list(range(8))] * 3 and len(set(orders)) == 3
 
 
 def test_the_on_batch_methods():

@@ -48,6 +48,13 @@ def in_memory(x: Any) -> bool:
     return isinstance(x, list | tuple | dict | tf.RaggedTensor) or hasattr(x, "__array__")
 
 
+def repeated(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Reads ahead within an epoch only, so that a callback's change between epochs takes effect at once."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return dataset.prefetch(1).repeat().with_options(options)
+
+
 def with_class_weight(
     model: keras.Model, dataset: tf.data.Dataset, class_weight: dict[int, float]
 ) -> tf.data.Dataset:

@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from varseq_tf import graphs, hooks, labels, model_data, model_losses, sequences
+from varseq_tf import graphs, hooks, labels, model_data, model_losses, model_results
 from varseq_tf.data import batches, components
 from varseq_tf.serving import export
 
@@ -93,9 +93,9 @@ class Model(hooks.TrialRun, keras.Model):
             options["x"] = model_data.with_class_weight(self, options["x"], options.pop("class_weight"))
         if isinstance(options["x"], tf.data.Dataset):
             options["shuffle"] = False  # Keras warns that it cannot shuffle a dataset.
-            if options["steps_per_epoch"] is None and self.compiled and self.steps_per_execution == 1:
-                # Told this, Keras opens one iterator for each epoch instead of two.
-                options["steps_per_epoch"] = max(int(options["x"].cardinality()), 0) or None
+            steps = int(options["x"].cardinality())
+            if steps > 0 and options["steps_per_epoch"] is None and self.compiled:
+                options |= self._epochs(options["x"], steps)
         return super().fit(**options)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +110,7 @@ class Model(hooks.TrialRun, keras.Model):
     def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         if model_data.in_memory(x):
             x, batch_size = batches(self._tensors(x)[0], batch_size=batch_size), None
-        return _reassemble(super().predict(x, batch_size, *args, **kwargs))
+        return model_results.reassemble(super().predict(x, batch_size, *args, **kwargs))
 
     def train_on_batch(
         self,
@@ -133,7 +133,7 @@ class Model(hooks.TrialRun, keras.Model):
         return super().test_on_batch(*self._tensors(x, y, sample_weight), return_dict=return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        return _reassemble(super().predict_on_batch(self._tensors(x)[0]))
+        return model_results.reassemble(super().predict_on_batch(self._tensors(x)[0]))
 
     def export(
         self,
@@ -162,13 +162,13 @@ class Model(hooks.TrialRun, keras.Model):
             self.test_function = self._reading_in_graph(self.test_function, self.test_step)  # type: ignore[has-type]
 
     def train_step(self, data: Any) -> Any:
-        return _for_workers(super().train_step(self._fed(data)))
+        return model_results.logs(super().train_step(self._fed(data)))
 
     def test_step(self, data: Any) -> Any:
-        return _for_workers(super().test_step(self._fed(data)))
+        return model_results.logs(super().test_step(self._fed(data)))
 
     def predict_step(self, data: Any) -> Any:
-        return keras.tree.map_structure(_prediction, super().predict_step(self._fed(data)))
+        return keras.tree.map_structure(model_results.prediction, super().predict_step(self._fed(data)))
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> None:
         """The layers attach their own masks. Without this, Keras warns that the model drops them."""
@@ -202,16 +202,20 @@ class Model(hooks.TrialRun, keras.Model):
         if self.compiled:
             self._step_losses.reset()
 
+    def _epochs(self, dataset: tf.data.Dataset, steps: int) -> dict[str, Any]:
+        """Options that spare Keras its two iterators an epoch, which can take longer than a short epoch."""
+        if self.steps_per_execution > 1:
+            return {}
+        # A strategy would read on into the next epoch of a repeated dataset.
+        alone = self.distribute_strategy.num_replicas_in_sync == 1
+        return {"x": model_data.repeated(dataset) if alone else dataset, "steps_per_epoch": steps}
+
     def _reading_in_graph(
         self, stock: Callable[[Any], Any], step: Callable[[Any], Any]
     ) -> Callable[[Any], Any]:
         """Keras unpacks each batch in Python, which for a ragged one can cost more than the step."""
-        if (
-            self.run_eagerly
-            or self.jit_compile
-            or self.steps_per_execution > 1
-            or self.distribute_strategy.num_replicas_in_sync > 1
-        ):
+        replicas = self.distribute_strategy.num_replicas_in_sync
+        if self.run_eagerly or self.jit_compile or self.steps_per_execution > 1 or replicas > 1:
             return stock
         traced = tf.function(lambda iterator: step(iterator.get_next()))
 
@@ -284,31 +288,3 @@ def _bind(method: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, An
     bound.apply_defaults()
     options = dict(bound.arguments)
     return {**options.pop("kwargs", {}), **options}
-
-
-def _for_workers(logs: dict[str, Any]) -> dict[str, Any]:
-    """Keras averages the logs of several workers along an axis that scalars lack."""
-    across_workers = hooks.has_other_workers() and tf.distribute.has_strategy()
-    return {name: tf.expand_dims(value, 0) for name, value in logs.items()} if across_workers else logs
-
-
-class _Parts(NamedTuple):
-    """A ragged prediction as plain tensors, which alone can be gathered from several workers."""
-
-    values: Any
-    lengths: Any
-
-
-def _prediction(output: Any) -> Any:
-    if sequences.has_lengths(output):
-        output = sequences.to_ragged(output)
-        if hooks.has_other_workers():
-            return _Parts(output.flat_values, output.nested_row_lengths())
-    return output
-
-
-def _reassemble(outputs: Any) -> Any:
-    def join(node: Any) -> Any:
-        return tf.RaggedTensor.from_nested_row_lengths(*node) if isinstance(node, _Parts) else None
-
-    return keras.tree.traverse(join, outputs)

@@ -9,14 +9,8 @@ SECTIONS = {
     section.__name__: section
     for section in [
         *(speed.ragged, speed.equal, speed.gru, speed.inference, speed.shapes),
-        *(
-            scaling.linear,
-            scaling.portable,
-            memory.memory,
-            epochs.epochs,
-            scaling.layer_outputs,
-            serving.serving,
-        ),
+        *(scaling.linear, scaling.portable, scaling.layer_outputs),
+        *(memory.memory, epochs.epochs, serving.serving),
         *(pipeline.padding, pipeline.conversion, pipeline.delivery, pipeline.set_up),
     ]
 }

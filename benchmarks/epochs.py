@@ -86,9 +86,9 @@ def epochs() -> Iterator[Table]:
         rows.append({"data": name, "varseq_tf": ours, "Keras": stock, "PyTorch": pytorch, **ratios})
     yield Table(
         "A whole epoch",
-        f"Median of {EPOCHS - 1} epochs after the first: a bidirectional LSTM({UNITS}), a softmax, Adam "
-        "and bucketed "
-        f"batches of {BATCH}. Keras is masked and runs `fit`; PyTorch is padded and runs a plain loop.",
+        f"Median of {EPOCHS - 1} epochs after the first: a bidirectional LSTM({UNITS}), a softmax, Adam and "
+        f"bucketed batches of {BATCH}. Keras is masked and runs `fit`; PyTorch is padded and runs a plain "
+        "loop.",
         rows,
         [Target("`fit` epoch against Keras, geometric mean", geometric_mean(rows, "against Keras"), 3)],
     )

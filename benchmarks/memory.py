@@ -79,11 +79,9 @@ def memory() -> Iterator[Table]:
     growth = in_new_process(__name__, "growth")
     yield Table(
         "Memory",
-        "Peak extra resident memory of one training step of LSTM(30) on 2,000 rows of 490 steps and one "
-        "of 20,000, "
-        "with 100 features. Over 10,000 steps of changing shapes, after 1,000 to warm up, resident "
-        "memory changed "
-        f"by {growth:+.1f} MiB.",
+        "Peak extra resident memory of one training step of LSTM(30) on 2,000 rows of 490 steps and one of "
+        "20,000, with 100 features. Over 10,000 steps of changing shapes, after 1,000 to warm up, resident "
+        f"memory changed by {growth:+.1f} MiB.",
         [{"case": case, "floats a step": floats[case], "ms": times[case]} for case in _CASES],
         [
             Target("floats a step", floats["default"], 360, True, ""),

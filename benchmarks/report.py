@@ -73,9 +73,8 @@ def _hardware() -> str:
     ]
     return (
         f"{', '.join([processor[0], *gpus])}, {len(os.sched_getaffinity(0))} cores; "
-        f"{contenders.FAST_ENGINE} engine "
-        f"({native.describe()}); TensorFlow {tf.__version__}, Keras {keras.__version__}, PyTorch "
-        f"{torch.__version__}."
+        f"{contenders.FAST_ENGINE} engine ({native.describe()}); TensorFlow {tf.__version__}, Keras "
+        f"{keras.__version__}, PyTorch {torch.__version__}."
     )
 
 

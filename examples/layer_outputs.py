@@ -24,9 +24,7 @@ def main(steps: int = 150, picture: str = "layer_outputs.png") -> list[float]:
     def step() -> tuple[tf.Tensor, tf.Tensor]:
         with tf.GradientTape() as tape:
             outputs = vs.layer_outputs(model, x, training=True)
-            stacked = tf.stack(
-                [outputs[layer.name].values for layer in hidden]
-            )  # [layers, real steps, units]
+            stacked = tf.stack([outputs[layer.name].values for layer in hidden])  # [layers, steps, units]
             loss = error(y, outputs["next_value"]) + 0.01 * tf.reduce_mean(tf.abs(stacked))
         optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
         return loss, stacked

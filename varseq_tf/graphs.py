@@ -100,9 +100,9 @@ def _check_masks(graph: keras.Function) -> None:
             _check_masks(inner)
         elif not (layer.supports_masking or (hooks.takes(layer, "mask") and not stepwise)):
             raise ValueError(
-                f"Layer '{layer.name}' ({type(layer).__name__}) takes no ragged input and drops masks, "
-                "so padding "
-                "would be read as data. Declare the input with ragged=True and use the layers of vs.layers."
+                f"Layer '{layer.name}' ({type(layer).__name__}) takes no ragged input and drops masks, so "
+                "padding would be read as data. Declare the input with ragged=True and use the layers of "
+                "vs.layers."
             )
         masked |= {id(tensor) for tensor in stepwise}
 

@@ -63,8 +63,7 @@ def _parse(state: Mapping[str, Any]) -> dict[tuple[int, bool], dict[str, np.ndar
     if not found or len(found) < len(matches) or len({match["prefix"] for match in found.values()}) > 1:
         raise ValueError(
             "Expected the entries of one torch.nn.LSTM, GRU or RNN, such as 'weight_ih_l0', got "
-            f"{list(state)}. "
-            "Pass the recurrent module alone, with any weight norm or pruning removed."
+            f"{list(state)}. Pass the recurrent module alone, with any weight norm or pruning removed."
         )
     parts: dict[tuple[int, bool], dict[str, np.ndarray]] = {}
     for key, match in found.items():
@@ -97,9 +96,8 @@ def _weights(part: dict[str, np.ndarray], depth: int, features: int | None) -> l
         expected |= {"bias_ih": (columns,), "bias_hh": (columns,)}
     if shapes != expected or not units or columns not in (units, 3 * units, 4 * units):
         raise ValueError(
-            f"Layer {depth} of the state dict is incomplete or inconsistent: expected weight_ih [gates "
-            "x units, "
-            f"inputs], weight_hh [gates x units, units], and both biases or neither; got {shapes}."
+            f"Layer {depth} of the state dict is incomplete or inconsistent: expected weight_ih [gates x "
+            f"units, inputs], weight_hh [gates x units, units], and both biases or neither; got {shapes}."
         )
     weights = [part["weight_ih"].T, part["weight_hh"].T]
     is_gru = columns == 3 * units

@@ -216,14 +216,12 @@ def _explain_shapes(rows: list[Any], name: str, splits: list[np.ndarray]) -> NoR
         except ValueError as error:
             raise ValueError(
                 f"Expected the steps of {item} to have one shape, but they differ. For sequences of "
-                "sequences, "
-                f"use vs.ragged(items, ragged_rank={len(splits) + 2})."
+                f"sequences, use vs.ragged(items, ragged_rank={len(splits) + 2})."
             ) from error
         if not shape:
             raise ValueError(
-                f"Expected {item} to be a sequence, got {row!r:.60}. Put a single sequence in a list, "
-                "and split "
-                "text into tokens first."
+                f"Expected {item} to be a sequence, got {row!r:.60}. Put a single sequence in a list, and "
+                "split text into tokens first."
             )
         if shape != (0,):
             shapes[item] = shape
@@ -252,9 +250,8 @@ def _explain_values(rows: list[Any], name: str, splits: list[np.ndarray]) -> Non
             if not isinstance(value, (str | bytes) if text else (int | float | np.number | np.bool_)):
                 raise ValueError(
                     f"Expected only {'text' if text else 'numbers'} in {name}, but "
-                    f"{_item(name, index, splits)} holds "
-                    f"{value!r:.60}. Fill or drop missing values; for sequences of sequences, pass "
-                    "ragged_rank."
+                    f"{_item(name, index, splits)} holds {value!r:.60}. Fill or drop missing values; for "
+                    "sequences of sequences, pass ragged_rank."
                 )
 
 

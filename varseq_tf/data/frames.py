@@ -91,9 +91,9 @@ def _feature_names(frame: Any, named: list[Hashable], features: Sequence[Hashabl
     for name in [*named, *features]:
         if name not in columns:
             raise ValueError(
-                f"The table has no column {name!r}, only {columns}. If these look wrong, check "
-                "read_csv's `sep`, "
-                "`header`, `skiprows`, `skipinitialspace` and `encoding`; for an index, call reset_index()."
+                f"The table has no column {name!r}, only {columns}. If these look wrong, check read_csv's "
+                "`sep`, `header`, `skiprows`, `skipinitialspace` and `encoding`; for an index, call "
+                "reset_index()."
             )
         if columns.count(name) > 1:
             raise ValueError(
@@ -150,8 +150,7 @@ def _numbers(frame: Any, name: Hashable, remedy: str) -> np.ndarray:
 def _feature(frame: Any, name: Hashable) -> np.ndarray:
     remedy = (
         "Convert it with pandas.to_numeric, after removing units; or give read_csv `decimal=','`, "
-        "`thousands` or "
-        "`na_values`; or leave it out of `feature_columns`."
+        "`thousands` or `na_values`; or leave it out of `feature_columns`."
     )
     with np.errstate(over="ignore"):
         values = _numbers(frame, name, remedy).astype(np.float32)

@@ -124,8 +124,8 @@ class Recurrent(SequenceLayer):
         if len(states) != len(templates):
             raise ValueError(
                 f"Layer '{self.name}' expected {len(templates)} tensor(s) in `initial_state`, got "
-                f"{len(states)}. "
-                "An LSTM takes [h, c]; Bidirectional takes the forward states, then the backward states."
+                f"{len(states)}. An LSTM takes [h, c]; Bidirectional takes the forward states, then the "
+                "backward states."
             )
         return keras.tree.pack_sequence_as(default, list(map(self._checked_state, states, templates)))
 

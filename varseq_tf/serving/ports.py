@@ -59,9 +59,8 @@ def _guess(model: keras.Model, shape: tuple[int | None, ...]) -> keras.KerasTens
         and any(isinstance(layer, base.SequenceLayer) for layer in layers)
     ):
         raise ValueError(
-            f"Model '{model.name}' was built on dense input of shape {shape}, so its time axis is "
-            "unknown. Pass "
-            "input_signature=tf.RaggedTensorSpec([None, None, features], ragged_rank=1)."
+            f"Model '{model.name}' was built on dense input of shape {shape}, so its time axis is unknown. "
+            "Pass input_signature=tf.RaggedTensorSpec([None, None, features], ragged_rank=1)."
         )
     embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
     return keras.KerasTensor(shape, "int32" if embeds and shape[-1] is None else model.input_dtype)

@@ -79,9 +79,8 @@ def _check_ops(folder: Path) -> None:
     if found:
         raise ValueError(
             f"The model uses {sorted(found)}, which a stock CPU server cannot run. Replace Python "
-            "functions, custom "
-            "ops and XLA-compiled functions by plain TensorFlow ops, and stock RNN layers by those of "
-            "vs.layers."
+            "functions, custom ops and XLA-compiled functions by plain TensorFlow ops, and stock RNN "
+            "layers by those of vs.layers."
         )
 
 

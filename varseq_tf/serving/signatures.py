@@ -16,26 +16,9 @@ from varseq_tf.serving.requests import Request
 
 # Stock layers and operations that treat each step by itself, so long as they keep to the last axis.
 _STEPWISE = {
-    *(
-        "Activation",
-        "ELU",
-        "LeakyReLU",
-        "ReLU",
-        "Softmax",
-        "Dense",
-        "Dropout",
-        "Embedding",
-        "Identity",
-        "Masking",
-    ),
-    *(
-        "BatchNormalization",
-        "LayerNormalization",
-        "Normalization",
-        "Rescaling",
-        "GaussianNoise",
-        "SpatialDropout1D",
-    ),
+    *("Activation", "ELU", "LeakyReLU", "ReLU", "Softmax", "Dense", "Embedding", "Identity", "Masking"),
+    *("BatchNormalization", "LayerNormalization", "Normalization", "Rescaling"),
+    *("Dropout", "GaussianNoise", "SpatialDropout1D"),
     *("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "Subtract"),
     *("Hashing", "IntegerLookup", "StringLookup", "Any", "Cast", "NotEqual"),
 }

@@ -94,4 +94,7 @@ def test_layers_and_graphs():
     assert tuple(hooks.built_shape(dense)) == (None, 3)
     assert [call.operation for call in hooks.calls(graph)] == [dense, dropout]
     assert hooks.producer(graph.outputs[0]).operation is dropout
-    assert hooks.run_graph(graph, tf.zeros([1, 3]), lambda _, x, **__: x + 1).numpy().tolist() == [[2, 2, 2]]
+    outputs = hooks.run_graph(
+        graph, tf.zeros([1, 3]), lambda _, x, training: x + int(training), training=True
+    )
+    assert outputs.numpy().tolist() == [[2, 2, 2]]

@@ -45,6 +45,18 @@ def test_layer_outputs_come_from_one_pass_of_a_branching_model():
         vs.layer_outputs(model, X, layers=["gru"])
 
 
+@pytest.mark.parametrize("written", [{}, {"training": False}, {"training": True}])
+@pytest.mark.parametrize("training", [False, True])
+def test_layer_outputs_train_exactly_where_the_model_does(written, training):
+    inputs = keras.Input((64,))
+    model, x = (
+        keras.Model(inputs, keras.layers.Dropout(0.5, name="drop")(inputs, **written)),
+        tf.ones([1, 64]),
+    )
+    got = vs.layer_outputs(model, x, training=training)["drop"]
+    assert np.all(got == 1) == np.all(model(x, training=training) == 1)
+
+
 @pytest.mark.parametrize("make", [tagger, classifier])
 def test_our_models_are_invariant(make):
     assert vs.testing.check_invariance(make(), ROWS) is None

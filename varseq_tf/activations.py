@@ -29,7 +29,7 @@ def layer_outputs(
         x: One batch: tensors, or a list of arrays.
         layers: The layers to return, or their names; all by default. A layer that the model calls
             more than once gives a list.
-        training: Passed to each layer.
+        training: As in a call of the model.
     """
     x = graphs.feed(model, model_data.inputs(model, x))
     if isinstance(model, keras.Sequential) and not model.built:
@@ -49,12 +49,10 @@ def layer_outputs(
     found: dict[str, list[Any]] = {}
 
     def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(operation, keras.Layer) and kwargs.get("training") is None:
-            kwargs["training"] = training
         outputs = operation(*args, **kwargs)
         if operation.name in wanted:
             found.setdefault(operation.name, []).append(outputs)
         return outputs
 
-    hooks.run_graph(graph, x, call)
+    hooks.run_graph(graph, x, call, training=training)
     return {name: outputs[0] if len(outputs) == 1 else outputs for name, outputs in found.items()}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
+from keras.src.models import functional
 from keras.src.models.functional import Functional as Functional
 from keras.src.trainers import compile_utils
 from tensorflow.core.protobuf import saved_model_pb2
@@ -138,9 +139,17 @@ def calls(graph: keras.Function) -> Iterator[Call]:
         yield from (_call(node) for node in graph._nodes_by_depth[depth] if not node.is_input)
 
 
-def run_graph(graph: keras.Function, inputs: Any, call: Callable[..., Any]) -> Any:
+def run_graph(graph: keras.Function, inputs: Any, call: Callable[..., Any], *, training: bool) -> Any:
     """Runs a functional model with `call(operation, *args, **kwargs)` in place of each call."""
-    return graph._run_through_graph(graph._standardize_inputs(inputs), call_fn=call)
+    # Keras 3.15 overrides a `training` that is written into the graph; 3.16 keeps it.
+    overrides = hasattr(functional, "operation_fn")
+
+    def with_training(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(operation, keras.Layer) and (overrides or kwargs.get("training") is None):
+            kwargs["training"] = training
+        return call(operation, *args, **kwargs)
+
+    return graph._run_through_graph(graph._standardize_inputs(inputs), call_fn=with_training)
 
 
 class TrialRun:

@@ -22,6 +22,10 @@ def run(
     output_shape = output_shape_of(cell, values.shape[1:], flat_states[0].shape[1:])
 
     def step(inputs: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        if inputs.shape[0] == 0:
+            # Keras 3.15's `add` fails on no rows. The cell must run even so, for its gradients to be zeros.
+            outputs, carried = step(_one_row(inputs), list(map(_one_row, carried)))
+            return outputs[:0], [state[:0] for state in carried]
         # The masks ride along as states, so that they shrink with the live rows.
         live_states, live_masks = carried[: len(flat_states)], carried[len(flat_states) :]
         remaining = iter(live_masks)
@@ -52,6 +56,10 @@ def output_shape_of(cell: Any, input_shape: Any, state_shape: Any) -> tuple[int,
     """The shape of one step of one row. A convolutional cell declares only its channels."""
     size = getattr(cell, "output_size", None) or state_shape[-1]
     return (*state_shape[:-1], size) if len(input_shape) > 1 else (size,)
+
+
+def _one_row(empty: tf.Tensor) -> tf.Tensor:
+    return tf.concat([empty, tf.ones([1, *empty.shape[1:]], empty.dtype)], 0)
 
 
 def _is_stack(cell: Any) -> bool:

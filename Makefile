@@ -6,7 +6,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard varseq_tf/engines/native/cpp/
 PROBLEMS ?= 150
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test lint strict sanitize bench
+.PHONY: demo test oldest lint strict sanitize bench
 
 demo: $(VENV)/with-examples
 	@# The two settings quieten TensorFlow's start-up notices about oneDNN and missing GPUs.
@@ -14,6 +14,10 @@ demo: $(VENV)/with-examples
 
 test: $(VENV)/with-test
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The tests on the lower bounds in pyproject.toml.
+oldest:
+	$(MAKE) test VENV=build/oldest PINS="tensorflow==2.16.1 keras==3.15.0"
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -42,5 +46,5 @@ $(BIN)/python:
 
 # An editable install with one extra. It is made again when the C++ changes.
 $(VENV)/with-%: $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@

@@ -122,3 +122,13 @@ def test_joined_rows_are_not_copied_again():
     tensor = vs.data.buffers.adopt(array)
     array[0, 0] = 2
     assert tensor.shape == (5, 3) and tensor[0, 0] == 2
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [vs.ragged, vs.data.batches, lambda a: vs.ragged(list(a)), lambda a: vs.ragged([a], time_axis=-1)],
+)
+def test_the_hidden_values_of_a_numpy_masked_array_are_never_read(convert):
+    convert(np.ma.array([[1.0, 2.0]], mask=False))
+    with pytest.raises(ValueError, match=r"masked array.*filled"):
+        convert(np.ma.array([[1.0, 2.0]], mask=[[False, True]]))

@@ -61,6 +61,7 @@ def ragged(
 def dense(value: Any, name: str, dtype: Any = None) -> tf.Tensor:
     if tf.is_tensor(value):
         return _cast(value, dtype)
+    _refuse_masked(value)
     try:
         array = _array(value) if isinstance(value, list | tuple) else np.asarray(value)
     except ValueError as error:
@@ -111,11 +112,20 @@ def from_items(
 def _plain(row: Any) -> Any:
     if isinstance(row, tf.RaggedTensor):
         return [_plain(inner) for inner in row]
+    _refuse_masked(row)
     return np.asarray(row) if hasattr(row, "__array__") else row
 
 
+def _refuse_masked(value: Any) -> None:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(
+            "Expected a plain array, got a NumPy masked array, whose hidden values would be read as data. "
+            "Use `array.filled(value)`, and mark any padding with the `lengths` or `mask` of vs.ragged."
+        )
+
+
 def _time_first(row: Any, time_axis: int, name: str) -> np.ndarray:
-    array = np.asarray(row)
+    array = np.asarray(_plain(row))
     if not -array.ndim <= time_axis < array.ndim:
         raise ValueError(
             f"Expected {name} to have an axis {time_axis} for `time_axis`, got shape {array.shape}."

@@ -27,9 +27,11 @@ def _rows(workloads: list[Workload]) -> list[dict[str, str | float]]:
 def ragged() -> Iterator[Table]:
     rate, rows = timing.product_rate(), _rows(STANDARD)
     reached = BILSTM.flop() / column(rows, "varseq_tf")[STANDARD.index(BILSTM)] / 1e6
+    limits = ", ".join(f"{w.flop() / rate / 1e6:.1f} ms for `{w.name}`" for w in STANDARD)
     yield Table(
         "LSTM training, ragged",
-        f"A large NumPy float32 product ran at {rate:.0f} GFLOP/s, and `bilstm` at {reached:.0f}.",
+        f"A large NumPy float32 product ran at {rate:.0f} GFLOP/s, and `bilstm` at {reached:.0f}. At the "
+        f"product's rate, the matrix products alone would take {limits}.",
         rows,
         [
             Target("ragged LSTM, worst workload", min(column(rows, "ratio")), 2.5),

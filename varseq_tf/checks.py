@@ -28,6 +28,11 @@ def require(guarded: Any, condition: tf.Tensor, message: str, *details: Any) -> 
         return tf.nest.map_structure(tf.identity, guarded, expand_composites=True)
 
 
+def require_equal(guarded: Any, expected: tf.Tensor, got: tf.Tensor, message: str) -> Any:
+    """As `require`, for two sizes or two shapes of one rank, which are also the details."""
+    return require(guarded, tf.reduce_all(expected == got), message, expected, got)
+
+
 def require_rows(guarded: Any, good: tf.Tensor, message: str, *columns: tf.Tensor) -> Any:
     """As `require`, for all rows. The details are the first bad row and its entry in each column."""
     condition = tf.reduce_all(good)

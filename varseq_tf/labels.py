@@ -77,8 +77,8 @@ def _tensor(value: Any) -> Any:
 
 
 def _same_rows(labels: Any, rows: tf.Tensor, name: str) -> Any:
-    got = labels.nrows(tf.int32) if isinstance(labels, tf.RaggedTensor) else tf.shape(labels)[0]
-    return checks.require(labels, got == rows, f"Expected {name} for {{}} rows, got {{}}.", rows, got)
+    got = sequences.row_count(labels, tf.int32)
+    return checks.require_equal(labels, rows, got, f"Expected {name} for {{}} rows, got {{}}.")
 
 
 def _same_lengths(labels: tf.RaggedTensor, expected: tf.Tensor, name: str) -> tf.RaggedTensor:

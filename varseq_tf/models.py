@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from varseq_tf import graphs, hooks, labels, model_data, model_losses, model_results
+from varseq_tf import graphs, hooks, labels, model_data, model_losses, model_results, sequences
 from varseq_tf.data import batches, components
 from varseq_tf.serving import export
 
@@ -185,7 +185,7 @@ class Model(hooks.TrialRun, keras.Model):
         if not any(self._step_losses.wanted(names)) and not self.losses:
             raise ValueError("No loss to compute. Give compile() a `loss`.")
         first = next(t for t in keras.tree.flatten([x, y_pred]) if t is not None)
-        rows = first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
+        rows = sequences.row_count(first, tf.int32)
         return self._step_losses.compute(names, outputs, self.losses, rows)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:

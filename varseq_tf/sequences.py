@@ -71,6 +71,11 @@ def from_input(inputs: Any, mask: Any = None) -> Sequences:
     return Sequences(take(values, positions), row_splits, inputs, mask, positions)
 
 
+def row_count(tensor: Any, dtype: tf.DType = tf.int64) -> tf.Tensor:
+    """The size of the first axis, ragged or not."""
+    return tensor.nrows(dtype) if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor, dtype)[0]
+
+
 def has_lengths(tensor: Any) -> bool:
     """Whether the tensor says which of its steps are real: it is ragged, or has a mask over steps."""
     mask = hooks.get_mask(tensor)

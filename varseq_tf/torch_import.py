@@ -114,8 +114,7 @@ def _activation(nonlinearity: str | None) -> str:
     if nonlinearity is None:
         warnings.warn(
             "The state dict of a torch.nn.RNN does not record its nonlinearity, so PyTorch's default, "
-            "tanh, is "
-            'assumed. Pass nonlinearity="tanh" or "relu", or the module itself.',
+            'tanh, is assumed. Pass nonlinearity="tanh" or "relu", or the module itself.',
             stacklevel=3,
         )
         return "tanh"

@@ -59,7 +59,7 @@ def count_rows(parts: dict[str, Any]) -> int:
                 f"Expected {name} to have one entry for each sequence, got {tensor}. Use a list, not a "
                 "tuple, for a list of sequences."
             )
-        counts[name] = int(tensor.nrows() if isinstance(tensor, tf.RaggedTensor) else tensor.shape[0])
+        counts[name] = int(sequences.row_count(tensor))
     first, rows = next(iter(counts.items()), ("x", 0))
     if rows == 0:
         raise ValueError(f"The data set is empty: {first} has no sequences. Pass at least one.")

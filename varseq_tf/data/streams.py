@@ -99,11 +99,7 @@ def _measure(element: Any) -> tuple[tf.Tensor, Any]:
         raise ValueError(
             "Expected examples that hold a sequence, got only scalars. Split text into tokens first."
         )
-    lengths = [
-        part.nrows(tf.int64) if isinstance(part, tf.RaggedTensor) else tf.shape(part, tf.int64)[0]
-        for part in parts
-    ]
-    return tf.reduce_max(lengths), element
+    return tf.reduce_max(list(map(sequences.row_count, parts))), element
 
 
 def _is_sequence(part: Any) -> bool:

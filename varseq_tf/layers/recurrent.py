@@ -136,8 +136,7 @@ class Recurrent(SequenceLayer):
             message += " A stateful layer needs the same number of rows in every batch."
         if not state.shape.is_compatible_with(template.shape):
             raise ValueError(message.format(template.shape, state.shape))
-        expected, got = tf.shape(template), tf.shape(state)
-        state = checks.require(state, tf.reduce_all(expected == got), message, expected, got)
+        state = checks.require_equal(state, tf.shape(template), tf.shape(state), message)
         return state if stock_cells.describe(self.cell) else tf.cast(state, template.dtype)
 
     def _keep_states(self, states: list[Any]) -> None:

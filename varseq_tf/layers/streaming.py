@@ -21,13 +21,10 @@ class Stream:
 
     def take(self, default: tf.Tensor) -> tf.Tensor:
         state = tf.cast(next(self._given, default), default.dtype)
-        expected, got = tf.shape(default), tf.shape(state)
+        if state is default:
+            return state
         message = "Expected a state of shape {}, one row for each sequence, got {}."
-        return (
-            state
-            if state is default
-            else checks.require(state, tf.reduce_all(expected == got), message, expected, got)
-        )
+        return checks.require_equal(state, tf.shape(default), tf.shape(state), message)
 
 
 _current: contextvars.ContextVar[Stream | None] = contextvars.ContextVar("stream", default=None)

@@ -52,7 +52,7 @@ def from_padded(port: Port, request: Request) -> Any:
     for level, name in enumerate(port.prefix + name for name in _LENGTHS[: port.depth]):
         got, expected = tf.shape(request[name], tf.int64), shape[: level + 1]
         message = f"Expected `{name}` of shape {{}}, to match `{port.prefix}sequences`, got {{}}."
-        lengths = checks.require(request[name], tf.reduce_all(got == expected), message, expected, got)
+        lengths = checks.require_equal(request[name], expected, got, message)
         lengths = _within(
             lengths if cells is None else tf.gather_nd(lengths, cells),
             shape[level + 1],

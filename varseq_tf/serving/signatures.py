@@ -52,12 +52,10 @@ class Signatures:
         return functions
 
     def _run(self, inputs: list[Any], stream: streaming.Stream, *, was_padded: bool = False) -> Any:
-        rows = [
-            t.nrows(tf.int64) if isinstance(t, tf.RaggedTensor) else tf.shape(t, tf.int64)[0] for t in inputs
-        ]
         if len(inputs) > 1:
+            rows = tf.stack(list(map(sequences.row_count, inputs)))
             message = "Expected the same number of rows in all inputs, got {}."
-            inputs = checks.require(inputs, tf.reduce_all(tf.stack(rows) == rows[0]), message, tf.stack(rows))
+            inputs = checks.require(inputs, tf.reduce_all(rows == rows[0]), message, rows)
 
         def width(ragged: tf.RaggedTensor) -> tf.Tensor | None:
             # Naming a width lifts the limit on padding, which a padded request has paid for already.

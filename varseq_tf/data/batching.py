@@ -56,11 +56,7 @@ def batches(
         indices = indices.apply(tf.data.experimental.assert_cardinality(count)).shuffle(count, seed)
     else:
         indices = tf.data.Dataset.from_tensor_slices(plan.batches(None))
-    # tf.data's optimizer makes a full-size dummy of each tensor that a function captures. Boxed, the
-    # data is one scalar.
-    with tf.device("CPU"):
-        box = tf.experimental.Optional.from_value(element)
-    take = _plain(lambda rows: components.take(box.get_value(), rows))
+    take = components.reader(element, components.take)
     dataset = indices.map(take, num_parallel_calls=2, deterministic=True).prefetch(2)
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA

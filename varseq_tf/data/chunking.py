@@ -28,10 +28,10 @@ def chunks(x: Any, y: Any = None, sample_weight: Any = None, *, steps: int) -> t
             "Expected sequences to cut, got only dense arrays. Convert a padded array with vs.ragged."
         )
 
-    def window(start: tf.Tensor) -> Any:
+    def window(element: Any, start: tf.Tensor) -> Any:
         return tf.nest.map_structure(
             lambda t: t[:, start : start + steps] if isinstance(t, tf.RaggedTensor) else t, element
         )
 
     starts = tf.data.Dataset.range(0, max(components.lengths(element, rows).max(), 1), steps)
-    return starts.map(tf.autograph.experimental.do_not_convert(window))
+    return starts.map(components.reader(element, window))

@@ -1,6 +1,6 @@
 """The parts of a data set, (x, y, sample_weight), each of any structure."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,6 +98,15 @@ def take(element: Any, rows: tf.Tensor) -> Any:
         return tf.RaggedTensor.from_row_splits(take_rows(tensor.values, steps), row_splits, validate=False)
 
     return tf.nest.map_structure(lambda tensor: take_rows(tensor, rows), element)
+
+
+def reader(element: Any, read: Callable[[Any, tf.Tensor], Any]) -> Any:
+    """`lambda key: read(element, key)`, for `Dataset.map`."""
+    # tf.data's optimizer makes a full-size dummy of each tensor that a function captures. Boxed, the
+    # data is one scalar.
+    with tf.device("CPU"):
+        box = tf.experimental.Optional.from_value(element)
+    return tf.autograph.experimental.do_not_convert(lambda key: read(box.get_value(), key))
 
 
 def split(data: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:

@@ -78,6 +78,12 @@ def test_loss_names_resolve_as_in_compile():
     close(hooks.resolve_loss("crossentropy", y_true, y_pred)(y_true, y_pred), np.log(2))
 
 
+def test_which_losses_take_logits():
+    for from_logits in (False, True):
+        assert hooks.takes_logits(keras.losses.SparseCategoricalCrossentropy(from_logits)) is from_logits
+    assert hooks.takes_logits(keras.losses.Loss()) is False
+
+
 def test_dropout_masks_can_be_replaced():
     cell = keras.layers.GRUCell(2, dropout=0.5, recurrent_dropout=0.5)
     hooks.set_dropout_masks(cell, ("input", "recurrent"))

@@ -1,5 +1,6 @@
 """The layers that do not recur, each against its own reference."""
 
+import functools
 import itertools
 
 import keras
@@ -180,6 +181,25 @@ def test_crf_equals_enumeration():
     assert [np.argmax(row, 1).tolist() for row in crf(X).numpy()] == best
     with pytest.raises(FAILURES, match="tags from 0 to 2"):
         crf.log_likelihood(X, vs.ragged(tags) + 1)
+
+
+CROSSENTROPY = keras.losses.sparse_categorical_crossentropy
+
+
+class CallableLoss:
+    def __call__(self, y_true, y_pred):
+        return CROSSENTROPY(y_true, y_pred)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "loss", [lambda *pair: CROSSENTROPY(*pair), functools.partial(CROSSENTROPY, axis=-1), CallableLoss()]
+)
+def test_a_crf_takes_a_loss_that_cannot_be_serialized(loss):
+    crf, tags = L.CRF(3), vs.ragged(draw_ids([4, 0, 1, 3], 3))
+    crf.build(X.shape)
+    expected = -tf.reduce_sum(randomize(crf).log_likelihood(X, tags)) / 8
+    close(vs.losses.PerStep(loss)(tags, crf(X)), expected)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -67,6 +67,12 @@ def resolve_loss(identifier: Any, y_true: tf.Tensor, y_pred: tf.Tensor) -> keras
     return compile_utils.get_loss(identifier, y_true, y_pred)
 
 
+def takes_logits(loss: keras.Loss) -> bool:
+    """A wrapped function's `get_config` would serialize the function, which may warn or fail."""
+    options = loss._fn_kwargs if hasattr(loss, "_fn_kwargs") else loss.get_config()
+    return bool(options.get("from_logits"))
+
+
 def like_functional(init: Any) -> Any:
     """Keras saves and loads a graph only for a class whose `__init__` looks exactly like its own."""
     init.__signature__ = inspect.signature(Functional.__init__, follow_wrapped=False)

@@ -23,7 +23,7 @@ def compute(identifier: Any, y_true: Any, y_pred: Any, weight: Any = None) -> St
         one_hot = y_true.shape.rank == 2 and y_true.shape[1] == y_pred.shape[1]
         tags = tf.argmax(y_true, axis=1) if one_hot else tf.reshape(y_true, [-1])
         logits = tf.cast(conditionals(tf.cast(tags, tf.int32)), loss.dtype)
-        y_pred = logits if loss.get_config().get("from_logits") else keras.activations.softmax(logits)
+        y_pred = logits if hooks.takes_logits(loss) else keras.activations.softmax(logits)
     try:
         value = loss(y_true, y_pred, weight)
     except ValueError as error:

@@ -21,8 +21,9 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 def test_the_demo_reaches_the_published_accuracy(tmp_path, capsys):
-    assert vowels.main([]) >= 0.954
+    assert vowels.main(["--save", "saved_models"]) >= 0.954
     assert " engine, because" in capsys.readouterr().out and (tmp_path / "vowels.png").exists()
+    assert all((tmp_path / "saved_models" / name).exists() for name in ("vowels.keras", "vowels/1/variables"))
 
 
 def test_the_tape_loop():

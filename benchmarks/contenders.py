@@ -13,6 +13,7 @@ from varseq_tf.engines import cudnn
 
 ON_GPU = cudnn.is_nvidia_gpu("GPU")
 FAST_ENGINE = "cudnn" if ON_GPU else "native"
+PYTORCH_THREADS = sorted({1, 2, vs.engines.native.library.threads()})
 
 
 def stack(module: Any, workload: Workload, **options: Any) -> list[keras.Layer]:
@@ -97,6 +98,6 @@ def everyone(workload: Workload) -> dict[str, Run]:
     if not ON_GPU:  # There the peer is Keras's own cuDNN path, which XLA cannot compile.
         found["Keras, XLA"] = stock(workload, jit=True)
         for form in ("padded", "packed"):
-            for threads in sorted({1, 2, vs.engines.native.library.threads()}):
+            for threads in PYTORCH_THREADS:
                 found[f"PyTorch {form}, {threads}"] = pytorch(workload, form == "packed", threads)
     return found

@@ -81,14 +81,14 @@ def epochs() -> Iterator[Table]:
     rows: list[dict[str, str | float]] = []
     for name, data in corpora.classification_sets().items():
         ours, stock = _epoch(_ours, *data), _epoch(_stock, *data)
-        pytorch = min(_epoch(_pytorch, *data, threads) for threads in (1, 2))
+        pytorch = min(_epoch(_pytorch, *data, threads) for threads in contenders.PYTORCH_THREADS)
         ratios = {"against Keras": stock / ours, "against PyTorch": pytorch / ours}
         rows.append({"data": name, "varseq_tf": ours, "Keras": stock, "PyTorch": pytorch, **ratios})
     yield Table(
         "A whole epoch",
         f"Median of {EPOCHS - 1} epochs after the first: a bidirectional LSTM({UNITS}), a softmax, Adam and "
         f"bucketed batches of {BATCH}. Keras is masked and runs `fit`; PyTorch is padded and runs a plain "
-        "loop.",
+        "loop. The contenders run one after another, not in turns, so these ratios are the noisiest.",
         rows,
         [Target("`fit` epoch against Keras, geometric mean", geometric_mean(rows, "against Keras"), 3)],
     )

@@ -19,8 +19,8 @@ _METHOD = """\
 A training step is the forward pass, then the gradients of the top layer's summed final state with respect
 to every weight: float32, standard normal inputs, the batch ready in each library's own form. TensorFlow
 steps are `tf.function`s called from Python; tracing and XLA compiling are not timed. Keras is masked,
-with the mask passing of 3.16.0 repaired. PyTorch flushes denormals and runs at its best of 1 and 2
-threads; its padded form counts, although its final states are wrong for short rows.
+with the mask passing of 3.16.0 repaired. PyTorch flushes denormals and runs at its best of 1 thread, 2, and
+as many as we use; its padded form counts, although its final states are wrong for short rows.
 
 Contenders take turns in one process, for ten rounds of 0.1 s or at least one call; a slow one stops
 after three rounds and 3 s. Times are medians, in milliseconds unless stated. A ratio is the fastest peer's

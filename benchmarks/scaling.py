@@ -22,7 +22,11 @@ def linear() -> Iterator[Table]:
         growth = max(column(rows[1:], engine)) / float(rows[0][engine])
         targets.append(Target(f"{engine}: growth of the time per step", growth, 1.5, at_most=True))
     yield Table(
-        "Linear time", "Microseconds for each real step of training the `embed` layer.", rows, targets
+        "Linear time",
+        "Microseconds for each real step of training the `embed` layer. Growth is the slowest later row over "
+        "the first; a row that is quicker does not count against it.",
+        rows,
+        targets,
     )
 
 

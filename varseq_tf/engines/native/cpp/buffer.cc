@@ -9,10 +9,19 @@
 #include <new>
 #include <utility>
 
+// GCC and Clang announce AddressSanitizer in different ways.
+#if defined(__SANITIZE_ADDRESS__)
+#define VARSEQ_ASAN
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define VARSEQ_ASAN
+#endif
+#endif
+
 namespace varseq {
 namespace {
 
-#if defined(__SANITIZE_ADDRESS__)
+#if defined(VARSEQ_ASAN)
 // The sanitizer can only guard heap blocks of the exact size.
 constexpr std::size_t kSmallestMapped = std::numeric_limits<std::size_t>::max();
 #else

@@ -8,15 +8,21 @@ namespace {
 
 constexpr Index kRowsAtOnce = 8;
 
-typedef float Quad __attribute__((vector_size(16), aligned(4)));
+using Quad = float __attribute__((vector_size(16)));
 
-Quad& quad(float* at) { return *reinterpret_cast<Quad*>(at); }
-const Quad& quad(const float* at) { return *reinterpret_cast<const Quad*>(at); }
+// By copying, since the floats need not be aligned, and Clang assumes that a reference to a vector is.
+Quad load(const float* from) {
+  Quad quad;
+  std::memcpy(&quad, from, sizeof quad);
+  return quad;
+}
+
+void store(float* to, Quad quad) { std::memcpy(to, &quad, sizeof quad); }
 
 void transpose_4x4(const float* from, Index from_stride, float* to, Index to_stride) {
-  const Quad a = quad(from), b = quad(from + from_stride);
-  const Quad c = quad(from + 2 * from_stride), d = quad(from + 3 * from_stride);
-  for (int i = 0; i < 4; ++i) quad(to + i * to_stride) = Quad{a[i], b[i], c[i], d[i]};
+  const Quad a = load(from), b = load(from + from_stride);
+  const Quad c = load(from + 2 * from_stride), d = load(from + 3 * from_stride);
+  for (int i = 0; i < 4; ++i) store(to + i * to_stride, Quad{a[i], b[i], c[i], d[i]});
 }
 
 // `from` is [columns, depth]. Blocks of one cache line of depth keep both sides in cache.

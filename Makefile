@@ -2,56 +2,119 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install --quiet
+CMAKE := $(or $(shell command -v cmake),$(BIN)/cmake)
+CONDA ?= micromamba
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard varseq_tf/engines/native/cpp/*)
 PROBLEMS ?= 150
-TEST_NEEDS ?= test
+JOBS ?= 2
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-slow test-extra oldest lint strict sanitize bench
+# The install that a target needs. With EXTRA=dev, one install serves them all.
+with = $(VENV)/with-$(or $(EXTRA),$(1))
 
-demo: $(VENV)/with-examples
+.PHONY: install demo test test-slow test-extra oldest lint docs bench bench-quick
+.PHONY: strict clang aarch64 sanitize wheel test-wheel
+.DEFAULT_GOAL := demo
+
+install: $(call with,dev)
+
+demo: $(call with,examples)
 	@# The two settings quieten TensorFlow's start-up notices about oneDNN and missing GPUs.
 	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/vowels.py
 
-test: $(VENV)/with-$(TEST_NEEDS)
-	$(BIN)/pytest -n 2 -m "not slow and not extra" $(ARGS)
+test: $(call with,test)
+	$(BIN)/pytest -n $(JOBS) -m "not slow and not extra" $(ARGS)
 
-test-slow: $(VENV)/with-test
-	$(BIN)/pytest -n 2 -m "slow and not extra" $(ARGS)
+test-slow: $(call with,test)
+	$(BIN)/pytest -n $(JOBS) -m "slow and not extra" $(ARGS)
 
-test-extra: $(VENV)/with-test
-	$(BIN)/pytest -n 2 -m extra $(ARGS)
+test-extra: $(call with,test)
+	$(BIN)/pytest -n $(JOBS) -m extra $(ARGS)
 
 # The tests on the lower bounds in pyproject.toml.
 oldest:
-	$(MAKE) test VENV=build/oldest TEST_NEEDS=test-core PINS="tensorflow==2.16.1 keras==3.15.0"
+	$(MAKE) test VENV=build/oldest EXTRA=test-core PINS="tensorflow==2.16.1 keras==3.15.0"
 
-lint: $(VENV)/with-lint
+lint: $(call with,lint)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/with-bench
+docs: $(call with,docs)
+	$(BIN)/mkdocs build --strict
+
+bench: $(call with,bench)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# The C++ with warnings as errors.
-strict: $(VENV)/with-lint
-	$(call cmake,strict,)
+bench-quick: $(call with,bench)
+	$(BIN)/python -m benchmarks --quick
 
-sanitize: $(VENV)/with-lint
-	$(call cmake,asan,-DVARSEQ_SANITIZE=address$(COMMA)undefined)
+# Builds the C++ in build/$(1) with warnings as errors. $(2) is the CMake targets, and $(3) its options.
+cmake = $(CMAKE) -S . -B build/$(1) --log-level=WARNING -DVARSEQ_STRICT=ON $(3) \
+	&& MAKEFLAGS=--no-print-directory $(CMAKE) --build build/$(1) -j $(JOBS) --target $(2)
+QUICK := -DVARSEQ_OPTIMIZE=1
+COMMA := ,
+
+strict: | $(CMAKE)
+	$(call cmake,strict,varseq_ops)
+
+clang: | $(CMAKE)
+	$(call cmake,clang,varseq_ops stress,$(QUICK) -DCMAKE_CXX_COMPILER=clang++)
+	build/clang/stress $(PROBLEMS)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. Six problems cover every cell and kind of shape.
+aarch64: PROBLEMS = 3
+aarch64: | $(CMAKE)
+	$(call cmake,aarch64,varseq_ops stress,$(QUICK) -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/stress $(PROBLEMS)
+
+sanitize: | $(CMAKE)
+	$(call cmake,asan,stress,$(QUICK) -DVARSEQ_SANITIZE=address$(COMMA)undefined)
 	build/asan/stress $(PROBLEMS)
-	$(call cmake,tsan,-DVARSEQ_SANITIZE=thread)
+	$(call cmake,tsan,stress,$(QUICK) -DVARSEQ_SANITIZE=thread)
 	@# ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
 	$(shell setarch -R true 2>/dev/null && echo setarch -R) build/tsan/stress $(PROBLEMS)
 
-COMMA := ,
-cmake = $(BIN)/cmake -S . -B build/$(1) -DVARSEQ_STRICT=ON $(2) && $(BIN)/cmake --build build/$(1) -j 2
+# An sdist, and from it a manylinux wheel, in dist/. The compiler is conda-forge's, which builds against
+# glibc 2.17. Its libstdc++ is newer than manylinux allows, so it is linked in.
+MACHINE := $(shell uname -m)
+TOOLS := $(CURDIR)/build/wheel-tools
+COMPILER := $(CURDIR)/build/wheel-compiler/bin/$(MACHINE)-conda-linux-gnu-g++
+SUBDIR := linux-$(subst x86_64,64,$(MACHINE))
+
+wheel: $(TOOLS)/bin/auditwheel $(COMPILER)
+	rm -rf build/wheel
+	CXX=$(COMPILER) LDFLAGS=-static-libstdc++ $(TOOLS)/bin/python -m build --outdir build/wheel \
+		-C cmake.define.VARSEQ_STRICT=ON
+	@# That compiler adds its own folder to the places where the library looks for others.
+	$(TOOLS)/bin/wheel unpack --dest build/wheel/open build/wheel/*.whl
+	$(TOOLS)/bin/patchelf --remove-rpath build/wheel/open/*/varseq_tf/engines/native/libvarseq_ops.so
+	$(TOOLS)/bin/wheel pack --dest-dir build/wheel build/wheel/open/*
+	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_17_$(MACHINE) --only-plat -w dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
+
+# The wheel in a new environment, with nothing else on PATH, and so no compiler.
+test-wheel:
+	$(PYTHON) -m venv --clear build/wheel-test
+	PATH=$(CURDIR)/build/wheel-test/bin pip install --quiet --no-compile dist/*manylinux_2_17_$(MACHINE)*.whl
+	PATH=$(CURDIR)/build/wheel-test/bin python tests/native/installed.py
+
+$(TOOLS)/bin/auditwheel:
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/pip install --quiet auditwheel build patchelf wheel
+
+$(COMPILER):
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/build/wheel-compiler --override-channels -c conda-forge \
+		gxx_impl_$(SUBDIR)=12 sysroot_$(SUBDIR)=2.17
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+$(BIN)/cmake: | $(BIN)/python
+	$(INSTALL) cmake
+
 # An editable install with one extra. It is made again when the C++ changes.
 $(VENV)/with-%: $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]" $(PINS)
+	$(INSTALL) --editable ".[$*]" $(PINS)
 	touch $@

@@ -3,9 +3,12 @@
 import shutil
 import site
 import subprocess
+import sys
 
 import pytest
 from helpers import ROOT, python
+
+from varseq_tf.engines.native import library
 
 PIP = ("-m", "pip", "--quiet")
 ALONE = ("--no-deps", "--no-build-isolation", "--no-cache-dir")
@@ -45,7 +48,8 @@ def test_a_wheel_built_from_a_git_url_runs_native(source, tmp_path):
     identity = ("-c", "user.name=test", "-c", "user.email=test@localhost")
     for command in (("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "Add the source")):
         subprocess.run(["git", *command], cwd=source, check=True)
-    python(*PIP, "wheel", *ALONE, f"git+{source.as_uri()}", "--wheel-dir", tmp_path)
+    quick = "--config-settings=cmake.define.VARSEQ_OPTIMIZE=1"
+    python(*PIP, "wheel", *ALONE, quick, f"git+{source.as_uri()}", "--wheel-dir", tmp_path)
     python(*PIP, "install", *ALONE, *tmp_path.glob("*.whl"), "--target", tmp_path / "site")
     done = use(tmp_path)
     assert "native engine, because" in done.stdout and "RuntimeWarning" not in done.stderr
@@ -59,3 +63,9 @@ def test_with_no_compiler_it_runs_portable_with_one_warning(source, tmp_path):
     done = use(tmp_path)
     assert "portable engine, because" in done.stdout
     assert done.stderr.count("RuntimeWarning") == 1 and "install a C++ compiler" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
+def test_the_library_exports_no_symbol_that_could_clash_with_tensorflows():
+    listing = subprocess.check_output(["nm", "--dynamic", "--defined-only", library.file()], text=True)
+    assert [line.split()[-1] for line in listing.splitlines()] == ["varseq_can_run"]

@@ -1,8 +1,9 @@
+import functools
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-import cudnn_double
+import cudnn_stand_in
 import hypothesis
 import keras
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import varseq_tf as vs
-from varseq_tf.engines import cudnn, native
+from varseq_tf.engines import cudnn, cudnn_layout, native
 
 hypothesis.settings.register_profile(
     "quick",
@@ -42,20 +43,43 @@ def _fresh(request):
 
 
 @pytest.fixture
-def double(monkeypatch):
-    """Pretends that there is a GPU, whose CudnnRNNV3 is the test double."""
-    op = cudnn_double.Op()
-    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", op)
-    monkeypatch.setattr(cudnn, "is_nvidia_gpu", lambda device_type: True)
-    cudnn.self_check.cache_clear()
-    yield op
-    cudnn.self_check.cache_clear()
+def gpu_host(monkeypatch):
+    """TensorFlow lists an NVIDIA GPU, and says that variables are on it. The operations run on the CPU."""
+    name = "/job:localhost/replica:0/task:0/device:GPU:0"
+    for function, gpu in (
+        ("list_logical_devices", tf.config.LogicalDevice(name, "GPU")),
+        ("list_physical_devices", tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")),
+    ):
+
+        def devices(device_type=None, real=getattr(tf.config, function), gpu=gpu):
+            return [own for own in [*real("CPU"), gpu] if device_type in (None, own.device_type)]
+
+        monkeypatch.setattr(tf.config, function, devices)
+    monkeypatch.setattr(type(tf.Variable(0.0)), "device", name, raising=False)
+    monkeypatch.setattr(
+        tf.sysconfig, "get_build_info", lambda: {"is_cuda_build": True, "is_rocm_build": False}
+    )
 
 
-@pytest.fixture(params=["native", "portable", "cudnn double", pytest.param("cudnn", marks=pytest.mark.gpu)])
-def engine(request):
-    if request.param == "cudnn double":
-        request.getfixturevalue("double")
+# Kept from test to test, and apart from what a real GPU would answer.
+_self_check_of_stand_in = functools.cache(cudnn.self_check.__wrapped__)
+
+
+@pytest.fixture
+def stand_in(gpu_host, monkeypatch):
+    """A GPU host whose cuDNN ops are played by PyTorch."""
+    op = cudnn_stand_in.Op()
+    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", op.forward)
+    monkeypatch.setattr(tf.raw_ops, "CudnnRNNBackpropV3", op.backward)
+    monkeypatch.setattr(cudnn, "self_check", _self_check_of_stand_in)
+    return op
+
+
+@pytest.fixture(params=["native", "portable", "cudnn stand-in", pytest.param("cudnn", marks=pytest.mark.gpu)])
+def engine(request, monkeypatch):
+    if request.param == "cudnn stand-in":
+        request.getfixturevalue("stand_in")
+    monkeypatch.setattr(cudnn_layout, "SMALL_BATCH", 0)  # So that tiny batches have long rows too.
     return request.param.split()[0]
 
 

@@ -23,7 +23,7 @@ def on_gpu(monkeypatch):
 @pytest.mark.filterwarnings("ignore:Layer")
 @pytest.mark.parametrize("go_backwards", [False, True])
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_the_op_gets_the_arguments_that_stock_keras_gives_it(double, monkeypatch, kind, go_backwards):
+def test_the_op_gets_the_arguments_that_stock_keras_gives_it(stand_in, monkeypatch, kind, go_backwards):
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: ["a GPU"])
     padded, mask = vs.ragged(ROWS).to_tensor(), tf.sequence_mask([4, 2, 3])
     states = list(map(tf.constant, draw([3] * (2 if kind == "LSTM" else 1), 5)))
@@ -33,7 +33,7 @@ def test_the_op_gets_the_arguments_that_stock_keras_gives_it(double, monkeypatch
         layer.build(padded.shape)
         with tf.GradientTape():
             randomize(layer)(padded, mask=mask, initial_state=states)
-        seen.append(double.calls[-1])
+        seen.append(stand_in.calls[-1])
     assert seen[0] is not seen[1]
     for name, theirs in seen[0].items():
         np.testing.assert_array_equal(seen[1][name], theirs, name)
@@ -65,18 +65,18 @@ def test_the_real_op_traces_forward_and_backward(monkeypatch, kind, dtype):
     assert types == {"CudnnRNNV3": working, "CudnnRNNBackpropV3": working}
 
 
-def test_no_reserve_space_without_a_gradient(double):
+def test_no_reserve_space_without_a_gradient(stand_in):
     layer = vs.layers.LSTM(5, engine="cudnn")
     layer(vs.ragged(ROWS))
-    assert double.calls[-1]["is_training"] is False
+    assert stand_in.calls[-1]["is_training"] is False
     with tf.GradientTape():
         layer(vs.ragged(ROWS), training=False)
-    assert double.calls[-1]["is_training"] is True
+    assert stand_in.calls[-1]["is_training"] is True
 
 
-def test_one_long_row_does_not_pad_the_batch(double):
+def test_one_long_row_does_not_pad_the_batch(stand_in):
     vs.layers.GRU(2, engine="cudnn")(vs.ragged(draw([5] * 20 + [400, 0], 3)))
-    assert [call["input"].shape for call in double.calls[-2:]] == [(20, 5, 3), (1, 400, 3)]
+    assert [call["input"].shape for call in stand_in.calls[-2:]] == [(20, 5, 3), (1, 400, 3)]
 
 
 @pytest.mark.parametrize(
@@ -95,19 +95,19 @@ def test_one_long_row_does_not_pad_the_batch(double):
         ({"use_cudnn": False}, "use_cudnn=False"),
     ],
 )
-def test_auto_on_a_gpu(double, on_gpu, options, text):
+def test_auto_on_a_gpu(stand_in, on_gpu, options, text):
     assert text in vs.explain(vs.layers.GRU(5, **options))
 
 
-def test_a_model_on_the_cpu_of_a_gpu_host_runs_native(double):
+def test_a_model_on_the_cpu_of_a_gpu_host_runs_native(stand_in):
     layer = vs.layers.LSTM(5)
     with tf.device("CPU"):
         graph = tf.function(layer).get_concrete_function(vs.ragged(ROWS)).graph
-    assert "VarseqRnn" in {op.type for op in graph.get_operations()} and not double.calls
+    assert "VarseqRnn" in {op.type for op in graph.get_operations()} and not stand_in.calls
 
 
-def test_a_failed_self_check_warns_and_falls_back_or_raises(double, on_gpu):
-    double.error = 0.5
+def test_a_failed_self_check_warns_and_falls_back_or_raises(stand_in, on_gpu):
+    stand_in.error = 0.5
     layer = vs.layers.LSTM(5)
     with pytest.warns(RuntimeWarning, match="self-check is off"):
         output = tf.function(layer)(vs.ragged(ROWS))

@@ -37,11 +37,11 @@ def gradients(layer, call=None, **arguments):
 def test_dropout_masks_act_as_in_the_reference(cell, name, recompute):
     kind, options = reference.CELLS[cell]
     layer = built(kind, dropout=0.4, recurrent_dropout=0.4, recompute=recompute, **options)
-    job = stock_cells.make_job([layer], from_input(X), [None], training=True)
+    job = stock_cells.make_job([layer], from_input(X), [None], True, "float32")
     assert set(np.round(job.recurrent_mask.numpy().ravel().astype(float), 3)) == {0, 1.667}
     with tf.GradientTape() as tape:
         tape.watch(job.differentiable)
-        got = engines.Choice(name, "").run(job).states[0]
+        got = engines.Choice(name, "", "float32").run(job).states[0]
     sources = [reference.leaf(tensor.numpy()) for tensor in job.differentiable]
     masks = [torch.tensor(mask.numpy()) for mask in (job.input_mask, job.recurrent_mask)]
     zeros = [torch.zeros(5, dtype=torch.float64)] * 2
@@ -164,5 +164,5 @@ def test_dropout_stays_on_the_native_engine():
 
 def test_a_job_splits_into_its_directions():
     layer = built()
-    job = stock_cells.make_job([layer, layer], from_input(X), [None, None], training=False)
+    job = stock_cells.make_job([layer, layer], from_input(X), [None, None], False, "float32")
     assert [own.reverse for own in dataclasses.replace(job, reverse=True).directions()] == [True, False]

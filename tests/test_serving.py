@@ -434,12 +434,12 @@ def test_a_subclassed_model_in_mixed_precision(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_cudnn_op_in_an_export_from_a_gpu_host(double, tmp_path):
+def test_no_cudnn_op_in_an_export_from_a_gpu_host(stand_in, tmp_path):
     model = tagger(engine="cudnn")
     expected, loaded = model.predict(X, verbose=0), serve(model, tmp_path / "1").loaded
-    calls = len(double.calls)
+    calls = len(stand_in.calls)
     close(loaded.serve(X), expected)
-    assert len(double.calls) == calls > 0
+    assert len(stand_in.calls) == calls > 0
 
 
 @pytest.mark.parametrize("save", [lambda model, path: model.export(path, verbose=False), tf.saved_model.save])

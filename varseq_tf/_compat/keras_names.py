@@ -142,6 +142,18 @@ def autocast(layer: keras.Layer) -> AbstractContextManager[Any]:
     return AutocastScope(layer.compute_dtype)
 
 
+def device_of(variable: keras.Variable) -> str:
+    """Or "" if it has no value yet. Under mixed precision `variable.value` is a cast, which has no device."""
+    return str(getattr(variable._value, "device", ""))
+
+
+class XlaOnRequest:
+    """For a model in which `jit_compile="auto"` means False, with or without a call of `compile`."""
+
+    def _resolve_auto_jit_compile(self) -> bool:
+        return False
+
+
 def has_argument(method: Any, name: str) -> bool:
     return name in _parameters(method.__func__)
 
@@ -172,7 +184,7 @@ def built_shape(layer: keras.Layer) -> Any:
 
 
 def set_dropout_masks(cell: keras.Layer, masks: Sequence[Any]) -> None:
-    """Replaces the input and recurrent dropout masks that a stock cell keeps between steps."""
+    """Replaces the input and recurrent dropout masks that a built-in cell keeps between steps."""
     for name, mask in zip(("_dropout_mask", "_recurrent_dropout_mask"), masks, strict=True):
         object.__setattr__(cell, name, mask)
 

@@ -8,14 +8,19 @@ from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines import cudnn, native, onnx, portable
 from varseq_tf.engines.job import Cell, Engine
 from varseq_tf.engines.portable import blocks
+from varseq_tf.ops import host
 from varseq_tf.ops.targets import Target
 
 NAMES = ("auto", "native", "cudnn", "portable")
+# Where cuDNN cannot serve on a GPU, a layer with up to this many weights in its two matrices runs on the
+# host. The portable loop waits for the GPU at every step, which costs about as much as such a step on a CPU.
+_MOST_WEIGHTS_ON_HOST = 2**19
 
 
 class Choice(NamedTuple):
     name: str
     reason: str
+    dtype: str  # that the engine computes in
 
     @property
     def run(self) -> Engine:
@@ -28,21 +33,22 @@ def choose(
     requested: str,
     cell: Cell | None,
     *,
-    dtype: str,
+    compute_dtype: str,
+    features: int,
     weights_device: str,
     recurrent_dropout: bool,
     allow_cudnn: bool,
     target: Target,
 ) -> Choice:
     """`cell` is None for a cell whose maths only the cell itself knows."""
+    dtype = working_dtype(compute_dtype)
     if target.exporting:
-        return Choice(_for_export(cell, dtype, target), "the layer is being exported")
+        return Choice(_for_export(cell, dtype, target), "the layer is being exported", dtype)
     if requested == "portable":
-        return Choice("portable", "it was asked for")
-    device_type = (
-        tf.DeviceSpec.from_string(tensorflow_names.requested_device() or weights_device).device_type or "CPU"
-    )
+        return Choice("portable", "it was asked for", dtype)
+    device_type = _device_type(weights_device)
     name = requested if requested != "auto" else "cudnn" if device_type == "GPU" else "native"
+    reason = "it was asked for" if requested == name else f"the layer is on a {device_type}"
     if cell is None:
         obstacle: str | None = "it knows only Keras's own LSTM, GRU and SimpleRNN cells"
     elif name == "native":
@@ -50,16 +56,47 @@ def choose(
     elif not allow_cudnn:
         obstacle = "use_cudnn=False rules it out"
     else:
-        obstacle = cudnn.obstacle(cell, recurrent_dropout, device_type, warn=requested == "auto")
+        if compute_dtype == "float16":
+            obstacle = cudnn.obstacle(cell, "float16", recurrent_dropout, device_type, warn=False)
+            if obstacle is None:
+                return Choice(name, f"{reason}; it computes in float16", "float16")
+            reason += f"; it computes in float32, as {obstacle}"
+        obstacle = cudnn.obstacle(cell, dtype, recurrent_dropout, device_type, warn=requested == "auto")
     if obstacle is None:
-        reason = "it was asked for" if requested == name else f"the layer is on a {device_type}"
-        return Choice(name, f"{reason}; {native.describe()}" if name == "native" else reason)
-    if requested == "auto":
-        return Choice("portable", f"the {name} engine cannot serve: {obstacle}")
-    raise ValueError(
-        f'engine="{name}" was asked for, but cannot serve: {obstacle}. '
-        'Use engine="auto" or engine="portable".'
-    )
+        return Choice(name, f"{reason}; {native.describe()}" if name == "native" else reason, dtype)
+    if requested != "auto":
+        raise ValueError(
+            f'engine="{name}" was asked for, but cannot serve: {obstacle}. '
+            'Use engine="auto" or engine="portable".'
+        )
+    reason = f"the {name} engine cannot serve: {obstacle}"
+    if name == "cudnn" and cell is not None:
+        return _in_place_of_cudnn(cell, features, dtype, reason)
+    return Choice("portable", reason, dtype)
+
+
+def working_dtype(compute_dtype: str) -> str:
+    """Half precision would lose a sum or a state over a long row, so mixed layers work in float32."""
+    return "float64" if compute_dtype == "float64" else "float32"
+
+
+def _device_type(weights_device: str) -> str:
+    """That of the enclosing `tf.device`, or else of the weights, or else where the weights will be made."""
+    for name in (tensorflow_names.requested_device(), weights_device):
+        if name and (device_type := tf.DeviceSpec.from_string(name).device_type):
+            return str(device_type)
+    return "GPU" if host.has_gpu() else "CPU"
+
+
+def _in_place_of_cudnn(cell: Cell, features: int, dtype: str, reason: str) -> Choice:
+    if obstacle := native.obstacle(cell, dtype, warn=False):
+        return Choice("portable", f"{reason}; nor can the native engine: {obstacle}", dtype)
+    weights = cell.gates * cell.units * (features + cell.units)
+    if weights > _MOST_WEIGHTS_ON_HOST:
+        reason += f"; with {weights:,} weights, over {_MOST_WEIGHTS_ON_HOST:,}, the layer stays on the GPU"
+        return Choice("portable", reason, dtype)
+    reason += f"; with {weights:,} weights, not over {_MOST_WEIGHTS_ON_HOST:,}, the layer runs on the host"
+    return Choice("native", f"{reason}; {native.describe()}", dtype)
 
 
 def _for_export(cell: Cell | None, dtype: str, target: Target) -> str:

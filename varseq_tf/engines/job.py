@@ -30,6 +30,10 @@ class Cell:
     def states(self) -> int:
         return 2 if self.kind == "lstm" else 1
 
+    @property
+    def gates(self) -> int:
+        return {"lstm": 4, "gru": 3, "simple": 1}[self.kind]
+
 
 class Weights(NamedTuple):
     kernel: tf.Tensor  # [F, G U], gates in Keras's order

@@ -9,6 +9,7 @@ import tensorflow as tf
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines.job import SECOND_DERIVATIVES, Cell, Job, Result
 from varseq_tf.engines.native import library
+from varseq_tf.ops import host
 
 # The values of the C++ enums Keep and Cell.
 _NOTHING, _CHECKPOINTS, _EVERYTHING = range(3)
@@ -51,6 +52,7 @@ def obstacle(cell: Cell, dtype: str, *, warn: bool) -> str | None:
     return problem
 
 
+@host.pinned
 def run(job: Job) -> Result:
     keep = _NOTHING if not job.expects_gradient else _EVERYTHING
     attributes = {
@@ -84,6 +86,7 @@ def _forward(inputs: dict[str, Any], attributes: dict[str, Any], states: int, se
     return library.load().ops.varseq_rnn(**inputs, **attributes, states=states, return_sequences=sequences)
 
 
+@host.pinned
 def _backward(
     inputs: dict[str, Any],
     attributes: dict[str, Any],

@@ -1,4 +1,4 @@
-"""What RNN, LSTM, GRU and SimpleRNN add to the stock layers whose arguments and weights they share."""
+"""What RNN, LSTM, GRU and SimpleRNN add to the Keras layers whose arguments and weights they share."""
 
 import warnings
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Recurrent(SequenceLayer):
             name = type(self.cell).__name__
             if weight_dropout:
                 raise ValueError(
-                    f"`weight_dropout` needs a stock LSTMCell, GRUCell or SimpleRNNCell, got {name}. "
+                    f"`weight_dropout` needs Keras's own LSTMCell, GRUCell or SimpleRNNCell, got {name}. "
                     "Drop the weights inside the cell."
                 )
             if recompute:
@@ -60,7 +60,7 @@ class Recurrent(SequenceLayer):
 
     @zero_output_for_mask.setter
     def zero_output_for_mask(self, _: bool) -> None:
-        # The stock Bidirectional is the only caller that sets this on a finished layer.
+        # Keras's own Bidirectional is the only caller that sets this on a finished layer.
         if hasattr(self, "engine"):
             raise ValueError(
                 "Masked outputs of a varseq_tf layer are always zero, so `zero_output_for_mask` cannot be "
@@ -75,11 +75,13 @@ class Recurrent(SequenceLayer):
                 f"layer '{self.name}'. Use vs.export(model, path, format='onnx')."
             )
         weights = self.cell.weights if isinstance(self.cell, keras.Layer) else []
+        cell = stock_cells.describe(self.cell)
         return engines.choose(
             self.engine,
-            stock_cells.describe(self.cell),
-            dtype=stock_cells.working_dtype(self),
-            weights_device=weights[0].value.device if weights else tf.zeros([]).device,
+            cell,
+            compute_dtype=self.compute_dtype,
+            features=self.cell.kernel.shape[0] if cell and weights else 0,
+            weights_device=keras_names.device_of(weights[0]) if weights else "",
             recurrent_dropout=bool(getattr(self.cell, "recurrent_dropout", 0)),
             allow_cudnn=getattr(self, "use_cudnn", "auto") is not False,
             target=targets.current(),
@@ -122,8 +124,8 @@ class Recurrent(SequenceLayer):
             structure = self.get_initial_state(steps.rows)
             zeros = keras.tree.flatten(structure)
             count, step = len(zeros), tf.TensorSpec([None, *steps.values.shape[1:]], self.compute_dtype)
-            is_stock = stock_cells.describe(self.cell) is not None
-            emitted = 0 if is_stock else custom_cells.emitted_state(self.cell, step, structure)
+            is_builtin = stock_cells.describe(self.cell) is not None
+            emitted = 0 if is_builtin else custom_cells.emitted_state(self.cell, step, structure)
             if emitted is None and not self.return_sequences:
                 # No state holds the output of a row that ended in an earlier chunk, so one is added.
                 shape = custom_cells.output_shape_of(self.cell, step.shape[1:], zeros[0].shape[1:])

@@ -28,24 +28,24 @@ def describe(cell: Any) -> engines.Cell | None:
 
 
 def working_dtype(layer: keras.Layer) -> str:
-    """Half precision would lose a state over a long row, so mixed layers recur in float32."""
-    return "float64" if layer.compute_dtype == "float64" else "float32"
+    return engines.working_dtype(layer.compute_dtype)
 
 
 def run(layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], training: bool) -> Pass:
     first = layers[0]
     first._check_features(steps.source.shape, first.cell.kernel.shape[0])
-    outputs, joined = first.choose_engine().run(make_job(layers, steps, initial_states, training))
+    choice = first.choose_engine()
+    outputs, joined = choice.run(make_job(layers, steps, initial_states, training, choice.dtype))
     parts = [tf.split(state, len(layers), axis=1) if len(layers) > 1 else [state] for state in joined]
     return Pass(outputs, joined[0], [list(own) for own in zip(*parts, strict=True)])
 
 
 def make_job(
-    layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], training: bool
+    layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], training: bool, dtype: str
 ) -> engines.Job:
     """One job for one layer, or for the two directions of a bidirectional one."""
     first = layers[0]
-    cell, dtype = describe(first.cell), working_dtype(first)
+    cell = describe(first.cell)
     assert cell is not None
 
     def dropout_mask(option: str, width: int) -> tf.Tensor | None:

@@ -1,0 +1,37 @@
+"""Keeps arithmetic on lengths and indices on the CPU of a machine that has a GPU.
+
+TensorFlow puts every operation that it can on the GPU. But shapes, checks and cuDNN's lengths are read by
+the host, which must then wait for all the work that the GPU has been given. The other way is free.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import tensorflow as tf
+
+from varseq_tf.ops import targets
+
+_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+
+
+def has_gpu() -> bool:
+    """Whether this call may run on a GPU. An export is written for any machine, and names no device."""
+    return bool(tf.config.list_logical_devices("GPU")) and not targets.current().exporting
+
+
+def scope() -> contextlib.AbstractContextManager[Any]:
+    """Operations made inside run on the host. With no GPU it does nothing."""
+    return tf.device("/device:CPU:0") if has_gpu() else contextlib.nullcontext()
+
+
+def pinned(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """The whole function runs in `scope`."""
+
+    @functools.wraps(function)
+    def on_host(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with scope():
+            return function(*args, **kwargs)
+
+    return on_host

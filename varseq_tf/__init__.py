@@ -6,7 +6,7 @@ The public names are those in `__all__`, here and in the modules that it lists.
 from varseq_tf import _compat  # noqa: F401  (first, to check Keras's backend)
 
 # isort: split
-from varseq_tf import data, layers, losses, metrics, testing
+from varseq_tf import data, layers, losses, metrics, testing, wrappers
 from varseq_tf.data.conversion import ragged
 from varseq_tf.decoding import ctc_decode
 from varseq_tf.inspection import explain, layer_outputs
@@ -34,4 +34,5 @@ __all__ = [
     "ragged",
     "step",
     "testing",
+    "wrappers",
 ]

@@ -1,5 +1,6 @@
 """The private names of Keras's losses and training loops. Each has a test in `tests/test_compat.py`."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -90,6 +91,15 @@ def resumed_epoch(model: keras.Model) -> int | None:
     """Where BackupAndRestore has told the model to go on."""
     epoch: int | None = model._initial_epoch
     return epoch
+
+
+def backed_up_epochs(backup: keras.callbacks.BackupAndRestore) -> int:
+    """The epoch at which the callback will tell the model to go on, or 0 if it has no backup."""
+    path = backup._training_metadata_path
+    if not tf.io.gfile.exists(path):
+        return 0
+    with tf.io.gfile.GFile(path) as file:
+        return int(json.load(file)["epoch"])
 
 
 def validates(model: keras.Model, epoch: int, frequency: Any) -> bool:

@@ -67,17 +67,26 @@ def scratch_graph() -> AbstractContextManager[tf.Graph]:
     return tf.__internal__.FuncGraph("trial").as_default()
 
 
-def seeds(seed: int) -> tf.data.Dataset:
-    """`Dataset.random`, with new numbers at each iteration, but not mixed with this process's global seed."""
-    variant = tf.raw_ops.RandomDatasetV2(
+def shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: int) -> tf.data.Dataset:
+    """`Dataset.shuffle` of int64 scalars, with a seed that is not mixed with this process's global one."""
+    variant = tf.raw_ops.ShuffleDatasetV3(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        buffer_size=buffer_size,
         seed=seed,
         seed2=1,  # Two zeros would ask for a random seed.
         seed_generator=tf.raw_ops.DummySeedGenerator(),
-        rerandomize_each_iteration=True,
+        reshuffle_each_iteration=True,
         output_types=[tf.int64],
         output_shapes=[[]],
     )
     return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.int64))
+
+
+def ancestors(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """The dataset and all that it was made from."""
+    yield dataset
+    for parent in dataset._inputs():
+        yield from ancestors(parent)
 
 
 def keeping_features(dataset: tf.data.Dataset) -> tf.data.Dataset:

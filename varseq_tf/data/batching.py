@@ -1,13 +1,11 @@
 """Ragged batches from data in memory."""
 
-import os
-import random
 from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf._compat import tensorflow_names
 from varseq_tf.data import components, plans
+from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
 
 
@@ -30,9 +28,9 @@ def batches(
     [([[1, 2, 3], [4]], [0, 1]), ([[5, 6]], [0])]
 
     Args:
-        x, y, sample_weight: A tuple or dict is structure, a list of arrays or lists is ragged, and a numeric
-            array or a list of scalars is dense. Floats become float32; tensors keep their dtype. A tuple `x`
-            with no `y` is yielded as `(x,)`, as Keras expects.
+        x, y, sample_weight: A tuple or dict is structure, a list of arrays or lists is ragged, and so is an
+            Arrow or Polars column of lists. A numeric array or a list of scalars is dense. Floats become
+            float32; tensors keep their dtype. A tuple `x` with no `y` is yielded as `(x,)`, as Keras expects.
         batch_size: The most rows in a batch; 32 if neither size is given.
         max_tokens: The most rows x longest row in a batch. A longer row gets a batch of its own.
         shuffle: Whether batches and their order change with each epoch. If not, the input order is kept.
@@ -67,7 +65,4 @@ def source(
     plan = plans.make(
         lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=drop_remainder
     )
-    if shuffle and seed is None:
-        must_agree = tensorflow_names.has_other_workers() or "TF_CONFIG" in os.environ
-        seed = 0 if must_agree else random.getrandbits(31)
-    return Source(element, plan, seed if shuffle else None)
+    return Source(element, plan, Shuffler(seed) if shuffle else None)

@@ -1,4 +1,4 @@
-"""Windows for truncated backpropagation."""
+"""Chunks for truncated backpropagation."""
 
 from typing import Any
 
@@ -10,17 +10,17 @@ from varseq_tf.ops import checks
 
 
 def chunks(x: Any, y: Any = None, sample_weight: Any = None, *, steps: int) -> tf.data.Dataset:
-    """A Dataset of successive windows of one batch of sequences.
+    """A Dataset of successive chunks of one batch of sequences.
 
     >>> [chunk.to_list() for chunk in vs.data.chunks([[1, 2, 3, 4, 5], [6, 7]], steps=2)]
     [[[1, 2], [6, 7]], [[3, 4], []], [[5], []]]
 
-    Every window has all the rows in their places, so states line up from one to the next. A row that has
+    Every chunk has all the rows in their places, so states line up from one to the next. A row that has
     ended is empty, and keeps its state.
 
     Args:
         x, y, sample_weight: As in `batches`. Ragged components are cut; dense ones come whole each time.
-        steps: The most steps of a row in one window.
+        steps: The most steps of a row in one chunk.
     """
     steps = checks.positive_integer("steps", steps)
     element, rows = components.prepare(x, y, sample_weight)
@@ -29,10 +29,10 @@ def chunks(x: Any, y: Any = None, sample_weight: Any = None, *, steps: int) -> t
             "Expected sequences to cut, got only dense arrays. Convert a padded array with vs.ragged."
         )
 
-    def window(element: Any, start: tf.Tensor) -> Any:
+    def chunk(element: Any, start: tf.Tensor) -> Any:
         return tf.nest.map_structure(
             lambda t: t[:, start : start + steps] if isinstance(t, tf.RaggedTensor) else t, element
         )
 
     starts = tf.data.Dataset.range(0, max(components.lengths(element, rows).max(), 1), steps)
-    return tensorflow_names.keeping_features(starts.map(components.reader(element, window)))
+    return tensorflow_names.keeping_features(starts.map(components.reader(element, chunk)))

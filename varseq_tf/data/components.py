@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import conversion
+from varseq_tf.data import buffers, columnar, conversion
 from varseq_tf.ops import segments, sequences
 
 
 def is_ragged(value: Any) -> bool:
-    """A list, object array or Series of arrays or lists is ragged; one of scalars or text is not."""
+    """A list, object array or column of arrays or lists is ragged; one of scalars or text is not."""
+    if columnar.is_column(value):
+        return columnar.holds_lists(value)
     if not isinstance(value, list):
         if getattr(value, "ndim", None) != 1 or np.asarray(value).dtype != object:
             return False
@@ -51,6 +53,7 @@ def prepare(x: Any, y: Any, sample_weight: Any) -> tuple[Any, int]:
     ), rows
 
 
+@buffers.on_host
 def without_padding(structure: Any) -> Any:
     """A mask is an attribute, which would not survive the way into a batch."""
     return tf.nest.map_structure(sequences.real_steps, structure)
@@ -58,7 +61,7 @@ def without_padding(structure: Any) -> Any:
 
 def count_rows(parts: dict[str, Any], *, may_be_empty: bool = False) -> int:
     counts = {}
-    for name, tensor in (leaf for key, part in parts.items() for leaf in _leaves(part, key)):
+    for name, tensor in (leaf for key, part in parts.items() for leaf in leaves(part, key)):
         if tensor is None or tensor.shape.rank == 0:
             raise ValueError(
                 f"Expected {name} to have one entry for each sequence, got {tensor}. Use a list, not a "
@@ -68,6 +71,12 @@ def count_rows(parts: dict[str, Any], *, may_be_empty: bool = False) -> int:
     first, rows = next(iter(counts.items()), ("x", 0))
     if rows == 0 and not may_be_empty:
         raise ValueError(f"The data set is empty: {first} has no sequences. Pass at least one.")
+    return common_count(counts)
+
+
+def common_count(counts: dict[str, int]) -> int:
+    """The number of rows, on which all the named parts must agree."""
+    first, rows = next(iter(counts.items()), ("x", 0))
     for name, count in counts.items():
         if count != rows:
             raise ValueError(
@@ -77,13 +86,14 @@ def count_rows(parts: dict[str, Any], *, may_be_empty: bool = False) -> int:
     return rows
 
 
-def _leaves(value: Any, name: str) -> list[tuple[str, Any]]:
-    if not isinstance(value, tuple | dict):
+def leaves(value: Any, name: str) -> list[tuple[str, Any]]:
+    if not isinstance(value, tuple | Mapping):
         return [(name, value)]
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return [leaf for key, item in items for leaf in _leaves(item, f"{name}[{key!r}]")]
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return [leaf for key, item in items for leaf in leaves(item, f"{name}[{key!r}]")]
 
 
+@buffers.on_host
 def lengths(element: Any, rows: int) -> np.ndarray:
     """Each row's length in its longest ragged component."""
     ragged = [
@@ -96,15 +106,16 @@ def take(element: Any, rows: tf.Tensor) -> Any:
     return tf.nest.map_structure(lambda t: t if t is None else segments.take_rows(t, rows), element)
 
 
+@buffers.on_host
 def reader(element: Any, read: Callable[[Any, tf.Tensor], Any]) -> Any:
     """`lambda key: read(element, key)`, for `Dataset.map`."""
     # tf.data's optimizer makes a full-size dummy of each tensor that a function captures. Boxed, the
     # data is one scalar.
-    with tf.device("CPU"):
-        box = tf.experimental.Optional.from_value(element)
+    box = tf.experimental.Optional.from_value(element)
     return tf.autograph.experimental.do_not_convert(lambda key: read(box.get_value(), key))
 
 
+@buffers.on_host
 def split(data: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:
     """The first rows, and the last `fraction` of them, as Keras's `validation_split` parts them."""
     named = zip(("x", "y", "sample_weight"), data, strict=True)

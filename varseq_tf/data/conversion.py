@@ -1,4 +1,4 @@
-"""From lists, object arrays and padded arrays to RaggedTensors."""
+"""From lists, columns and padded arrays to RaggedTensors."""
 
 import itertools
 import operator
@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import buffers
+from varseq_tf.data import buffers, columnar, naming
 from varseq_tf.ops import checks, sequences
 
 TIME_AXIS_HINT = "If each item is [features, steps], use vs.ragged(items, time_axis=-1)."
@@ -33,8 +33,9 @@ def ragged(
     <tf.RaggedTensor [[1, 2], [3]]>
 
     Args:
-        sequences: A list, object array or Series of arrays, lists or tensors; a RaggedTensor; or a padded
-            array `[rows, steps, ...]`, all real unless it comes with `lengths` or a mask.
+        sequences: A list, object array or Series of arrays, lists or tensors; an Arrow or Polars column of
+            lists; a RaggedTensor; or a padded array `[rows, steps, ...]`, all real unless it comes with
+            `lengths` or a mask.
         lengths: `[rows]`, for rows padded on the right.
         mask: `[rows, steps]`, true at real steps.
         dtype: By default floats become float32 and all else is kept. A cast that would change a number
@@ -55,24 +56,35 @@ def ragged(
         return _from_ragged(sequences, mask, dtype, ragged_rank)
     is_array = tf.is_tensor(sequences) or (isinstance(sequences, np.ndarray) and sequences.ndim > 1)
     if is_array or lengths is not None or mask is not None:
-        return _from_padded(sequences, lengths, mask, dtype, time_axis, ragged_rank)
+        # A tensor stays on its device.
+        unpad = _from_padded if tf.is_tensor(sequences) else buffers.on_host(_from_padded)
+        return unpad(sequences, lengths, mask, dtype, time_axis, ragged_rank)
     return from_items(sequences, "sequences", dtype, time_axis=time_axis, ragged_rank=ragged_rank)
 
 
 def dense(value: Any, name: str, dtype: Any = None) -> tf.Tensor:
     if tf.is_tensor(value):
         return _cast(value, dtype)
+    if columnar.is_column(value):
+        return _tensor(columnar.read(value, name, 0, as_float32=dtype is None)[0], name, dtype, owned=True)
     _refuse_masked(value)
     try:
         array = _array(value) if isinstance(value, list | tuple) else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"Expected {name} to be an array, got rows of unequal shapes.") from error
-    return _tensor(array, name, dtype)
+    return _tensor(_stacked(array), name, dtype)
 
 
+@buffers.on_host
 def from_items(
     items: Any, name: str, dtype: Any = None, *, time_axis: int = 0, ragged_rank: int = 1
 ) -> tf.RaggedTensor:
+    if columnar.is_column(items) and time_axis == 0:
+        values, row_splits = columnar.read(items, name, ragged_rank, as_float32=dtype is None)
+        tensor = _tensor(values, name, dtype, owned=True)
+        return tf.RaggedTensor.from_nested_row_splits(tensor, row_splits, validate=False)
+    if columnar.is_column(items):
+        items = columnar.as_lists(items, name)
     if (
         isinstance(items, str | bytes | Mapping | set)
         or not isinstance(items, Iterable)
@@ -101,7 +113,7 @@ def from_items(
             _explain_shapes(rows, name, splits)
         splits.append(np.concatenate([[0], np.cumsum(lengths)]))
     try:
-        values = _join(rows, lengths, dtype)
+        values = _stacked(_join(rows, lengths, dtype))
     except ValueError:
         _explain_shapes(rows, name, splits[:-1])
     if values.dtype == object and not _is_text(values) and values.size:
@@ -122,8 +134,8 @@ def _by_name(rows: list[Any], name: str, splits: list[np.ndarray], axis: str) ->
             continue
         if set(got) != set(expected) or not len(set(got)) == len(got) == len(expected):
             raise ValueError(
-                f"Expected the same {axis} in every table, but {_item(name, tables[0], splits)} has "
-                f"{expected!r:.200} and {_item(name, index, splits)} has {got!r:.200}. Select the same "
+                f"Expected the same {axis} in every table, but {naming.item(name, tables[0], splits)} has "
+                f"{expected!r:.200} and {naming.item(name, index, splits)} has {got!r:.200}. Select the same "
                 "from each, or pass `table.to_numpy()` to read them by position."
             )
         rows[index] = rows[index][expected] if axis == "columns" else rows[index].loc[expected]
@@ -146,7 +158,7 @@ def _refuse_masked(value: Any) -> None:
 
 
 def _time_first(row: Any, time_axis: int, name: str) -> np.ndarray:
-    array = np.asarray(_plain(row))
+    array = _stacked(np.asarray(_plain(row)))
     if not -array.ndim <= time_axis < array.ndim:
         raise ValueError(
             f"Expected {name} to have an axis {time_axis} for `time_axis`, got shape {array.shape}."
@@ -178,6 +190,19 @@ def _join(rows: list[Any], lengths: np.ndarray, dtype: Any) -> np.ndarray:
     return values
 
 
+def _stacked(values: np.ndarray) -> np.ndarray:
+    """pandas reads a list of vectors from Parquet as an array of objects, each of them an array."""
+    while values.dtype == object and values.size and type(values.flat[0]) is np.ndarray:
+        vectors = values.ravel().tolist()
+        if (
+            set(map(type, vectors)) != {np.ndarray}
+            or len(set(map(operator.attrgetter("shape"), vectors))) > 1
+        ):
+            break
+        values = np.array(vectors).reshape(*values.shape, *vectors[0].shape)
+    return values
+
+
 def _array(items: Sequence[Any]) -> np.ndarray:
     """Text stays as objects: NumPy would pad it to the longest, and turn numbers among it into text."""
     first: Any = items
@@ -191,6 +216,7 @@ def _is_text(values: np.ndarray) -> bool:
     return all(issubclass(kind, str | bytes) for kind in set(map(type, values.flat)))
 
 
+@buffers.on_host
 def _tensor(array: np.ndarray, name: str, dtype: Any, *, owned: bool = False) -> tf.Tensor:
     """An `owned` array is no one else's, so the tensor may take its memory."""
     constant = buffers.adopt if owned else tf.constant
@@ -226,19 +252,10 @@ def _cast(tensor: Any, dtype: Any) -> Any:
     return checks.exact_cast(tensor, tf.as_dtype(dtype), "a tensor", "Choose a dtype that can hold it.")
 
 
-def _item(name: str, index: int, splits: list[np.ndarray]) -> str:
-    """Names a row of the innermost level by its path from the outermost."""
-    path = ""
-    for own in reversed(splits):
-        outer = int(np.searchsorted(own, index, side="right")) - 1
-        index, path = outer, f"[{index - own[outer]}]{path}"
-    return f"{name}[{index}]{path}"
-
-
 def _explain_shapes(rows: list[Any], name: str, splits: list[np.ndarray]) -> NoReturn:
     shapes: dict[str, tuple[int, ...]] = {}
     for index, row in enumerate(rows):
-        item = _item(name, index, splits)
+        item = naming.item(name, index, splits)
         try:
             shape = np.shape(row)
         except ValueError as error:
@@ -274,13 +291,31 @@ def _explain_values(rows: list[Any], name: str, splits: list[np.ndarray]) -> Non
     text = None
     for index, row in enumerate(rows):
         for value in np.array(row, dtype=object).flat:
+            if isinstance(value, np.ndarray) and value.ndim:
+                _explain_vectors(rows, name, splits)
             text = isinstance(value, str | bytes) if text is None else text
             if not isinstance(value, (str | bytes) if text else (int | float | np.number | np.bool_)):
                 raise ValueError(
                     f"Expected only {'text' if text else 'numbers'} in {name}, but "
-                    f"{_item(name, index, splits)} holds {value!r:.60}. Fill or drop missing values; for "
-                    "sequences of sequences, pass ragged_rank."
+                    f"{naming.item(name, index, splits)} holds {value!r:.60}. Fill or drop missing values; "
+                    "for sequences of sequences, pass ragged_rank."
                 )
+
+
+def _explain_vectors(rows: list[Any], name: str, splits: list[np.ndarray]) -> NoReturn:
+    """For rows of objects that could not be stacked: finds the first that is unlike the first of all."""
+    steps = (
+        (f"{naming.item(name, index, splits)}[{place}]", np.shape(step), step)
+        for index, row in enumerate(rows)
+        for place, step in enumerate(row if np.iterable(row) else [row])
+    )
+    first, expected, _ = next(steps)
+    item, got, step = next((own for own in steps if own[1] != expected), (first, expected, None))
+    raise ValueError(
+        f"Expected steps of one shape in {name}, but {first} has shape {expected} and {item} "
+        f"{f'has {got}' if got else f'is {step!r:.60}'}. Fill or drop missing values; for sequences of "
+        "sequences, pass ragged_rank."
+    )
 
 
 def _from_ragged(tensor: tf.RaggedTensor, mask: Any, dtype: Any, ragged_rank: int) -> tf.RaggedTensor:

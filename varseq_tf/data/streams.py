@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.data import plans
+from varseq_tf.data import buffers, checkpointable, plans
 from varseq_tf.ops import checks, sequences
 
 _plain = tf.autograph.experimental.do_not_convert
@@ -17,6 +17,7 @@ _MOST_BUCKETS = 32
 _GROWTH = 1.2
 
 
+@buffers.on_host
 def bucket_by_sequence_length(
     dataset: tf.data.Dataset,
     *,
@@ -135,16 +136,25 @@ def _with_estimated_keys(measured: tf.data.Dataset, sample_size: int, rows: Any)
         quantiles = tf.minimum(tf.range(1, _MOST_BUCKETS + 1, dtype=tf.int64), buckets)
         return tf.gather(tf.sort(lengths), (count - 1) * quantiles // buckets)
 
-    def key_block(bounds: tf.Tensor, block: Any) -> Any:
-        lengths = block[0].batch(sample_size).get_single_element()
+    def key_block(bounds: tf.Tensor, block: tuple[tf.Tensor, tf.Tensor]) -> Any:
+        lengths, boxes = block
         is_first = bounds[0] < 0
         bounds = tf.where(is_first, estimate(lengths), bounds)
         keys = _bound(bounds, lengths, _rung(lengths))
         is_all = is_first & (tf.size(lengths) < sample_size)
-        return bounds, (tf.where(is_all, keys, tf.minimum(keys, _rung(lengths))), block[1])
+        return bounds, (tf.where(is_all, keys, tf.minimum(keys, _rung(lengths))), boxes)
 
-    def examples(keys: tf.Tensor, elements: Any) -> tf.data.Dataset:
-        return tf.data.Dataset.zip((tf.data.Dataset.from_tensor_slices(keys), elements))
+    # In a box, an example of any shape is one scalar, and can be batched without being copied.
+    def box(length: tf.Tensor, element: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return length, tf.nest.flatten(tf.experimental.Optional.from_value(element), expand_composites=True)[
+            0
+        ]
+
+    def unbox(key: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        spec = tf.OptionalSpec(measured.element_spec[1])
+        return key, tf.nest.pack_sequence_as(spec, [boxed], expand_composites=True).get_value()
 
     unknown = tf.fill([_MOST_BUCKETS], tf.constant(-1, tf.int64))
-    return measured.window(sample_size).scan(unknown, _plain(key_block)).flat_map(_plain(examples))
+    blocks = checkpointable.batch(measured.map(_plain(box)), sample_size).scan(unknown, _plain(key_block))
+    keyed = checkpointable.flat_map(blocks, lambda *block: tf.data.Dataset.from_tensor_slices(block))
+    return keyed.map(_plain(unbox))

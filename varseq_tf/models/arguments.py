@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.data import sources
+from varseq_tf.data import buffers, shuffling, sources
 from varseq_tf.models import class_weights, feeds, loops, python_batches
 
 
@@ -21,8 +21,11 @@ def batches(
         class_weight = None
     source = sources.source_of(x) if isinstance(x, tf.data.Dataset) else x
     if isinstance(source, sources.Source):
-        weighed = class_weights.weighed(model, source.element, class_weight) if class_weight else None
-        return source if weighed is None else source.with_element(weighed)
+        if not class_weight:
+            return source
+        return source.with_element(
+            buffers.on_host(class_weights.weighed)(model, source.element, class_weight)
+        )
     if not isinstance(x, tf.data.Dataset):
         if class_weight:
             raise ValueError(
@@ -40,6 +43,13 @@ def feed(
     if options["y"] is not None or options["sample_weight"] is not None or not loops.can_run(model, mode):
         return None
     return feeds.feed_of(x, whole_passes=not wanted and not once)
+
+
+def shufflers(x: Any) -> list[shuffling.Shuffler]:
+    """The shuffles of `vs.data` that the batches have been through."""
+    if isinstance(x, sources.Source):
+        return [] if x.shuffler is None else [x.shuffler]
+    return shuffling.shufflers_of(x) if isinstance(x, tf.data.Dataset) else []
 
 
 def for_keras(x: Any) -> Any:

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
-from varseq_tf.data import batching, components, sources
+from varseq_tf.data import batching, components
 from varseq_tf.data import plans as batch_plans
 from varseq_tf.graph import plans, running, sites
 from varseq_tf.layers import SequenceLayer
@@ -21,6 +21,7 @@ from varseq_tf.models import (
     programs,
     reading,
     results,
+    resuming,
     steps,
 )
 from varseq_tf.serving.onnx_graph import OPSET
@@ -30,7 +31,7 @@ _register = keras.saving.register_keras_serializable("varseq_tf")
 
 
 @_register
-class Model(keras_training.TrialRun, keras.Model):
+class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     """`keras.Model` for sequences: functional as here, or subclassed.
 
     >>> inputs = keras.Input((None, 3), ragged=True)
@@ -105,6 +106,7 @@ class Model(keras_training.TrialRun, keras.Model):
             data = reading.tensors(self, *keras.utils.unpack_x_y_sample_weight(validation))
             validation = batching.source(data, size)
         x = arguments.batches(self, x, options["shuffle"], options.pop("class_weight"))
+        x = resuming.as_if_unbroken(self, x, options)
         validation = validation if validation is None else arguments.batches(self, validation, again=True)
         feed = arguments.feed(self, "train", x, options, options["steps_per_epoch"])
         if feed is not None and not options["validation_split"]:
@@ -155,7 +157,7 @@ class Model(keras_training.TrialRun, keras.Model):
                 return prediction.predict(self, rows, size, options)
             x, batch_size = batching.source((reading.inputs(self, x), None, None), batch_size), None
         x = arguments.batches(self, x)
-        if isinstance(x, sources.Source) and x.shuffles:
+        if arguments.shufflers(x):
             warnings.warn(
                 "These batches are shuffled, so the predictions are not in the order of the rows. Pass the "
                 "rows themselves, or batches with shuffle=False.",

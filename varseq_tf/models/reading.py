@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import components, conversion
+from varseq_tf.data import buffers, components, conversion
 from varseq_tf.graph import calls, plans
 from varseq_tf.graph import inputs as model_inputs
 from varseq_tf.graph.plans import Plan
@@ -18,6 +18,7 @@ def tensors(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
     return inputs(model, x), targets(model, y, "y"), targets(model, sample_weight, "sample_weight")
 
 
+@buffers.on_host
 def inputs(model: keras.Model, x: Any) -> Any:
     """Tensors for the model. A list means several inputs only if the model declares several."""
     graph = keras_names.graph_of(model)
@@ -43,6 +44,7 @@ def inputs(model: keras.Model, x: Any) -> Any:
     )
 
 
+@buffers.on_host
 def targets(model: keras.Model, y: Any, name: str) -> Any:
     """Labels or weights. A list means several outputs only if the model, or its loss, declares several."""
     graph, loss = keras_names.graph_of(model), getattr(model, "loss", None)

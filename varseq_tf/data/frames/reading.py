@@ -1,0 +1,187 @@
+"""`from_frame`: checks its arguments, and makes a tensor of each kind of column."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf.data import buffers, conversion
+from varseq_tf.data.frames import columns, result, times
+from varseq_tf.data.frames.grouping import Grouping, group
+from varseq_tf.data.frames.result import FrameData
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@buffers.on_host
+def from_frame(
+    frame: Any,
+    *,
+    id_column: Hashable | list[Hashable],
+    time_column: Hashable | None = None,
+    feature_columns: Sequence[Hashable] | None = None,
+    label_column: Hashable | None = None,
+    step_label_column: Hashable | None = None,
+    categorical_columns: Sequence[Hashable] | None = None,
+    static_columns: Sequence[Hashable] | None = None,
+    time_gap: bool = False,
+    missing: Literal["raise", "carry"] = "raise",
+) -> FrameData:
+    """A table with one row for each step, as a named tuple `(x, y, ids)`.
+
+    >>> import pandas as pd
+    >>> table = pd.DataFrame({"unit": ["b", "a", "b"], "day": [2, 1, 1], "heat": [0.5, 7.0, 0.25]})
+    >>> data = vs.data.from_frame(table, id_column="unit", time_column="day")
+    >>> data.ids.tolist(), data.x.to_list()
+    (['b', 'a'], [[[0.25], [0.5]], [[7.0]]])
+
+    `x` is ragged float32, `[sequences, (steps), features]`. With categorical or static columns it is a dict:
+    that tensor under `"features"`, the static numbers `[sequences, columns]` under `"static"`, and each
+    categorical column as text under its own name. A key with no columns is left out.
+
+    The result also has `feature_names`, `sample_weight`, `take(indices)` and `align(predictions)`.
+
+    Args:
+        frame: A pandas or Polars DataFrame or an Arrow Table, its rows in any order.
+        id_column: Which sequence a row belongs to; of any type. A list of columns gives tuples as ids.
+        time_column: Numbers or datetimes that order the steps. By default the table's order is kept.
+        feature_columns: Numeric or boolean. By default all the columns not named here, in the table's order.
+        label_column: One label for each sequence.
+        step_label_column: One label for each step.
+        categorical_columns: Columns to give as text, for `keras.layers.StringLookup`.
+        static_columns: Columns with one value for each sequence. They may be categorical too.
+        time_gap: Whether to append the time since the step before: 0 at the first, seconds for datetimes.
+        missing: With `"carry"`, a missing value is the last one seen in its sequence, or 0 or empty text
+            before the first, and a was-observed flag is appended for every feature. A missing step label
+            is 0 and has weight 0 in `sample_weight`.
+    """
+    frame = columns.as_pandas(frame)
+    ids = id_column if isinstance(id_column, list) else [id_column]
+    _check_options(ids, time_column, label_column, step_label_column, time_gap, missing)
+    categorical, static = columns.listed(categorical_columns), columns.listed(static_columns)
+    labels = [name for name in (label_column, step_label_column) if name is not None]
+    named = [*ids, *([] if time_column is None else [time_column]), *labels, *categorical, *static]
+    columns.require(frame, named)
+    features = columns.others(frame, named) if feature_columns is None else columns.listed(feature_columns)
+    features = [name for name in features if name not in categorical and name not in static]
+    columns.require(frame, features)
+    if not features and not time_gap and all(name in static for name in categorical):
+        raise ValueError(
+            f"The table has no feature columns, only {list(frame.columns)}. Add one, or list "
+            "`feature_columns`."
+        )
+    if len(frame) == 0:
+        raise ValueError("The table is empty. Pass at least one row.")
+
+    grouping, carry = group(frame, ids, time_column), missing == "carry"
+    for name in [] if carry else [*labels, *features, *categorical, *static]:
+        remedy = 'Pass missing="carry", drop such rows with dropna, or fill them with fillna or interpolate.'
+        columns.refuse_missing(frame[name], remedy)
+    gaps = times.gaps(frame[time_column], grouping.order, grouping.starts) if time_gap else None
+    x = {"features": _features(frame, features, gaps, grouping, carry)} if features or time_gap else {}
+    if numeric := [name for name in static if name not in categorical]:
+        x["static"] = _static_numbers(frame, numeric, grouping)
+    for name in categorical:
+        if name in ("features", "static"):
+            raise ValueError(
+                f"A categorical column cannot be named {name!r}, a key of the result. Rename it."
+            )
+        x[str(name)] = _categories(frame[name], grouping, name in static)
+
+    y = weights = None
+    if label_column is not None:
+        remedy = "For a label at each step, pass it as `step_label_column`."
+        y = _one_for_each(frame[label_column], columns.as_labels(frame[label_column]), grouping, remedy)
+    elif step_label_column is not None:
+        y = _in_steps(columns.as_labels(frame[step_label_column]), grouping)
+        if carry:
+            weights = _in_steps(columns.observed(frame[step_label_column]).astype(np.float32), grouping)
+    flags = [f"{name}_observed" for name in features] if carry else []
+    names = [*features, *(["time_gap"] if time_gap else []), *flags]
+    return result.make(x if categorical or static else x["features"], y, weights, names, grouping)
+
+
+def _check_options(
+    ids: list[Hashable], time: Hashable, label: Hashable, step_label: Hashable, time_gap: bool, missing: str
+) -> None:
+    if not ids or len(set(ids)) < len(ids):
+        raise ValueError(f"Expected `id_column` as one column or a list of different ones, got {ids}.")
+    if label is not None and step_label is not None:
+        raise ValueError(
+            "Expected `label_column` or `step_label_column`, got both. Call from_frame once for each."
+        )
+    if time_gap and time is None:
+        raise ValueError("`time_gap=True` needs the times. Name their column in `time_column`.")
+    if missing not in ("raise", "carry"):
+        raise ValueError(
+            f'Expected `missing` to be "raise" or "carry", got {missing!r}. To fill values in another way, '
+            "call fillna first."
+        )
+
+
+def _features(
+    frame: pd.DataFrame, names: list[Hashable], gaps: np.ndarray | None, grouping: Grouping, carry: bool
+) -> tf.RaggedTensor:
+    first_flag = len(names) if gaps is None else len(names) + 1
+    shape = (len(frame), first_flag + len(names) if carry else first_flag)
+    # Moving whole rows costs one random read for each step, where moving columns costs one for each value.
+    unsorted = np.zeros(shape, np.float32)
+    for index, name in enumerate(names):
+        unsorted[:, index] = columns.as_feature(frame[name])
+        if carry:
+            unsorted[:, first_flag + index] = columns.observed(frame[name])
+    values = np.take(unsorted, grouping.order, 0, buffers.empty(shape, np.float32), mode="clip")
+    if gaps is not None:
+        values[:, len(names)] = gaps
+    for index, name in enumerate(names if carry else []):
+        if frame[name].hasnans:
+            values[:, index] = values[:, index][grouping.last_seen(values[:, first_flag + index] > 0)]
+    return tf.RaggedTensor.from_row_splits(buffers.adopt(values), grouping.row_splits, validate=False)
+
+
+_NOT_STATIC = "If it may change, leave it out of `static_columns`."
+
+
+def _static_numbers(frame: pd.DataFrame, names: list[Hashable], grouping: Grouping) -> tf.Tensor:
+    values = np.empty((len(grouping.ids), len(names)), np.float32)
+    for index, name in enumerate(names):
+        values[:, index] = _one_for_each(frame[name], columns.as_feature(frame[name]), grouping, _NOT_STATIC)
+    return tf.constant(values)
+
+
+def _categories(column: pd.Series, grouping: Grouping, is_static: bool) -> tf.Tensor | tf.RaggedTensor:
+    codes, texts = columns.as_categories(column)
+    if is_static:
+        return tf.gather(texts, _one_for_each(column, codes, grouping, _NOT_STATIC, may_lack=True))
+    codes = codes[grouping.order]
+    if column.hasnans:
+        codes = codes[grouping.last_seen(codes > 0)]
+    return tf.RaggedTensor.from_row_splits(tf.gather(texts, codes), grouping.row_splits, validate=False)
+
+
+def _in_steps(values: np.ndarray, grouping: Grouping) -> tf.RaggedTensor:
+    flat = conversion.dense(values[grouping.order], "the labels")
+    return tf.RaggedTensor.from_row_splits(flat, grouping.row_splits, validate=False)
+
+
+def _one_for_each(
+    column: pd.Series, values: np.ndarray, grouping: Grouping, remedy: str, *, may_lack: bool = False
+) -> np.ndarray:
+    """Each sequence's one value, which any of its rows may hold."""
+    values, first = values[grouping.order], grouping.starts
+    seen = columns.observed(column)[grouping.order] if column.hasnans else np.ones(len(values), bool)
+    if not seen.all():
+        places = np.append(np.flatnonzero(seen), len(seen))
+        found = places[np.searchsorted(places, first)]
+        lacks = found >= grouping.row_splits[1:]
+        if not may_lack:
+            advice = "Fill it with fillna, or drop that sequence."
+            columns.refuse(column, grouping.in_table(first[lacks]), "is missing in a whole sequence", advice)
+        first = np.where(lacks, first, found)
+    changes = seen & (values != np.repeat(values[first], grouping.lengths))
+    columns.refuse(column, grouping.in_table(changes), "changes within a sequence", remedy)
+    return np.asarray(values[first])

@@ -1,0 +1,161 @@
+"""What `from_frame` returns, and the way from predictions back to the table."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf.data import buffers, components, taking
+from varseq_tf.data.frames.grouping import Grouping, stable_order
+from varseq_tf.ops import sequences
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class _Fields(NamedTuple):
+    x: Any
+    y: Any
+    ids: np.ndarray
+
+
+class FrameData(_Fields):
+    """The sequences of a table. It unpacks as `(x, y, ids)`.
+
+    Attributes:
+        x: Ragged float32 `[sequences, (steps), features]`, or a dict of inputs.
+        y: An array `[sequences]`, ragged `[sequences, (steps)]`, or None.
+        ids: `[sequences]`, in the order in which they first appear in the table.
+        feature_names: What each entry of the feature axis holds.
+        sample_weight: With `missing="carry"` and step labels, 0 where a label is missing and 1 elsewhere.
+            Otherwise None.
+    """
+
+    feature_names: list[Hashable] | None = None
+    sample_weight: tf.RaggedTensor | None = None
+    _grouping: Grouping | None = None
+
+    def _replace(self, **fields: Any) -> FrameData:
+        data = super()._replace(**fields)
+        vars(data).update(vars(self))
+        return data
+
+    def take(self, indices: Any) -> FrameData:
+        """Some of the sequences, with their labels, weights, ids and places in the table.
+
+        Args:
+            indices: Numbers of sequences, counted from 0, in any order; a boolean mask; or a slice.
+        """
+        rows = taking.row_numbers(indices, len(self.ids))
+        x, y, ids, weights = taking.take((*self, self.sample_weight), rows)
+        data = self._replace(x=x, y=y, ids=ids)
+        data.sample_weight = weights
+        data._grouping = None if self._grouping is None else self._grouping.take(rows)
+        return data
+
+    @buffers.on_host
+    def align(self, predictions: Any) -> pd.DataFrame:
+        """Predictions as a DataFrame. Its column is `prediction`, or `prediction_0` and so on for several.
+
+        Args:
+            predictions: One output, for these sequences in their order. If it is ragged, the result has the
+                table's own index and order. If it has one entry for each sequence, the index is the ids.
+        """
+        import pandas as pd
+
+        grouping = self._grouping
+        if grouping is None or len(grouping.ids) != len(self.ids):
+            raise ValueError(
+                "This FrameData was rebuilt from its parts, and no longer knows its table. Use the result of "
+                "from_frame, and its `take` for some of the sequences."
+            )
+        predictions = _one_output(predictions)
+        if isinstance(predictions, tf.RaggedTensor):
+            by_position = stable_order(grouping.order)
+            values = np.take(_steps(predictions, grouping), by_position, axis=0)
+            index = _index_of(grouping.index, grouping.order[by_position])
+        else:
+            values, index = _for_each_sequence(predictions, grouping), grouping.ids
+        values = values.reshape(len(values), int(np.prod(values.shape[1:])))
+        width = values.shape[1]
+        names = ["prediction"] if width == 1 else [f"prediction_{place}" for place in range(width)]
+        return pd.DataFrame(values, index, names, copy=False)
+
+
+def make(
+    x: Any, y: Any, weights: tf.RaggedTensor | None, names: list[Hashable], grouping: Grouping
+) -> FrameData:
+    data = FrameData(x, y, np.asarray(grouping.ids))
+    data.sample_weight, data.feature_names, data._grouping = weights, names, grouping
+    return data
+
+
+def _one_output(predictions: Any) -> Any:
+    is_list = isinstance(predictions, list) and any(isinstance(own, tf.RaggedTensor) for own in predictions)
+    if is_list or isinstance(predictions, Mapping | tuple):
+        raise ValueError(
+            f"Expected the predictions of one output, got a {type(predictions).__name__} of "
+            f"{len(predictions)}. Align each output by itself."
+        )
+    if tf.is_tensor(predictions):
+        return sequences.real_steps(predictions)
+    return (
+        components.convert(predictions, "predictions") if components.is_ragged(predictions) else predictions
+    )
+
+
+def _array(values: Any) -> np.ndarray:
+    """A copy, with TensorFlow's bytes as text again."""
+    is_text = tf.is_tensor(values) and values.dtype == tf.string
+    return np.vectorize(bytes.decode, [object])(values) if is_text else np.array(values)
+
+
+def _check_count(got: int, grouping: Grouping) -> None:
+    if got != len(grouping.ids):
+        raise ValueError(
+            f"Expected predictions for {len(grouping.ids)} sequences, got {got}. Predict on the `x` of this "
+            "same data; for some of the sequences, use data.take(indices).align(predictions)."
+        )
+
+
+def _steps(predictions: tf.RaggedTensor, grouping: Grouping) -> np.ndarray:
+    lengths = predictions.row_lengths().numpy()
+    _check_count(len(lengths), grouping)
+    if (differs := lengths != grouping.lengths).any():
+        row = int(differs.argmax())
+        raise ValueError(
+            f"Sequence {row}, of id {grouping.ids[row : row + 1].tolist()[0]!r}, has {grouping.lengths[row]} "
+            f"steps but {lengths[row]} predictions. Predict on the `x` of this same data, not on shuffled "
+            "batches, with a model that keeps every step."
+        )
+    if predictions.ragged_rank > 1:
+        raise ValueError(
+            f"Expected one value or vector at each step, got shape {predictions.shape}. Pool the inner axis."
+        )
+    return _array(predictions.values)
+
+
+def _for_each_sequence(predictions: Any, grouping: Grouping) -> np.ndarray:
+    values = _array(predictions)
+    if values.ndim not in (1, 2):
+        raise ValueError(
+            f"Expected predictions that are ragged, or of shape [sequences] or [sequences, columns], got "
+            f"{values.shape}. Unpad steps with vs.ragged(predictions, lengths=...), or reshape other axes."
+        )
+    _check_count(len(values), grouping)
+    return values
+
+
+def _index_of(index: pd.Index, positions: np.ndarray) -> pd.Index:
+    if not index.is_unique:
+        warnings.warn(
+            "The table's index has repeats, so joining on it would mix up rows. Call "
+            "reset_index(drop=True) before from_frame.",
+            stacklevel=4,
+        )
+    is_whole = len(positions) == len(index) and bool((positions[1:] > positions[:-1]).all())
+    return index if is_whole else index[positions]

@@ -1,0 +1,70 @@
+"""A table's column of times: their order, and the gaps between them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from varseq_tf.data.frames import columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_REMEDY = (
+    "Text sorts wrongly as time: convert it with pandas.to_datetime, giving `format`, or pandas.to_numeric."
+)
+_TICKS_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def sortable(column: pd.Series) -> np.ndarray:
+    """Numbers that are in the order of the times."""
+    kind = _kind(column)
+    if kind in ("datetime64", "timedelta64"):
+        return _ticks(column)[0]
+    return columns.as_numbers(column, _REMEDY) if kind == "number" else column.factorize(sort=True)[0]
+
+
+def gaps(column: pd.Series, order: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The time since the step before, for the rows in `order`. Subtracting first keeps it exact."""
+    kind = _kind(column)
+    if kind == "ordered":
+        raise ValueError(
+            f"`time_gap` needs numbers or datetimes, but column {column.name!r} holds ordered categories. "
+            "Map them to numbers."
+        )
+    times, unit = (columns.as_numbers(column, _REMEDY), 1) if kind == "number" else _ticks(column)
+    times = times[order].astype(np.float64 if times.dtype.kind in "fO" else np.int64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        steps = np.diff(times, prepend=times[:1])
+        steps[starts] = 0
+        result = (steps / unit).astype(np.float32)
+    if not np.isfinite(result).all():
+        bad = np.zeros(len(order), bool)
+        bad[order] = ~np.isfinite(result)
+        columns.refuse(column, bad, "has a gap that is infinite in float32", "Rescale it, or drop such rows.")
+    return result
+
+
+def _kind(column: pd.Series) -> str:
+    import pandas as pd
+
+    if getattr(column.dtype, "ordered", False):
+        return "ordered"
+    kind = pd.api.types.infer_dtype(column)
+    known = ("datetime64", "datetime", "date", "time", "timedelta64", "timedelta", "period")
+    return str(kind) if kind in known else "number"
+
+
+def _ticks(column: pd.Series) -> tuple[np.ndarray, int]:
+    """Whole numbers of some unit, and how many of them make a second."""
+    import pandas as pd
+
+    kind = _kind(column)
+    if kind in ("time", "timedelta", "timedelta64"):
+        times = pd.TimedeltaIndex(column.astype(str) if kind == "time" else column)
+    elif kind == "period":
+        times = pd.PeriodIndex(column).to_timestamp()
+    else:
+        times = pd.DatetimeIndex(column if kind == "datetime64" else pd.to_datetime(column, utc=True))
+    return times.asi8, _TICKS_IN_A_SECOND[times.unit]

@@ -1,0 +1,258 @@
+"""Keras's scikit-learn wrappers, for an `X` that is a list of uneven sequences. They need scikit-learn."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf.data import components, taking
+from varseq_tf.models import Model
+
+__all__ = ["SKLearnClassifier", "SKLearnRegressor"]
+
+
+class _OnSequences:
+    """Takes the place of Keras's `fit` and `predict`, whose checks refuse rows of different lengths."""
+
+    model: Any
+    model_: keras.Model
+    warm_start: bool
+    model_kwargs: dict[str, Any] | None
+    fit_kwargs: dict[str, Any] | None
+
+    def __sklearn_clone__(self) -> Self:
+        # Keras's own clone forgets `fit_kwargs`, and lets all folds train one model.
+        from sklearn.base import BaseEstimator
+
+        return BaseEstimator.__sklearn_clone__(self)
+
+    def _goes_on(self) -> bool:
+        return self.warm_start and hasattr(self, "model_")
+
+    def _model_for(self, X: Any, y: np.ndarray) -> keras.Model:
+        if self._goes_on():
+            return self.model_
+        if isinstance(self.model, keras.Model):
+            model = self.model if self.warm_start else copy.deepcopy(self.model)
+        else:
+            model = self.model(X=X, y=y, **(self.model_kwargs or {}))
+        if not getattr(model, "compiled", False):
+            raise ValueError(
+                f"Expected `model` to be or to return a compiled Keras model, got {model!r:.80}. Call "
+                "compile() with a loss, and return the model."
+            )
+        return model
+
+    def _train(self, model: keras.Model, X: Any, y: Any, encode: Any, options: dict[str, Any]) -> Self:
+        if isinstance(held_out := options.get("validation_data"), tuple | list):
+            options["validation_data"] = (_inputs(model, held_out[0]), encode(held_out[1]), *held_out[2:])
+        self.history_ = model.fit(_inputs(model, X), encode(y), **options)
+        self.model_ = model
+        return self
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        from sklearn.utils.validation import check_is_fitted
+
+        check_is_fitted(self, "model_")
+        outputs = self.model_.predict(_inputs(self.model_, X), verbose=0)
+        return outputs[:, None] if outputs.ndim == 1 else outputs
+
+
+class SKLearnClassifier(_OnSequences, keras.wrappers.SKLearnClassifier):
+    """A scikit-learn classifier of whole sequences. The labels may be text.
+
+    >>> def build(X, y, units=4):
+    ...     inputs = keras.Input((None, X[0].shape[1]), ragged=True)
+    ...     outputs = keras.layers.Dense(y.shape[1], "softmax")(vs.layers.GRU(units)(inputs))
+    ...     model = vs.Model(inputs, outputs)
+    ...     model.compile("adam", "categorical_crossentropy")
+    ...     return model
+    >>> X = [np.ones((5, 3)), np.zeros((2, 3))]
+    >>> classifier = vs.wrappers.SKLearnClassifier(build, fit_kwargs={"verbose": 0}).fit(X, ["on", "off"])
+    >>> classifier.classes_.tolist(), classifier.predict_proba(X).shape
+    (['off', 'on'], (2, 2))
+
+    The model has one output for each class, or just one for two classes. Its loss may be sparse, and may
+    take logits.
+
+    Args:
+        model: A function that returns a compiled model. It is called as `model(X=X, y=y, **model_kwargs)`,
+            with `y` one-hot. Or a compiled model, a copy of which each `fit` trains.
+        warm_start: Whether `fit` goes on with the model that it trained before.
+        model_kwargs: More arguments for that function.
+        fit_kwargs: Arguments for the model's `fit`. The keys of a `class_weight` are labels.
+    """
+
+    classes_: np.ndarray
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **kwargs: Any) -> Self:
+        """`X` holds a sequence, or a dict of inputs, for each label. `kwargs` go to the model's `fit`."""
+        from sklearn.utils.multiclass import check_classification_targets
+        from sklearn.utils.validation import column_or_1d
+
+        y = column_or_1d(_targets(y))
+        check_classification_targets(y)
+        if not self._goes_on():
+            self.classes_ = np.unique(y)
+        if len(self.classes_) < 2:
+            raise ValueError(
+                f"Expected at least two classes, got {self.classes_.tolist()}. Add rows of another."
+            )
+        one_hot = np.eye(len(self.classes_), dtype=np.float32)
+        model = self._model_for(X, one_hot[self._codes(y)])
+        width = self._width(model, X)
+
+        def encode(labels: Any) -> np.ndarray:
+            codes = self._codes(column_or_1d(labels))
+            if width == 1:
+                return codes[:, None].astype(np.float32)
+            return codes if "sparse" in _loss_name(model) else one_hot[codes]
+
+        options = _options(self.fit_kwargs, kwargs, sample_weight)
+        if weights := options.get("class_weight"):
+            options["class_weight"] = dict(
+                zip(self._codes(list(weights)).tolist(), weights.values(), strict=True)
+            )
+        return self._train(model, X, y, encode, options)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest label of each sequence."""
+        scores = self.decision_function(X)
+        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The model's outputs. For two classes, one score for each sequence, above 0 for the second class."""
+        outputs = self._outputs(X)
+        if outputs.shape[1] == 1:
+            is_signed = _takes_logits(self.model_) or "hinge" in _loss_name(self.model_)
+            return outputs[:, 0] if is_signed else outputs[:, 0] - 0.5
+        return outputs[:, 1] - outputs[:, 0] if outputs.shape[1] == 2 else outputs
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`[sequences, classes]`, in the order of `classes_`."""
+        outputs = self._outputs(X).astype(np.float64)
+        if _takes_logits(self.model_):
+            each_alone = outputs.shape[1] == 1 or "binary" in _loss_name(self.model_)
+            outputs = (tf.sigmoid(outputs) if each_alone else tf.nn.softmax(outputs)).numpy()
+        if ((outputs < 0) | (outputs > 1)).any():
+            raise ValueError(
+                f"Expected probabilities from the model, got values from {outputs.min():.3g} to "
+                f"{outputs.max():.3g}. End it with a softmax or sigmoid, or give its loss `from_logits=True`."
+            )
+        outputs = np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
+        return outputs / outputs.sum(1, keepdims=True)
+
+    def _codes(self, labels: Any) -> np.ndarray:
+        codes = {label: code for code, label in enumerate(self.classes_.tolist())}
+        labels = labels if isinstance(labels, list) else labels.tolist()
+        if unknown := [label for label in labels if label not in codes]:
+            raise ValueError(
+                f"Expected labels among {list(codes)!r:.200}, got {unknown[0]!r}. The first `fit` sets the "
+                "classes, so its `y` must hold them all."
+            )
+        return np.array([codes[label] for label in labels], np.int64)
+
+    def _width(self, model: keras.Model, X: Any) -> int:
+        shape = _output_shape(model, X)
+        width, count = 1 if len(shape) == 1 else shape[1], len(self.classes_)
+        if width != count and (width, count) != (1, 2):
+            raise ValueError(
+                f"Expected one output for each of the {count} classes, but the model gives {width}. End it "
+                "with Dense(y.shape[1], 'softmax')."
+            )
+        return width
+
+
+class SKLearnRegressor(_OnSequences, keras.wrappers.SKLearnRegressor):
+    """A scikit-learn regressor, with one target or one vector of targets for each sequence.
+
+    >>> def build(X, y):
+    ...     model = vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.GRU(y.shape[1])])
+    ...     model.compile("adam", "mse")
+    ...     return model
+    >>> X = [np.ones((5, 3)), np.zeros((2, 3))]
+    >>> vs.wrappers.SKLearnRegressor(build).fit(X, [0.5, 0.0], verbose=0).predict(X).shape
+    (2,)
+
+    The arguments are those of `SKLearnClassifier`. The function gets `y` as `[sequences, targets]`.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **kwargs: Any) -> Self:
+        """`X` holds a sequence, or a dict of inputs, for each target. `kwargs` go to the model's `fit`."""
+        from sklearn.utils.validation import check_array
+
+        def encode(targets: Any) -> np.ndarray:
+            checked = check_array(_targets(targets), ensure_2d=False, dtype=np.float64, input_name="y")
+            return np.reshape(checked, (len(checked), -1))
+
+        table = encode(y)
+        model = self._model_for(X, table)
+        if (width := (*_output_shape(model, X), 1)[1]) != table.shape[1]:
+            raise ValueError(
+                f"Expected one output for each of the {table.shape[1]} targets, but the model gives {width}. "
+                "End it with Dense(y.shape[1])."
+            )
+        self._is_scalar = np.ndim(y) == 1
+        return self._train(model, X, y, encode, _options(self.fit_kwargs, kwargs, sample_weight))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """A prediction for each sequence, in the shape that `y` had."""
+        outputs = self._outputs(X)
+        return outputs[:, 0] if self._is_scalar else outputs
+
+
+def _options(stored: dict[str, Any] | None, given: dict[str, Any], sample_weight: Any) -> dict[str, Any]:
+    weights = {} if sample_weight is None else {"sample_weight": np.asarray(sample_weight)}
+    return {**(stored or {}), **given, **weights}
+
+
+def _inputs(model: keras.Model, X: Any) -> Any:
+    """scikit-learn splits `X` by rows, so several inputs come as one dict for each row."""
+    if isinstance(X, list) and X and isinstance(X[0], Mapping):
+        for index, row in enumerate(X):
+            if not isinstance(row, Mapping) or row.keys() != X[0].keys():
+                raise ValueError(f"Expected X[{index}] to be a dict with the keys {list(X[0])}, as X[0] is.")
+        X = {key: [row[key] for row in X] for key in X[0]}
+    return X if isinstance(model, Model) else components.convert(X, "X")
+
+
+def _targets(y: Any) -> np.ndarray:
+    steps = isinstance(y, tf.RaggedTensor) or (components.is_ragged(y) and len(set(map(len, y))) > 1)
+    if y is None or steps:
+        raise ValueError(
+            f"Expected `y` with one label for each sequence, got {'one for each step' if steps else None}. "
+            "For labels at each step, call the model's own fit, with folds from vs.data.take."
+        )
+    return np.asarray(y)
+
+
+def _output_shape(model: keras.Model, X: Any) -> tuple[int, ...]:
+    """A subclassed model does not declare it, so it is tried on one row."""
+    if hasattr(model, "output_shape"):
+        shape = model.output_shape
+    else:
+        outputs = model.predict(taking.take(_inputs(model, X), [0]), verbose=0)
+        shape = tuple(outputs.shape) if hasattr(outputs, "shape") else "several"
+    if not isinstance(shape, tuple) or len(shape) > 2 or None in shape[1:]:
+        raise ValueError(
+            f"Expected a model with one output of shape [sequences, columns], got {shape}. Leave "
+            "`return_sequences` off in its last RNN, or add vs.layers.FinalState."
+        )
+    return shape
+
+
+def _loss(model: keras.Model) -> Any:
+    return keras.tree.flatten(model.loss)[0]
+
+
+def _loss_name(model: keras.Model) -> str:
+    loss = _loss(model)
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    return str(name).lower()
+
+
+def _takes_logits(model: keras.Model) -> bool:
+    return bool(getattr(_loss(model), "from_logits", False))

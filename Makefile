@@ -63,8 +63,9 @@ clang: | $(CMAKE)
 	$(call cmake,clang,varseq_ops stress,$(QUICK) -DCMAKE_CXX_COMPILER=clang++)
 	build/clang/stress $(PROBLEMS)
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user. Six problems cover every cell and kind of shape.
-aarch64: PROBLEMS = 3
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. Two callers with 10 problems each give every cell
+# every kind of shape.
+aarch64: PROBLEMS = 10
 aarch64: | $(CMAKE)
 	$(call cmake,aarch64,varseq_ops stress,$(QUICK) -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/stress $(PROBLEMS)
@@ -95,7 +96,7 @@ wheel: $(TOOLS)/bin/auditwheel $(COMPILER)
 	cp build/wheel/*.tar.gz dist
 
 # The wheel in a new environment, with nothing else on PATH, and so no compiler.
-test-wheel:
+test-wheel: wheel
 	$(PYTHON) -m venv --clear build/wheel-test
 	PATH=$(CURDIR)/build/wheel-test/bin pip install --quiet --no-compile dist/*manylinux_2_17_$(MACHINE)*.whl
 	PATH=$(CURDIR)/build/wheel-test/bin python tests/native/installed.py
@@ -114,7 +115,9 @@ $(BIN)/python:
 $(BIN)/cmake: | $(BIN)/python
 	$(INSTALL) cmake
 
-# An editable install with one extra. It is made again when the C++ changes.
+# An editable install with one extra. It is made again when the C++ changes. The request goes through a file,
+# because uv never uses its cached build of a folder that is named on the command line.
 $(VENV)/with-%: $(NATIVE) | $(BIN)/python
-	$(INSTALL) --editable ".[$*]" $(PINS)
+	echo "--editable .[$*]" >$(VENV)/requirements.txt
+	$(INSTALL) -r $(VENV)/requirements.txt $(PINS)
 	touch $@

@@ -1,5 +1,5 @@
 // Runs the core on random shapes for the sanitizers. Every array has its exact size, and every way of
-// computing a problem must agree with the plainest. Usage: stress [problems for each caller]
+// computing a problem must agree with the plainest. Usage: stress [problems for each of two callers]
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -57,7 +57,8 @@ bool agree(const Arrays& a, const Arrays& b) {
   return true;
 }
 
-bool check(unsigned seed) {
+// An `empty` problem has no rows, or no steps in them. Any other has at least one step.
+bool check(unsigned seed, bool empty) {
   std::mt19937 random(seed);
   const auto between = [&](Index low, Index high) { return std::uniform_int_distribution<Index>(low, high)(random); };
   Arrays inputs;
@@ -68,16 +69,19 @@ bool check(unsigned seed) {
   };
   const auto maybe = [&](Index size) { return between(0, 1) ? draw(size) : nullptr; };
 
-  // In turn: small, many rows, long rows, wide.
+  // In turn: small, many rows, long rows, wide. Seeds 0 to 4 reach every cell, and 0 to 19 each in every kind.
   const unsigned kind = seed % 4;
   Problem p{};
   p.cell = static_cast<Cell>(seed % 5);
   p.directions = static_cast<int>(between(1, 2));
-  p.rows = between(0, kind == 1 ? 130 : 9);
+  p.rows = empty ? between(0, 2) : between(1, kind == 1 ? 130 : 9);
   p.features = between(1, 40);
   p.units = kind == 3 ? between(120, 300) : between(1, 40);
   std::vector<Index> splits{0};
-  for (Index row = 0; row < p.rows; ++row) splits.push_back(splits.back() + between(0, kind == 2 ? 250 : 9));
+  for (Index row = 0; row < p.rows; ++row) {
+    const bool needs_step = row == p.rows - 1 && splits.back() == 0;
+    splits.push_back(splits.back() + (empty ? 0 : between(needs_step, kind == 2 ? 250 : 9)));
+  }
   const Index steps = splits.back(), width = p.directions * p.units, columns = gate_count(p.cell) * p.units;
   p.row_splits = splits.data();
   p.values = draw(steps * p.features);
@@ -154,7 +158,7 @@ int main(int argc, char** argv) {
   std::atomic<int> failures{0};
   const auto caller = [&](unsigned first) {
     for (unsigned seed = first; seed < first + count; ++seed) {
-      if (check(seed) && check_adam(seed)) continue;
+      if (check(seed, false) && check(seed, true) && check_adam(seed)) continue;
       std::printf("results differ for seed %u\n", seed);
       ++failures;
     }

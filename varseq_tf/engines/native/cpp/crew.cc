@@ -123,9 +123,9 @@ struct alignas(64) Worker {
 };
 
 struct Guest {
-  enum Door { kClosed, kOpen, kJoined };
+  enum Access { kClosed, kOpen, kJoined };
   Worker worker;
-  std::atomic<Door> door{kClosed};
+  std::atomic<Access> access{kClosed};
 };
 
 namespace {
@@ -188,16 +188,16 @@ Crew::~Crew() {
   set_float_mode(float_mode_);
 }
 
-int Crew::size() const { return size_ + (guest_->door == Guest::kJoined); }
+int Crew::size() const { return size_ + (guest_->access == Guest::kJoined); }
 
-void Crew::open() { guest_->door = Guest::kOpen; }
+void Crew::open() { guest_->access = Guest::kOpen; }
 
-void Crew::close() { guest_->door = Guest::kClosed; }
+void Crew::close() { guest_->access = Guest::kClosed; }
 
 void Crew::join() {
-  Guest::Door expected = Guest::kOpen;
-  if (!guest_->door.compare_exchange_strong(expected, Guest::kJoined)) return;
-  for (unsigned turn = 1; guest_->door == Guest::kJoined; ++turn) {
+  Guest::Access expected = Guest::kOpen;
+  if (!guest_->access.compare_exchange_strong(expected, Guest::kJoined)) return;
+  for (unsigned turn = 1; guest_->access == Guest::kJoined; ++turn) {
     guest_->worker.try_share();
     wait_a_moment(turn);
   }

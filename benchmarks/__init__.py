@@ -1,4 +1,4 @@
-"""Speed and memory beside Keras and PyTorch. Run `make bench`; the method is in `report.py`."""
+"""Speed and memory beside Keras and PyTorch. `python -m benchmarks --help` says how to run it."""
 
 import os
 

@@ -1,42 +1,85 @@
-"""`python -m benchmarks [section ...]`. With no section named it runs all, and rewrites the docs page."""
+"""Measures speed and memory, and prints the tables and how they compare with the project's targets.
 
-import sys
+With no part named, it runs all of them and rewrites docs/performance.md.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import epochs, jobs, memory, models, pipeline, report, scaling, serving, speed
+import tensorflow as tf
 
-SECTIONS = {
-    section.__name__: section
-    for section in [
-        *(epochs.epochs, jobs.predict, jobs.eager),
-        *(
-            speed.ragged,
-            speed.equal,
-            speed.gru,
-            speed.inference,
-            speed.shapes,
-            models.models,
-            models.decoding,
-        ),
-        *(scaling.linear, scaling.portable, scaling.layer_outputs, scaling.routes),
-        *(memory.memory, serving.serving),
-        *(pipeline.padding, pipeline.conversion, pipeline.delivery, pipeline.set_up),
-    ]
+from benchmarks import (
+    epochs,
+    jobs,
+    machine,
+    memory,
+    models,
+    pipeline,
+    report,
+    results,
+    scaling,
+    serving,
+    speed,
+)
+from benchmarks.results import Measured, Table
+from benchmarks.scale import Scale
+
+# The page's headings, and the parts under each. A part goes by the name of its function.
+CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
+    "Whole jobs": [epochs.epochs, jobs.predict, jobs.eager, serving.serving],
+    "Recurrent layers alone": [speed.ragged, speed.equal, speed.gru, speed.inference, speed.shapes],
+    "Other models": [models.models, models.decoding],
+    "Size and options": [
+        memory.memory,
+        scaling.linear,
+        scaling.portable,
+        scaling.layer_outputs,
+        scaling.routes,
+    ],
+    "The data pipeline": [pipeline.padding, pipeline.conversion, pipeline.reading, pipeline.set_up],
 }
+PARTS = {part.__name__: (chapter, part) for chapter, parts in CHAPTERS.items() for part in parts}
+# Tracing is most of a quick run's time. So in these parts it runs the `tf.function`s eagerly.
+_EAGER_WHEN_QUICK = ("equal", "gru", "inference", "shapes", "models", "decoding", "linear", "portable")
 
 
-def main(names: list[str]) -> None:
-    if unknown := set(names) - set(SECTIONS):
-        sys.exit(f"Expected sections from {list(SECTIONS)}, got {sorted(unknown)}.")
+def measure(name: str, scale: Scale) -> Measured:
+    chapter, part = PARTS[name]
+    tf.config.run_functions_eagerly(scale.quick and name in _EAGER_WHEN_QUICK)
     tables = []
-    for name in names or SECTIONS:
-        for table in SECTIONS[name]():
-            tables.append(table)
-            print(report.section(table), end="\n\n", flush=True)
-    print(report.targets(tables))
-    if not names:
-        report.write(tables, Path(__file__).parent.parent / "docs")
+    for table in part(scale):
+        tables.append(table)
+        print(report.section(table), end="\n\n", flush=True)
+    return Measured(chapter, machine.describe(), tables)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of: {', '.join(PARTS)}")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--write", action="store_true", help="rewrite the named parts' sections of the page")
+    mode.add_argument("--quick", action="store_true", help="check that the code runs, on tiny made-up data")
+    mode.add_argument("--page", action="store_true", help="rewrite the page from the saved figures alone")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"Expected parts from {list(PARTS)}, got {sorted(unknown)}.")
+
+    tf.get_logger().setLevel("ERROR")  # It mistakes our many steps for one that is traced too often.
+    if options.quick:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    names = [] if options.page else options.parts or PARTS
+    fresh = {name: measure(name, Scale(options.quick)) for name in names}
+    targets = [target for table in results.tables_of(fresh) for target in table.targets]
+    print(report.scorecard(targets))
+    if options.quick:
+        with tempfile.TemporaryDirectory() as folder:
+            report.write(fresh, PARTS, Path(folder, "results.json"), Path(folder))
+        print("\nThe benchmark runs. At these sizes its figures mean nothing, and they were not kept.")
+    elif options.write or options.page or not options.parts:
+        report.write(fresh, PARTS, results.STORE, Path(__file__).parent.parent / "docs")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

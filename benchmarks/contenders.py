@@ -62,7 +62,7 @@ def ours(workload: Workload, engine: str = FAST_ENGINE, **options: Any) -> Run:
     return tensorflow_step(model, model.trainable_weights, workload.training, [vs.ragged(workload.data())])
 
 
-def stock(workload: Workload, jit: bool = False) -> Run:
+def masked_keras(workload: Workload, jit: bool = False) -> Run:
     inputs = keras.Input((None, workload.features))
     model = repair_masking(keras.Sequential([inputs, *stack(keras.layers, workload)]))
     batch = [vs.ragged(workload.data()).to_tensor(), tf.sequence_mask(workload.lengths)]
@@ -95,9 +95,9 @@ def pytorch(workload: Workload, packed: bool, threads: int) -> Run:
 
 
 def everyone(workload: Workload) -> dict[str, Run]:
-    found = {"varseq_tf": ours(workload), "Keras": stock(workload)}
-    if not ON_GPU:  # There the peer is Keras's own cuDNN path, which XLA cannot compile.
-        found["Keras, XLA"] = stock(workload, jit=True)
+    found = {"varseq_tf": ours(workload), "Keras": masked_keras(workload)}
+    if not ON_GPU:  # On a GPU we race Keras's own cuDNN path, which XLA cannot compile.
+        found["Keras, XLA"] = masked_keras(workload, jit=True)
         for form in ("padded", "packed"):
             for threads in PYTORCH_THREADS:
                 found[f"PyTorch {form}, {threads}"] = pytorch(workload, form == "packed", threads)

@@ -12,13 +12,17 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 import varseq_tf as vs
-from benchmarks import contenders, corpora, timing
-from benchmarks.results import Table, Target, geometric_mean
+from benchmarks import contenders, corpora
+from benchmarks.results import Row, Table, Target, geometric_mean
+from benchmarks.scale import Scale
 from benchmarks.timing import Run
 from examples import tagger
 
 BATCH, UNITS, EMBEDDING, LARGE_TABLE = 32, 64, 32, 20_000
 BOUNDS = {"JapaneseVowels": 2, "PLAID": 2.5, "names": 2.5, "EWT tagger": 2.5}
+
+# Its name, our epoch, PyTorch's for a number of threads and a kind of Adam, and Keras's if there is one.
+_Job = tuple[str, Run, Callable[[int, bool], Run], Run | None]
 
 
 def _fit(model: keras.Model, dataset: tf.data.Dataset) -> Run:
@@ -138,7 +142,14 @@ def _tagger(sentences: list[tagger.Sentence]) -> tuple[Run, Callable[[int, bool]
     return _fit(model, vs.data.batches(x, y, batch_size=BATCH, shuffle=True, seed=0)), pytorch
 
 
-def _jobs() -> Iterator[tuple[str, Run, Callable[[int, bool], Run], Run | None]]:
+def _made_up_jobs() -> Iterator[_Job]:
+    """One tiny job of each kind, under the name of a real one."""
+    x, y = [np.arange(1, length + 1) for length in (2, 5, 3)], np.array([0, 1, 0])
+    yield "names", *_classifier(x, y, 6), _masked(x, y, 6)
+    yield "EWT tagger", *_tagger([(["a", "cat"], ["DET", "NOUN"]), (["cat"], ["NOUN"])]), None
+
+
+def _real_jobs() -> Iterator[_Job]:
     for name, (x, y) in corpora.classification_sets().items():
         table = 1 + int(max(map(np.max, x))) if x[0].ndim == 1 else None
         yield name, *_classifier(x, y, table), _masked(x, y, table)
@@ -148,31 +159,33 @@ def _jobs() -> Iterator[tuple[str, Run, Callable[[int, bool], Run], Run | None]]
         yield "EWT tagger", *_tagger(tagger.read(path, "train")), None
 
 
-def epochs() -> Iterator[Table]:
-    rows: list[dict[str, str | float]] = []
-    for name, ours, pytorch, masked in _jobs():
+def epochs(scale: Scale) -> Iterator[Table]:
+    rows: list[Row] = []
+    for name, ours, pytorch, masked in _made_up_jobs() if scale.quick else _real_jobs():
         peers = {
             f"{threads}, {fused}": pytorch(threads, fused)
             for threads in contenders.PYTORCH_THREADS
             for fused in (False, True)
         }
         # The start of an epoch finds PyTorch's two best settings, which then race us.
-        best = timing.best({key: functools.partial(run, 50) for key, run in peers.items()}, 2)
+        best = scale.best({key: functools.partial(run, 50) for key, run in peers.items()}, 2)
         everyone = {"varseq_tf": ours, **{key: peers[key] for key in best}}
         everyone |= {"Keras": masked} if masked else {}
-        times = timing.race(everyone, rounds=10, least_rounds=2)
-        own, stock = times.pop("varseq_tf"), times.pop("Keras", "not run")
+        times = scale.race(everyone, rounds=10, least_rounds=2)
+        own, keras_time = times.pop("varseq_tf"), times.pop("Keras", "not run")
         peer = min(times.values())
-        rows.append({"data": name, "varseq_tf": own, "PyTorch": peer, "Keras": stock, "ratio": peer / own})
+        rows.append(
+            {"data": name, "varseq_tf": own, "PyTorch": peer, "Keras": keras_time, "ratio": peer / own}
+        )
     named = [row for row in rows if row["data"] in BOUNDS]
     gains = [float(row["Keras"]) / float(row["varseq_tf"]) for row in named if row["Keras"] != "not run"]
     yield Table(
         "An epoch of `fit`",
         f"One call of `fit` on bucketed `vs.data.batches` of {BATCH}, with Adam and an accuracy. The "
         f"classifiers are a bidirectional LSTM({UNITS}) and a softmax; the tagger is that of "
-        "`examples/tagger.py`. PyTorch runs a plain loop on length-sorted padded batches, at its best of "
-        "Adam fused or not; in the tagger it packs the letters. Keras is masked. The ratio is against "
-        f"PyTorch. The row with {LARGE_TABLE:,} ids has an Embedding of that size.",
+        "`examples/tagger.py`. PyTorch runs a plain loop on padded batches that are sorted by length, with "
+        "fused or plain Adam, whichever is faster. In the tagger it packs the letters. The ratio is against "
+        f"PyTorch. The case with {LARGE_TABLE:,} ids has an Embedding of that size.",
         rows,
         [
             *(

@@ -1,4 +1,4 @@
-"""The peers for inference, each from a list of arrays to an array."""
+"""The other libraries' inference, each from a list of arrays to an array."""
 
 import numpy as np
 import onnx
@@ -11,7 +11,7 @@ from benchmarks.workloads import Workload
 
 
 def peers(workload: Workload) -> dict[str, Run]:
-    """Under each of their settings. `best` picks the quickest of a peer's times."""
+    """PyTorch and ONNX Runtime, under each of their settings. `best` picks a library's fastest time."""
     found = {}
     for threads in contenders.PYTORCH_THREADS:
         found[f"ONNX {threads}"] = _hand_built(workload, threads)
@@ -31,7 +31,6 @@ def onnx_session(model: bytes, threads: int) -> onnxruntime.InferenceSession:
 
 
 def _pytorch(workload: Workload, packed: bool, threads: int) -> Run:
-    """From a list of arrays to an array."""
     module = torch.nn.LSTM(
         workload.features, workload.units, workload.layers, bidirectional=workload.bidirectional
     )

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 import varseq_tf as vs
-from benchmarks import contenders, inference, timing
-from benchmarks.results import Table, Target, geometric_mean
-from benchmarks.workloads import STANDARD, Workload
+from benchmarks import contenders, inference
+from benchmarks.results import Row, Table, Target, geometric_mean
+from benchmarks.scale import Scale
+from benchmarks.workloads import Workload
 
 
-def _prediction(workload: Workload) -> dict[str, str | float]:
+def _prediction(workload: Workload, scale: Scale) -> Row:
     model, rows = contenders.our_model(workload), workload.data()
-    times = timing.race({"varseq_tf": lambda: model.predict(rows, verbose=0), **inference.peers(workload)})
+    times = scale.race({"varseq_tf": lambda: model.predict(rows, verbose=0), **inference.peers(workload)})
     ours, pytorch = times["varseq_tf"], inference.best(times, "PyTorch")
     return {
         "workload": workload.name,
@@ -23,17 +24,17 @@ def _prediction(workload: Workload) -> dict[str, str | float]:
     }
 
 
-def predict() -> Iterator[Table]:
-    rows = list(map(_prediction, STANDARD))
+def predict(scale: Scale) -> Iterator[Table]:
+    rows = [_prediction(workload, scale) for workload in scale.workloads()]
     yield Table(
         "`predict` on a batch",
-        "From a list of arrays to an array, with `verbose=0`. PyTorch is at its best of padded and packed, "
-        "and the peers' times include their padding. ONNX Runtime runs a hand-built graph of its own LSTM "
-        "with `sequence_lens`. The ratio is against PyTorch.",
+        "From a list of arrays to an array, with `verbose=0`. PyTorch's time is the better of padded and "
+        "packed. ONNX Runtime runs a hand-built graph of its own LSTM with `sequence_lens`. Their times "
+        "include padding the batch. The ratio is against PyTorch.",
         rows,
         [Target("`predict` on a batch, geometric mean", geometric_mean(rows, "ratio"), 2.5)],
     )
-    rows = [_prediction(workload.equal().but(rows=1)) for workload in STANDARD]
+    rows = [_prediction(workload.equal().but(rows=1), scale) for workload in scale.workloads()]
     yield Table(
         "`predict` on one row",
         "The same on one row of the mean length.",
@@ -42,9 +43,9 @@ def predict() -> Iterator[Table]:
     )
 
 
-def eager() -> Iterator[Table]:
-    rows: list[dict[str, str | float]] = []
-    for workload in STANDARD:
+def eager(scale: Scale) -> Iterator[Table]:
+    rows: list[Row] = []
+    for workload in scale.workloads():
         model, x = contenders.our_model(workload), vs.ragged(workload.data())
 
         def step(model: vs.Model = model, x: tf.RaggedTensor = x) -> list[tf.Tensor]:
@@ -57,14 +58,14 @@ def eager() -> Iterator[Table]:
             for threads in contenders.PYTORCH_THREADS
             for packed in (False, True)
         }
-        times = timing.race({"varseq_tf": step, **timing.best(peers, 2)})
+        times = scale.race({"varseq_tf": step, **scale.best(peers, 2)})
         ours, pytorch = times["varseq_tf"], inference.best(times, "PyTorch")
         rows.append(
             {"workload": workload.name, "varseq_tf": ours, "PyTorch": pytorch, "ratio": pytorch / ours}
         )
     yield Table(
         "An eager training step",
-        "A GradientTape step with no `tf.function`, against PyTorch at its best of padded and packed.",
+        "A GradientTape step with no `tf.function`. PyTorch's time is the better of padded and packed.",
         rows,
         [Target("eager step, geometric mean", geometric_mean(rows, "ratio"), 2.5)],
     )

@@ -1,19 +1,20 @@
 """Resident memory of a training step, each case in a fresh process. Reads Linux's /proc."""
 
-import json
+import multiprocessing
 import re
-import subprocess
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 import varseq_tf as vs
-from benchmarks import timing
 from benchmarks.results import Table, Target
+from benchmarks.scale import Scale
+
+T = TypeVar("T")
 
 
 def resident(field: str = "VmRSS") -> int:
@@ -25,9 +26,12 @@ def reset_peak() -> int:
     return resident()
 
 
-def in_new_process(module: str, *arguments: object) -> Any:
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    return json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+def in_new_process(scale: Scale, function: Callable[..., T], *arguments: object) -> T:
+    """So that memory which was freed earlier cannot hide what the function takes."""
+    if scale.quick:  # Each process would have to import TensorFlow again.
+        return function(*arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _batch(lengths: Any) -> tf.RaggedTensor:
@@ -53,43 +57,40 @@ _CASES = {
     "recompute": {"recompute": True},
     "recompute with dropout": {"recompute": True, "dropout": 0.2, "recurrent_dropout": 0.2},
 }
-_LENGTHS = [490] * 2000 + [20_000]
 
 
-def _peak(case: str) -> float:
-    step, x = _step(**_CASES[case]), _batch(_LENGTHS)
+def _peak(case: str, lengths: list[int]) -> float:
+    step, x = _step(**_CASES[case]), _batch(lengths)
     before = reset_peak()
     step(x)
-    return (resident("VmHWM") - before) / 4 / sum(_LENGTHS)
+    return (resident("VmHWM") - before) / 4 / sum(lengths)
 
 
-def _growth() -> float:
+def _growth(counts: tuple[int, int]) -> float:
     step, random, sizes = _step(), np.random.default_rng(0), []
-    for count in (1000, 10_000):
+    for count in counts:
         for _ in range(count):
             step(_batch(random.integers(0, 60, random.integers(1, 48))))
         sizes.append(resident())
     return (sizes[1] - sizes[0]) / 2**20
 
 
-def memory() -> Iterator[Table]:
-    x, steps = _batch(_LENGTHS), {case: _step(**options) for case, options in _CASES.items()}
-    times = timing.race({case: lambda step=step: step(x) for case, step in steps.items()})
-    floats = {case: in_new_process(__name__, case) for case in _CASES}
-    growth = in_new_process(__name__, "growth")
+def memory(scale: Scale) -> Iterator[Table]:
+    lengths = scale.choose([490] * 2000 + [20_000], [5, 20])
+    x, steps = _batch(lengths), {case: _step(**options) for case, options in _CASES.items()}
+    times = scale.race({case: lambda step=step: step(x) for case, step in steps.items()})
+    floats = {case: in_new_process(scale, _peak, case, lengths) for case in _CASES}
+    growth = in_new_process(scale, _growth, scale.choose((1000, 10_000), (1, 2)))
     yield Table(
         "Memory",
-        "Peak extra resident memory of one training step of LSTM(30) on 2,000 rows of 490 steps and one of "
-        "20,000, with 100 features. Over 10,000 steps of changing shapes, after 1,000 to warm up, resident "
-        f"memory changed by {growth:+.1f} MiB.",
-        [{"case": case, "floats a step": floats[case], "ms": times[case]} for case in _CASES],
+        "One training step of LSTM(30) on 2,000 rows of 490 steps and one of 20,000, with 100 features. The "
+        "table gives the peak of extra resident memory, counted in float32 numbers and divided by the steps "
+        "in the batch. Over 10,000 batches of changing shapes, after 1,000 to warm up, resident memory "
+        f"changed by {growth:+.1f} MiB.",
+        [{"case": case, "numbers kept for each step": floats[case], "ms": times[case]} for case in _CASES],
         [
-            Target("floats a step", floats["default"], 360, True, ""),
-            Target("floats a step with `recompute`", max(list(floats.values())[1:]), 45, True, ""),
+            Target("numbers kept for each step", floats["default"], 360, True, ""),
+            Target("the same with `recompute`", max(list(floats.values())[1:]), 45, True, ""),
             Target("time with `recompute`", times["recompute"] / times["default"], 1.6, True),
         ],
     )
-
-
-if __name__ == "__main__":
-    print(_growth() if sys.argv[1] == "growth" else _peak(sys.argv[1]))

@@ -11,8 +11,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import varseq_tf as vs
-from benchmarks import contenders, timing
+from benchmarks import contenders
 from benchmarks.results import Table, Target
+from benchmarks.scale import Scale
 from benchmarks.timing import Run
 from benchmarks.workloads import BILSTM, Workload
 from examples import lemmas
@@ -21,7 +22,7 @@ HEADS, CLASSES = 4, 11
 
 
 def _row(
-    name: str, ours: Run, stock: Run, module: torch.nn.Module, total: Callable[[], Any]
+    scale: Scale, name: str, ours: Run, keras_step: Run, module: torch.nn.Module, total: Callable[[], Any]
 ) -> dict[str, Any]:
     def pytorch(threads: int) -> Run:
         def step() -> Any:
@@ -32,14 +33,14 @@ def _row(
 
     torch.set_flush_denormal(True)
     peers = {str(threads): pytorch(threads) for threads in contenders.PYTORCH_THREADS}
-    times = timing.race({"varseq_tf": ours, "Keras": stock, **peers}, rounds=20)
+    times = scale.race({"varseq_tf": ours, "Keras": keras_step, **peers}, rounds=20)
     own, masked = times.pop("varseq_tf"), times.pop("Keras")
     peer = min(times.values())
     ratios = {"against Keras": masked / own, "against PyTorch": peer / own}
     return {"model": name, "varseq_tf": own, "Keras": masked, "PyTorch": peer, **ratios}
 
 
-def _attention(name: str, workload: Workload) -> dict[str, Any]:
+def _attention(scale: Scale, name: str, workload: Workload) -> dict[str, Any]:
     width, rows = workload.features, workload.data()
 
     def block(h: Any, attend: keras.Layer, **masks: Any) -> Any:
@@ -56,7 +57,7 @@ def _attention(name: str, workload: Workload) -> dict[str, Any]:
     h = block(x, keras.layers.MultiHeadAttention(HEADS, width // HEADS), value_mask=mask)
     padded = keras.Model([x, mask], keras.ops.where(mask[..., None], h, 0))
     real = tf.sequence_mask(workload.lengths)
-    stock = contenders.tensorflow_step(
+    keras_step = contenders.tensorflow_step(
         padded, padded.trainable_weights, True, [[vs.ragged(rows).to_tensor(), real]]
     )
     module = torch.nn.TransformerEncoderLayer(width, HEADS, 2 * width, 0.0, batch_first=True)
@@ -65,13 +66,18 @@ def _attention(name: str, workload: Workload) -> dict[str, Any]:
         torch.tensor(real.numpy()),
     )
     return _row(
-        name, ours, stock, module, lambda: (module(batch, src_key_padding_mask=~kept) * kept[..., None]).sum()
+        scale,
+        name,
+        ours,
+        keras_step,
+        module,
+        lambda: (module(batch, src_key_padding_mask=~kept) * kept[..., None]).sum(),
     )
 
 
-def _speech() -> dict[str, Any]:
+def _speech(scale: Scale) -> dict[str, Any]:
     random, filters, units = np.random.default_rng(0), 96, 96
-    labels = [random.integers(1, CLASSES, size) for size in random.integers(1, 6, 32)]
+    labels = [random.integers(1, CLASSES, size) for size in random.integers(1, 6, scale.choose(32, 2))]
     rows = [random.standard_normal((random.integers(10, 31, len(y)).sum(), 13), np.float32) for y in labels]
     steps, sizes = np.array([len(row) // 2 for row in rows]), np.array(list(map(len, labels)))
 
@@ -91,7 +97,7 @@ def _speech() -> dict[str, Any]:
         return keras.ops.ctc_loss(y, second(first(x), mask=tf.sequence_mask(steps)), sizes, steps)
 
     weights = first.trainable_weights + second.trainable_weights
-    stock = contenders.tensorflow_step(masked, weights, True, [own.to_tensor() for own in batch])
+    keras_step = contenders.tensorflow_step(masked, weights, True, [own.to_tensor() for own in batch])
     nn = torch.nn
     convolve = nn.Sequential(nn.Conv1d(13, filters, 5, padding=2), nn.ReLU(), nn.MaxPool1d(2))
     rnn, head = nn.LSTM(filters, units, bidirectional=True), nn.Linear(2 * units, CLASSES)
@@ -101,20 +107,21 @@ def _speech() -> dict[str, Any]:
     def total() -> Any:
         return nn.functional.ctc_loss(head(rnn(convolve(x).permute(2, 0, 1))[0]).log_softmax(2), *targets)
 
-    return _row("speech", ours, stock, nn.ModuleList([convolve, rnn, head]), total)
+    return _row(scale, "speech", ours, keras_step, nn.ModuleList([convolve, rnn, head]), total)
 
 
-def models() -> Iterator[Table]:
+def models(scale: Scale) -> Iterator[Table]:
+    workload = scale.workload(BILSTM)
     rows = [
-        _attention("attention, ragged", BILSTM),
-        _attention("attention, equal", BILSTM.equal()),
-        _speech(),
+        _attention(scale, "attention, ragged", workload),
+        _attention(scale, "attention, equal", workload.equal()),
+        _speech(scale),
     ]
     yield Table(
         "Attention and speech",
-        f"Forward plus backward. Attention is a Transformer block with {HEADS} heads on the `bilstm` batch. "
+        f"A training step. Attention is a Transformer block with {HEADS} heads on the `bilstm` batch. "
         "Speech is Conv1D(96, 5), MaxPooling1D(2), a bidirectional LSTM(96) and CTC, on 32 rows of 1 to 5 "
-        "labels and 10 to 30 steps for each label. The peers are padded; Keras is masked.",
+        "labels and 10 to 30 steps for each label. The other libraries get padded batches.",
         list(rows),
         [
             Target("attention against Keras, ragged", rows[0]["against Keras"], 2),
@@ -124,7 +131,7 @@ def models() -> Iterator[Table]:
     )
 
 
-def decoding() -> Iterator[Table]:
+def decoding(scale: Scale) -> Iterator[Table]:
     model, _ = lemmas.make_models(30)
     forms, letters = vs.ragged([np.arange(10)] * 32), vs.ragged([[1]] * 32)
     step = tf.function(lambda states: vs.step(model, [forms, letters], states)[1], autograph=False)
@@ -134,12 +141,15 @@ def decoding() -> Iterator[Table]:
         for _ in range(length):
             states = step(states)
 
-    lengths = (10, 100, 1000)
-    times = timing.race({str(length): functools.partial(decode, length) for length in lengths})
+    lengths = scale.choose((10, 100, 1000), (1, 2))
+    times = scale.race({str(length): functools.partial(decode, length) for length in lengths})
     each = [times[str(length)] / length for length in lengths]
     yield Table(
         "Decoding step by step",
         "The model of `examples/lemmas.py` on 32 forms of 10 letters, by `vs.step` in a `tf.function`.",
-        [{"letters written": str(n), "ms a letter": time} for n, time in zip(lengths, each, strict=True)],
+        [
+            {"letters written": str(n), "ms for each letter": time}
+            for n, time in zip(lengths, each, strict=True)
+        ],
         [Target("decoding: growth of the time per step", max(each[1:]) / each[0], 1.5, at_most=True)],
     )

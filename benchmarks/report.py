@@ -1,44 +1,56 @@
-"""Writes docs/performance.md."""
+"""The text of docs/performance.md, and of the scorecard for the terminal."""
 
-import os
-import platform
-import re
+import itertools
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import keras
-import tensorflow as tf
-import torch
-
-from benchmarks import chart, contenders
-from benchmarks.results import Table
+from benchmarks import chart, results, summary
+from benchmarks.results import Measured, Row, Table, Target, tables_of
 from benchmarks.workloads import STANDARD
-from varseq_tf.engines import native
+
+_FASTER = """\
+How many times as fast varseq_tf is as the other library at its best. Below 1, varseq_tf is the slower one.
+Each figure is a geometric mean over the cases of its job. The links lead to the times, and to how they were
+taken."""
+
+_SLOWER = """\
+- **One short row of a small model.** Each call into TensorFlow has a fixed cost, which then outweighs the
+  arithmetic. An [ONNX export](serving.md#onnx) is the fastest way to serve such rows.
+- **A portable SavedModel.** It holds only TensorFlow's own ops, and so cannot use our C++ engine. A
+  [native SavedModel](serving.md#on-the-native-engine) can.
+- **Attention on rows of one length.** There is no padding to save."""
 
 _METHOD = """\
-The first four tables time whole jobs, from the user's call to its result. The later ones time a bare step.
+- A training step is the forward pass, and then the gradients of the summed output with respect to every
+  weight. A workload's output is its top layer's final state, and its inputs are standard normal float32.
+  Except under "Whole jobs", the batch is ready in each library's own form, and TensorFlow's steps are
+  `tf.function`s called from Python.
+- "Keras" means Keras's own layers on padded input with a mask. Keras 3.16.0 drops the mask between recurrent
+  layers, so the benchmark repairs that. Its time in the first table is the better of with and without XLA,
+  where both were run.
+- PyTorch flushes denormals, and its time is the best of 1 thread, 2 threads, and as many as we use. Its
+  padded form counts, although that gives short rows the wrong final state.
+- The libraries take turns in one process, for ten rounds. A turn lasts 0.1 s, or one call if that is longer.
+  A slow library stops once it has had three rounds (two for epochs) and 3 s. Tracing and XLA compiling are
+  not timed.
+- Times are medians, in milliseconds unless stated. A ratio is the fastest other library's time over ours,
+  unless stated. On shared virtual cores, expect a ratio to move by a fifth from run to run, and by more
+  between processors.
 
-A training step is the forward pass, then the gradients of the top layer's summed final state with respect
-to every weight: float32, standard normal inputs, the batch ready in each library's own form. TensorFlow
-steps are `tf.function`s called from Python; tracing and XLA compiling are not timed. Keras is masked,
-with the mask passing of 3.16.0 repaired. PyTorch flushes denormals and runs at its best of 1 thread, 2, and
-as many as we use; its padded form counts, although its final states are wrong for short rows.
-
-Contenders take turns in one process, for ten rounds of 0.1 s or at least one call; a slow one stops
-after three rounds (two for epochs) and 3 s. Times are medians, in milliseconds unless stated.
-A ratio is the fastest peer's time over ours, so below 1 is a loss. On shared virtual cores, expect a ratio
-to move by a fifth from run to run, and by more between processors.
-
-`BENCH_DATA` names a folder with `names/` and `UD_English-EWT/`, whose sources are in
-`examples/surnames.py` and `examples/tagger.py`. Without it their rows are left out. `python -m benchmarks
-ragged gru` prints only those sections and writes nothing."""
+To measure your own machine, install `".[bench]"` and run the command under a table. The names and EWT data
+are not in the repository: `examples/surnames.py` and `examples/tagger.py` say where to get them. Set
+`BENCH_DATA` to a folder that holds `names/` and `UD_English-EWT/`, or else their cases are left out."""
 
 
-def markdown(rows: list[dict[str, str | float]]) -> str:
+def markdown(rows: Sequence[Row]) -> str:
     def cell(value: str | float) -> str:
         return (
             value if isinstance(value, str) else f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
         )
 
+    if not rows:
+        return ""
     lines = [
         list(rows[0]),
         ["---"] * len(rows[0]),
@@ -48,55 +60,74 @@ def markdown(rows: list[dict[str, str | float]]) -> str:
 
 
 def section(table: Table) -> str:
-    return "\n\n".join(filter(None, [f"## {table.title}", table.method, markdown(table.rows)]))
+    return "\n\n".join(filter(None, [f"### {table.title}", table.method.strip(), markdown(table.rows)]))
 
 
-def targets(tables: list[Table]) -> str:
+def scorecard(targets: list[Target]) -> str:
     return markdown(
         [
             {
-                "measure": t.what,
-                "result": f"{t.value:.3g}{t.unit}",
-                "target": f"{'at most' if t.at_most else 'at least'} {t.bound:g}{t.unit}",
-                "met": "yes" if t.met else "**no**",
+                "measure": target.what,
+                "result": f"{target.value:.3g}{target.unit}",
+                "target": f"{'at most' if target.at_most else 'at least'} {target.bound:g}{target.unit}",
+                "met": "yes" if target.met else "NO",
             }
-            for table in tables
-            for t in table.targets
+            for target in targets
         ]
     )
 
 
-def _hardware() -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    gpus = [
-        tf.config.experimental.get_device_details(d)["device_name"]
-        for d in tf.config.list_physical_devices("GPU")
-    ]
-    return (
-        f"{', '.join([processor[0], *gpus])}, {len(os.sched_getaffinity(0))} cores; "
-        f"{contenders.FAST_ENGINE} engine ({native.describe()}); TensorFlow {tf.__version__}, Keras "
-        f"{keras.__version__}, PyTorch {torch.__version__}."
-    )
+def write(fresh: dict[str, Measured], order: Iterable[str], store: Path, folder: Path) -> None:
+    """Saves the figures, and writes the page into `folder`. Parts that were not run keep their figures."""
+    known = results.load() | fresh
+    parts = {name: known[name] for name in order if name in known}
+    results.save(parts, store)
+    (folder / "performance.md").write_text(page(parts), "utf-8")
+    if chart.shows(tables_of(fresh)):
+        chart.draw(tables_of(parts), folder / "performance.png")
 
 
-def write(tables: list[Table], folder: Path) -> None:
-    chart.draw(tables, folder / "performance.png")
-    workloads = [
-        {
-            "workload": w.name,
-            "rows": str(w.rows),
-            "lengths": f"{w.lengths.min()}-{w.lengths.max()}, mean {w.lengths.mean():.0f}",
-            "features": str(w.features),
-            "layers": f"{w.layers} of {w.units} units{', bidirectional' * w.bidirectional}",
-        }
-        for w in STANDARD
-    ]
-    parts = [
+def page(parts: dict[str, Measured]) -> str:
+    tables, machine = tables_of(parts), statistics.mode(part.machine for part in parts.values())
+    blocks = [
+        "<!-- `python -m benchmarks` writes this page from benchmarks/results.json. Do not edit it. -->",
         "# Performance",
-        f"`make bench` writes this page. Hardware: {_hardware()}",
+        "## How much faster",
+        _FASTER,
+        markdown(summary.speed_ups(tables)),
+        f"The machine, unless a section names another: {machine}.",
         "![Times of `fit`, `predict` and a training step in each library](performance.png)",
-        f"## Targets\n\n{targets(tables)}",
-        f"## Method\n\n{markdown(workloads)}\n\n{_METHOD}",
-        *map(section, tables),
+        "## Where it is slower",
+        _SLOWER,
+        markdown(summary.slower_cases(tables)),
+        "## Method",
+        "Most tables use these four workloads. Each is a batch and a stack of LSTM layers.",
+        markdown(_workloads()),
+        _METHOD,
+        *_chapters(parts, machine),
     ]
-    (folder / "performance.md").write_text("\n\n".join(parts) + "\n")
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _workloads() -> list[Row]:
+    return [
+        {
+            "workload": own.name,
+            "rows": str(own.rows),
+            "lengths": f"{own.lengths.min()}-{own.lengths.max()}, mean {own.lengths.mean():.0f}",
+            "features": str(own.features),
+            "layers": f"{own.layers} of {own.units} units{', bidirectional' if own.bidirectional else ''}",
+        }
+        for own in STANDARD
+    ]
+
+
+def _chapters(parts: dict[str, Measured], usual_machine: str) -> Iterator[str]:
+    for chapter, names in itertools.groupby(parts, lambda name: parts[name].chapter):
+        yield f"## {chapter}"
+        for name in names:
+            part = parts[name]
+            where = "" if part.machine == usual_machine else f", on {part.machine}"
+            for table in part.tables:
+                yield section(table)
+                yield f"Measured by `python -m benchmarks {name}`{where}."

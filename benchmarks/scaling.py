@@ -1,4 +1,4 @@
-"""Time as the batch grows, the portable engine, and the price of layer outputs and routes."""
+"""Time as the batch grows, the portable engine, and the cost of layer outputs and routes."""
 
 from collections.abc import Iterator
 
@@ -6,36 +6,36 @@ import keras
 import tensorflow as tf
 
 import varseq_tf as vs
-from benchmarks import contenders, timing
-from benchmarks.results import Table, Target, column
-from benchmarks.workloads import EMBED, STANDARD, uniform
+from benchmarks import contenders
+from benchmarks.results import Row, Table, Target, column
+from benchmarks.scale import Scale
+from benchmarks.workloads import EMBED, uniform
 
 
-def linear() -> Iterator[Table]:
-    sizes = [(64, 100), (64, 1000), (64, 4000), (640, 100)]
+def linear(scale: Scale) -> Iterator[Table]:
+    sizes = scale.choose([(64, 100), (64, 1000), (64, 4000), (640, 100)], [(2, 3), (2, 6)])
     workloads = {f"{rows} rows of {n}": EMBED.but(rows=rows, draw_lengths=uniform(n, n)) for rows, n in sizes}
-    rows: list[dict[str, str | float]] = [{"batch": name} for name in workloads]
+    rows: list[Row] = [{"batch": name} for name in workloads]
     targets = []
     for engine in (contenders.FAST_ENGINE, "portable"):
-        times = timing.race({name: contenders.ours(workload, engine) for name, workload in workloads.items()})
+        times = scale.race({name: contenders.ours(workload, engine) for name, workload in workloads.items()})
         for row, (name, workload) in zip(rows, workloads.items(), strict=True):
             row[engine] = 1000 * times[name] / workload.lengths.sum()
         growth = max(column(rows[1:], engine)) / float(rows[0][engine])
         targets.append(Target(f"{engine}: growth of the time per step", growth, 1.5, at_most=True))
     yield Table(
         "Linear time",
-        "Microseconds for each real step of training the `embed` layer. Growth is the slowest later row over "
-        "the first; a row that is quicker does not count against it.",
+        "Microseconds for each real step of training the `embed` layer, on each engine.",
         rows,
         targets,
     )
 
 
-def portable() -> Iterator[Table]:
-    rows: list[dict[str, str | float]] = []
-    for workload in STANDARD:
-        times = timing.race(
-            {"portable": contenders.ours(workload, "portable"), "Keras": contenders.stock(workload)}
+def portable(scale: Scale) -> Iterator[Table]:
+    rows: list[Row] = []
+    for workload in scale.workloads():
+        times = scale.race(
+            {"portable": contenders.ours(workload, "portable"), "Keras": contenders.masked_keras(workload)}
         )
         rows.append({"workload": workload.name, **times, "ratio": times["Keras"] / times["portable"]})
     target = Target("portable engine against Keras, worst workload", min(column(rows, "ratio")), 1)
@@ -44,9 +44,9 @@ def portable() -> Iterator[Table]:
     )
 
 
-def layer_outputs() -> Iterator[Table]:
-    rows: list[dict[str, str | float]] = []
-    for workload in STANDARD:
+def layer_outputs(scale: Scale) -> Iterator[Table]:
+    rows: list[Row] = []
+    for workload in scale.workloads():
         model, x = contenders.our_model(workload), [vs.ragged(workload.data())]
 
         def collect(x: tf.RaggedTensor, model: vs.Model = model) -> tf.Tensor:
@@ -57,22 +57,23 @@ def layer_outputs() -> Iterator[Table]:
             name: contenders.tensorflow_step(f, model.trainable_weights, True, x)
             for name, f in forwards.items()
         }
-        times = timing.race(steps, rounds=20)
+        times = scale.race(steps, rounds=20)
         rows.append({"workload": workload.name, **times, "cost": times["layer_outputs"] / times["plain"]})
     target = Target(
         "cost of `vs.layer_outputs`, worst workload", max(column(rows, "cost")), 1.15, at_most=True
     )
     yield Table(
         "Layer outputs",
-        "Forward plus backward, through the model and through `vs.layer_outputs`.",
+        "A training step through the model, and through `vs.layer_outputs`. The cost is the second time over "
+        "the first.",
         rows,
         [target],
     )
 
 
-def routes() -> Iterator[Table]:
-    rows: list[dict[str, str | float]] = []
-    for workload in STANDARD:
+def routes(scale: Scale) -> Iterator[Table]:
+    rows: list[Row] = []
+    for workload in scale.workloads():
         x = [vs.ragged(workload.data())]
         steps = {}
         for name, wrap in {
@@ -87,14 +88,15 @@ def routes() -> Iterator[Table]:
                 return model(x, training=True).values
 
             steps[name] = contenders.tensorflow_step(forward, model.trainable_weights, True, x)
-        times = timing.race(steps, rounds=30)
+        times = scale.race(steps, rounds=30)
         rows.append(
             {"workload": workload.name, **times, "cost": times["steps route"] / times["TimeDistributed"]}
         )
     yield Table(
         "The steps route",
-        "Forward plus backward through Dense, LayerNormalization, Dropout and Dense on a workload's batch, "
-        "with each layer wrapped and bare.",
+        "A training step through Dense, LayerNormalization, Dropout and Dense on a workload's batch. Each "
+        "layer is either wrapped in `TimeDistributed`, or left to the model's "
+        "[steps route](models.md#routes). The cost is the second time over the first.",
         rows,
         [Target("cost of the steps route, worst workload", max(column(rows, "cost")), 1.05, at_most=True)],
     )

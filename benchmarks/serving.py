@@ -11,11 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 import varseq_tf as vs
-from benchmarks import contenders, inference, timing
-from benchmarks.results import Table, Target, geometric_mean
-from benchmarks.workloads import STANDARD, Workload
-
-_Row = dict[str, str | float]
+from benchmarks import contenders, inference
+from benchmarks.results import Row, Table, Target, geometric_mean
+from benchmarks.scale import Scale
+from benchmarks.workloads import Workload
 
 
 def _request(rows: list[np.ndarray]) -> dict[str, np.ndarray]:
@@ -66,32 +65,33 @@ def _exports(workload: Workload) -> dict[str, Any]:
     return found
 
 
-def _times(exports: dict[str, Any], workload: Workload) -> _Row:
+def _times(exports: dict[str, Any], workload: Workload, scale: Scale) -> Row:
     rows = workload.data()
     ours = {name: functools.partial(ask, rows) for name, ask in exports.items()}
-    times = timing.race({**ours, **inference.peers(workload)})
+    times = scale.race({**ours, **inference.peers(workload)})
     titles = {"native flat": "native", "native padded": "native, padded"}
     titles |= {"portable flat": "portable", "portable padded": "portable, padded"}
     titles |= {"our ONNX": "ONNX", "ONNX": "hand-built ONNX", "PyTorch": "PyTorch", "Keras": "Keras"}
     return {"workload": workload.name, **{title: inference.best(times, own) for own, title in titles.items()}}
 
 
-def _ratio(rows: list[_Row], above: str, below: str) -> float:
+def _ratio(rows: list[Row], above: str, below: str) -> float:
     return geometric_mean(rows, above) / geometric_mean(rows, below)
 
 
-def serving() -> Iterator[Table]:
+def serving(scale: Scale) -> Iterator[Table]:
     batches, singles = [], []
-    for workload in STANDARD:
+    for workload in scale.workloads():
         exports = _exports(workload)
-        batches.append(_times(exports, workload))
-        singles.append(_times(exports, workload.equal().but(rows=1)))
+        batches.append(_times(exports, workload, scale))
+        singles.append(_times(exports, workload.equal().but(rows=1), scale))
     yield Table(
         "Exports",
-        "From a list of arrays to an array, padding included. `native`, `portable` and `Keras` (a masked "
-        "model) are SavedModels, called in Python: ours through `ragged`, or where it says padded, through "
-        "`serving_default`. PyTorch is at its best of padded and packed. The ONNX files run in ONNX "
-        "Runtime; the hand-built one holds only LSTM nodes, is fed time first, and checks nothing.",
+        "From a list of arrays to an array, padding included. The columns `native`, `portable` and `Keras` "
+        "are SavedModels that are called from Python. Ours are called through the signature `ragged`, or "
+        "through `serving_default` where the column says padded. PyTorch's time is the better of padded and "
+        "packed. The ONNX files run in ONNX Runtime. The hand-built one holds only LSTM nodes, takes its "
+        "input with the time axis first, and checks nothing.",
         batches,
         [
             Target(

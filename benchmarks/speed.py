@@ -1,19 +1,21 @@
-"""One step of each workload, against the fastest peer."""
+"""One step of each workload, against the fastest of the other libraries."""
 
 from collections.abc import Iterator
 
+import numpy as np
 import tensorflow as tf
 
 import varseq_tf as vs
-from benchmarks import contenders, timing
-from benchmarks.results import Table, Target, column, geometric_mean
-from benchmarks.workloads import BILSTM, OTHERS, STANDARD, Workload
+from benchmarks import contenders
+from benchmarks.results import Row, Table, Target, column, geometric_mean
+from benchmarks.scale import Scale
+from benchmarks.workloads import OTHERS, Workload
 
 
-def _rows(workloads: list[Workload]) -> list[dict[str, str | float]]:
-    rows: list[dict[str, str | float]] = []
+def _rows(scale: Scale, workloads: list[Workload]) -> list[Row]:
+    rows: list[Row] = []
     for workload in workloads:
-        times = timing.race(contenders.everyone(workload))
+        times = scale.race(contenders.everyone(workload))
         ours, best = times.pop("varseq_tf"), {}
         for name, value in times.items():
             peer = name.rstrip(", 0123456789")  # PyTorch runs at its best number of threads.
@@ -24,14 +26,23 @@ def _rows(workloads: list[Workload]) -> list[dict[str, str | float]]:
     return rows
 
 
-def ragged() -> Iterator[Table]:
-    rate, rows = timing.product_rate(), _rows(STANDARD)
-    reached = BILSTM.flop() / column(rows, "varseq_tf")[STANDARD.index(BILSTM)] / 1e6
-    limits = ", ".join(f"{w.flop() / rate / 1e6:.1f} ms for `{w.name}`" for w in STANDARD)
+def _product_rate(scale: Scale) -> float:
+    """GFLOP/s of a large NumPy float32 product."""
+    size = scale.choose(2048, 16)
+    matrix = np.ones((size, size), np.float32)
+    return 2 * size**3 / scale.race({"product": lambda: matrix @ matrix})["product"] / 1e6
+
+
+def ragged(scale: Scale) -> Iterator[Table]:
+    workloads = scale.workloads()
+    rate, rows = _product_rate(scale), _rows(scale, workloads)
+    largest = max(workloads, key=Workload.flop)
+    reached = largest.flop() / column(rows, "varseq_tf")[workloads.index(largest)] / 1e6
+    limits = ", ".join(f"{w.flop() / rate / 1e6:.1f} ms for `{w.name}`" for w in workloads)
     yield Table(
         "LSTM training, ragged",
-        f"A large NumPy float32 product ran at {rate:.0f} GFLOP/s, and `bilstm` at {reached:.0f}. At the "
-        f"product's rate, the matrix products alone would take {limits}.",
+        f"One training step. For comparison, a large NumPy float32 product ran at {rate:.0f} GFLOP/s, and "
+        f"`{largest.name}` at {reached:.0f}. At NumPy's rate, the matrix products alone would take {limits}.",
         rows,
         [
             Target("ragged LSTM, worst workload", min(column(rows, "ratio")), 2.5),
@@ -41,14 +52,14 @@ def ragged() -> Iterator[Table]:
                 min(float(r["Keras"]) / float(r["varseq_tf"]) for r in rows),
                 10,
             ),
-            Target("`bilstm`, share of the large-product rate", 100 * reached / rate, 70, unit="%"),
+            Target(f"`{largest.name}`, share of the large-product rate", 100 * reached / rate, 70, unit="%"),
         ],
     )
 
 
-def equal() -> Iterator[Table]:
-    rows = _rows([workload.equal() for workload in STANDARD])
-    method = "Every row has the mean length: the best that bucketing can do for a peer that pads."
+def equal(scale: Scale) -> Iterator[Table]:
+    rows = _rows(scale, [workload.equal() for workload in scale.workloads()])
+    method = "Every row has the mean length: the best that bucketing can do for a library that pads."
     yield Table(
         "LSTM training, equal lengths",
         method,
@@ -60,27 +71,27 @@ def equal() -> Iterator[Table]:
     )
 
 
-def gru() -> Iterator[Table]:
-    rows = _rows([workload.but(cell="GRU") for workload in STANDARD])
+def gru(scale: Scale) -> Iterator[Table]:
+    rows = _rows(scale, [workload.but(cell="GRU") for workload in scale.workloads()])
     yield Table(
         "GRU training, ragged",
-        "",
+        "One training step of each workload, with GRU layers in place of its LSTMs.",
         rows,
         [Target("ragged GRU, geometric mean", geometric_mean(rows, "ratio"), 3)],
     )
 
 
-def inference() -> Iterator[Table]:
-    rows = _rows([workload.but(training=False) for workload in STANDARD])
+def inference(scale: Scale) -> Iterator[Table]:
+    rows = _rows(scale, [workload.but(training=False) for workload in scale.workloads()])
     yield Table(
         "LSTM inference, ragged",
-        "",
+        "The forward pass alone.",
         rows,
         [Target("inference, worst workload", min(column(rows, "ratio")), 2)],
     )
-    rows = _rows([workload.equal().but(rows=1, training=False) for workload in STANDARD])
+    rows = _rows(scale, [workload.equal().but(rows=1, training=False) for workload in scale.workloads()])
     idle, x = tf.function(lambda x: x.row_splits + 1, autograph=False), vs.ragged([[1.0]])
-    floor = timing.race({"idle": lambda: idle(x)})["idle"]
+    floor = scale.race({"idle": lambda: idle(x)})["idle"]
     yield Table(
         "LSTM inference, one row",
         "The row has the mean length. Calling a `tf.function` of one trivial op on a RaggedTensor takes "
@@ -90,8 +101,8 @@ def inference() -> Iterator[Table]:
     )
 
 
-def shapes() -> Iterator[Table]:
-    rows = _rows(OTHERS)
+def shapes(scale: Scale) -> Iterator[Table]:
+    rows = _rows(scale, scale.workloads(OTHERS))
     method = (
         "One layer and direction: rows x features -> units, with the lengths of `benchmarks/workloads.py`."
     )

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 import vowels
 from helpers import ROOT, close, python
+from test_api import METHODS, PUBLIC
 
 SHIPPED = ROOT / "saved_models" / "README.md"
 PAGES = [ROOT / "README.md", SHIPPED, *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,6 +30,8 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     script.write_text("\n".join(snippets(page)))
     if "tf.distribute" in script.read_text():  # Two strategies in one process confuse their collective ops.
         assert "Epoch 2/2" in python(script).stdout
+    elif page.name == "tutorial.md":
+        assert runpy.run_path(str(script))["accuracy"] > 0.9  # as the page promises
     else:
         assert "vs" in runpy.run_path(str(script))
 
@@ -41,6 +44,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+
+
+def test_the_reference_lists_every_public_name_and_method():
+    text, listed = (ROOT / "docs" / "api.md").read_text(), []
+    for name, methods in re.findall(
+        r"^::: varseq_tf\.(\S+)(?:\n +options: {members: \[(.*?)\])?", text, re.M
+    ):
+        listed += [f"vs.{name}", *(f"vs.{name}.{method}" for method in methods.split(", ") if method)]
+    assert [name for name in [*PUBLIC, *METHODS] if name not in listed] == []
 
 
 def test_the_shipped_model_is_accurate_and_answers_the_request_in_its_readme():

@@ -2,7 +2,8 @@
 
 `TrialRun` and the true case of `has_other_workers` are exercised in test_distribute.py, and
 `like_functional` in test_formats.py. `ConvertedPyDataset` is in test_reading.py, the rescaling of
-activity losses in test_routes.py, and `is_exporting_onnx` in test_converted.py.
+activity losses in test_routes.py, and `is_exporting_onnx` in test_converted.py. `backed_up_epochs`,
+`shuffled` and `ancestors` are in test_resuming.py.
 """
 
 import re
@@ -126,6 +127,8 @@ def test_logits_follow_a_softmax():
 def test_the_options_of_a_loss():
     loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=-1)
     assert keras_training.ignored_class(loss) == -1 and keras_training.is_sparse(loss)
+    assert all(map(keras_training.is_keras_loss, [loss, "mse", keras.losses.huber]))
+    assert not any(map(keras_training.is_keras_loss, [lambda a, b: a - b, type("Own", (keras.Loss,), {})()]))
     assert keras_training.is_builtin_loss(loss) and not keras_training.is_sparse(keras.losses.Huber())
 
 

@@ -44,6 +44,19 @@ def test_shuffled_epochs(strategy):
         assert sorted(np.concatenate(epoch)) == list(range(9))
 
 
+def test_windows(strategy):
+    def train(strategy):
+        with strategy.scope():
+            model = randomize(vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.GRU(3)]))
+            model.compile("sgd", "mse")
+        # Nine windows, so one replica gets none of the last batch.
+        sizes = {"steps": 3, "min_steps": 2, "batch_size": 4}
+        windows = vs.data.windows(draw([6, 7], 3), **sizes, shuffle=True, seed=0)
+        return model.fit(windows, epochs=2, verbose=0).history, model.get_weights()
+
+    all_close(train(strategy), train(ALONE), 1e-4)
+
+
 def test_losses_that_reduce_by_themselves(strategy):
     def evaluate(strategy, loss):
         with strategy.scope():
@@ -73,8 +86,8 @@ class Subclassed(vs.Model):
         super().__init__()
         self.stack = layers
 
-    def call(self, x):
-        return self.stack[1](self.stack[0](x))
+    def call(self, x, training=None):
+        return self.stack[1](self.stack[0](x), training=training)
 
 
 @pytest.mark.parametrize("where", ["steps", "TimeDistributed", "rows", "subclassed"])
@@ -89,9 +102,14 @@ def test_an_idle_replica_leaves_batch_normalization_right(strategy, where):
         model = Subclassed(layers) if where == "subclassed" else vs.Sequential([inputs, *layers])
         model.compile("sgd", "mse")
     model.fit(x, np.ones((len(x), 3)), shuffle=False, verbose=0)
-    assert all(np.isfinite(weight).all() for weight in model.get_weights())
-    expected = np.concatenate(x).mean(0) if on_steps else x[0].sum(0)
-    close(norm.moving_mean, np.zeros(3) if where == "subclassed" else expected)
+    seen = x if on_steps else [x[0].sum(0, keepdims=True)]  # what the layer gets of each row
+    mean, variance = np.concatenate(seen).mean(0), np.concatenate(seen).var(0)
+    moved = [np.zeros(3), np.ones(3)] if where == "subclassed" else [mean, variance]
+    all_close([norm.moving_mean, norm.moving_variance], moved)
+    # One step of SGD on the mean squared error.
+    outputs = np.array([((row - mean) / np.sqrt(variance + norm.epsilon)).sum(0) for row in seen])
+    change = -0.01 * 2 * (outputs - 1) / outputs.size
+    all_close([norm.gamma, norm.beta], [1 + (change * outputs).sum(0), list(map(len, seen)) @ change])
 
 
 def start_workers(folder, *last_arguments):

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf._compat import keras_training
 from varseq_tf.data import components, taking
 from varseq_tf.models import Model
 
@@ -109,7 +110,7 @@ class SKLearnClassifier(_OnSequences, keras.wrappers.SKLearnClassifier):
             codes = self._codes(column_or_1d(labels))
             if width == 1:
                 return codes[:, None].astype(np.float32)
-            return codes if "sparse" in _loss_name(model) else one_hot[codes]
+            return codes if keras_training.is_sparse(_loss(model)) else one_hot[codes]
 
         options = _options(self.fit_kwargs, kwargs, sample_weight)
         if weights := options.get("class_weight"):
@@ -255,4 +256,4 @@ def _loss_name(model: keras.Model) -> str:
 
 
 def _takes_logits(model: keras.Model) -> bool:
-    return bool(getattr(_loss(model), "from_logits", False))
+    return keras_training.takes_logits(_loss(model))

@@ -47,6 +47,11 @@ def is_sparse(loss: Any) -> bool:
     return "sparse" in name.lower()
 
 
+def is_keras_loss(loss: Any) -> bool:
+    """Whether a name, function or object is one of Keras's own losses."""
+    return isinstance(loss, str) or is_builtin(_loss_function(loss))
+
+
 def is_builtin_loss(loss: keras.Loss) -> bool:
     return is_builtin(type(loss)) and is_builtin(_loss_function(loss))
 

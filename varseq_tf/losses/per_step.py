@@ -22,7 +22,7 @@ class PerStep(SequenceLoss):
     >>> float(vs.losses.PerStep("mse")(y_true, y_pred))
     1.0
 
-    For a stock `keras.Model` or a GradientTape loop; `vs.Model` does this by itself. Under
+    For a plain `keras.Model` or a GradientTape loop; `vs.Model` does this by itself. Under
     tf.distribute the replicas' values add up to the loss of the whole batch.
 
     A step of weight 0, or of the loss's `ignore_class`, is never read. An ignored step is not counted either.
@@ -59,7 +59,7 @@ class PerStep(SequenceLoss):
         count = _count(selection.keep(flat, counted).y_pred, value.dtype)
         if loss.reduction in (None, "none"):
             if read is not None:
-                value = segments.put(value, tf.where(read)[:, 0], tf.size(read))
+                value = segments.put(value, segments.true_positions(read), tf.size(read))
             return Part.of(value, count, loss.reduction)
         value = tf.reduce_sum(value) if value.shape.rank else value  # Keras leaves an empty batch unreduced.
         used = count if read is None else _count(kept.y_pred, value.dtype)
@@ -80,7 +80,11 @@ class PerStep(SequenceLoss):
         return selection.for_metrics(flat, keras_training.ignored_class(self.loss))
 
     def _flatten(self, y_true: Any, y_pred: Batch, weight: Any) -> Flat:
-        return alignment.flatten(y_true, y_pred, weight, sparse=keras_training.is_sparse(self.loss))
+        flat = alignment.flatten(y_true, y_pred, weight, sparse=keras_training.is_sparse(self.loss))
+        # A user's own loss may count on the shape that its labels were given in.
+        if _has_horizon_of_one(flat) and keras_training.is_keras_loss(self.loss):
+            return flat._replace(y_true=flat.y_true[:, 0])
+        return flat
 
     def _inspect(self, loss: keras.Loss, flat: Flat) -> None:
         """Someone who wrote `PerStep` has said what they mean, so there is nothing to check."""
@@ -92,16 +96,32 @@ class Bare(PerStep):
     _inspected = False
 
     def _inspect(self, loss: keras.Loss, flat: Flat) -> None:
-        if self._inspected or not flat.has_steps:
+        if self._inspected:
             return
         self._inspected = True
-        if probing.reads_across_steps(loss, flat.y_true, flat.y_pred):
+        if _has_horizon_of_one(flat):
+            warnings.warn(
+                f"The loss '{loss.name}' gets labels of shape {flat.y_true.shape} and outputs of shape "
+                f"{flat.y_pred.shape}, so subtracting them would compare each row with every other. Give the "
+                "output the labels' shape with keras.layers.Reshape. If the loss expects this, wrap it in "
+                "vs.losses.PerStep.",
+                stacklevel=2,
+            )
+        if flat.has_steps and probing.reads_across_steps(loss, flat.y_true, flat.y_pred):
             warnings.warn(
                 f"The loss '{loss.name}' seems to work along the time axis, but is given the steps of all "
                 "the rows together, as [steps, ...]. Wrap it in vs.losses.PerSequence to give it whole "
                 "rows, or in vs.losses.PerStep if it is meant for single steps.",
                 stacklevel=2,
             )
+
+
+def _has_horizon_of_one(flat: Flat) -> bool:
+    """Labels `[rows, 1, F]`, as `vs.data.windows` gives, broadcast with `[rows, F]` to `[rows, rows, F]`."""
+    if flat.has_steps or not isinstance(flat.y_true, tf.Tensor) or (flat.y_pred.shape.rank or 0) < 2:
+        return False
+    shape = flat.y_true.shape
+    return bool(shape.rank == flat.y_pred.shape.rank + 1 and shape[1] == 1 and shape[-1] != 1)
 
 
 def _count(y_pred: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -1,0 +1,122 @@
+"""vs.data.windows. The reference slices one series at a time."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import close, draw, draw_ids, randomize
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import varseq_tf as vs
+
+
+def sliced(x, y, steps, horizon=1, stride=1, min_steps=None):
+    return [
+        (own[max(end - steps, 0) : end].tolist(), target[end : end + horizon].tolist())
+        for own, target in zip(x, y, strict=True)
+        for end in range(min_steps or steps, len(own) - horizon + 1, stride)
+    ]
+
+
+def pairs(dataset):
+    return [pair for x, y in dataset for pair in zip(x.to_list(), y.numpy().tolist(), strict=True)]
+
+
+@pytest.mark.filterwarnings("ignore:.*too short")
+@settings(max_examples=12)
+@given(st.lists(st.integers(0, 12), max_size=4), *[st.integers(1, 4)] * 4, st.booleans(), st.booleans())
+def test_each_window_comes_once(lengths, steps, horizon, stride, least, own_targets, shuffle):
+    x, y = draw([*lengths, 9], 2), draw_ids([*lengths, 9], 99) if own_targets else None
+    sizes = {
+        "steps": steps,
+        "horizon": horizon,
+        "stride": stride,
+        "min_steps": least if least <= steps else None,
+    }
+    dataset = vs.data.windows(x, y, **sizes, batch_size=3, shuffle=shuffle)
+    expected, order = sliced(x, y or x, **sizes), sorted if shuffle else list
+    assert order(pairs(dataset)) == order(expected) and len(dataset) == -(-len(expected) // 3)
+
+
+def test_a_seed_fixes_the_epochs_which_differ_and_mix_well():
+    def epochs(seed, count=2):
+        dataset = vs.data.windows([np.arange(1001)], steps=1, batch_size=500, shuffle=True, seed=seed)
+        return [np.concatenate([x.values for x, _ in dataset]).tolist() for _ in range(count)]
+
+    first, second = epochs(1)
+    assert epochs(1) == [first, second] and first != second and epochs(2, 1) != [first]
+    correlations = np.corrcoef([range(999), first[:-1], first[1:], second[1:]]) - np.eye(4)
+    assert np.abs(correlations).max() < 0.15
+
+
+def test_several_inputs_and_one_value_for_each_series():
+    x, ids = draw([3, 4], 2), draw_ids([3, 4], 9)
+    ((past, future),) = vs.data.windows(
+        {"x": x, "ids": ids, "site": np.array([7, 8])}, {"next": ids}, steps=2
+    )
+    assert past["site"].numpy().tolist() == [7, 8, 8]
+    assert pairs([(past["x"], future["next"])]) == sliced(x, ids, 2)
+    assert pairs([(past["ids"], future["next"])]) == sliced(ids, ids, 2)
+
+
+def test_equal_and_masked_series():
+    x = np.stack(draw([4, 4], 2))
+    assert pairs(vs.data.windows(x, steps=2)) == sliced(x, x, 2)
+    x[0, 3:] = 0
+    rows = [x[0, :3], x[1]]
+    assert pairs(vs.data.windows(keras.layers.Masking()(x), steps=2)) == sliced(rows, rows, 2)
+
+
+def test_no_window_is_stored():
+    """All of them would take 1,000 GB."""
+    dataset = vs.data.windows([np.arange(10**6, dtype="float32")], steps=500_000, batch_size=2, shuffle=True)
+    x, y = next(iter(dataset))
+    close(x.to_tensor() - y, np.tile(np.arange(-500_000, 0), (2, 1)), 0)
+
+
+def test_short_series_are_counted():
+    with pytest.warns(UserWarning, match="2 of 4 series are too short.*series 1.*need 4 steps") as caught:
+        vs.data.windows(draw([4, 3, 9, 0]), steps=3)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "message"),
+    [
+        (draw([3, 2]), {}, "need 4 steps.*longest series has 3.*min_steps"),
+        (draw([5]), {"min_steps": 4}, "at most steps=3"),
+        (draw([5]), {"stride": 0}, "stride"),
+        (draw([5, 6]), {"y": draw([5, 5])}, "Series 1 has 6 steps in x, but 5 in y"),
+        (draw([5, 6]), {"y": [0, 1]}, "value at each step"),
+        (np.ones((9, 2)), {}, "single series in a list"),
+        ((draw([5]), draw([5])), {}, "Pass one as `y`"),
+        ([], {}, "empty"),
+    ],
+)
+def test_mistakes(x, options, message):
+    with pytest.raises(ValueError, match=message):
+        vs.data.windows(x, steps=3, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("declared", [{"shape": (None, 2), "ragged": True}, {"shape": (3, 2)}])
+@pytest.mark.parametrize("output", [(2,), (1, 2)])
+def test_one_step_ahead_is_compared_with_its_own_target(declared, output):
+    """Targets [rows, 1, 2] and outputs [rows, 2] could broadcast to [rows, rows, 2]."""
+    x = draw([6, 5], 2)
+    model = randomize(
+        vs.Sequential([keras.Input(**declared), vs.layers.GRU(2), keras.layers.Reshape(output)])
+    )
+    model.compile("sgd", "mse", metrics=["mae"])
+    past, future = map(np.array, zip(*sliced(x, x, 3), strict=True))
+    errors = model.predict(past, verbose=0).reshape(-1, 2) - future[:, 0]
+    close(model.evaluate(vs.data.windows(x, steps=3), verbose=0), [np.mean(errors**2), np.abs(errors).mean()])
+    close(model.fit(vs.data.windows(x, steps=3), verbose=0).history["loss"], [np.mean(errors**2)])
+
+
+def test_a_users_own_loss_keeps_its_labels_and_is_warned():
+    model = vs.Sequential([keras.Input((None, 2), ragged=True), vs.layers.GlobalPooling1D("last")])
+    model.compile("sgd", lambda y_true, y_pred: (y_true[:, 0] - y_pred) ** 2)
+    (x,) = draw([6], 2)
+    with pytest.warns(UserWarning, match="each row with every other.*Reshape"):
+        close(model.evaluate(vs.data.windows([x], steps=1), verbose=0), np.mean(np.diff(x, axis=0) ** 2))

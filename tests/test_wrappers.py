@@ -1,0 +1,165 @@
+"""vs.wrappers inside scikit-learn. The reference is the same model, trained by its own fit."""
+
+import pickle
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import all_close, close, draw, extra, python, randomize, slow
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
+
+import varseq_tf as vs
+from varseq_tf.wrappers import SKLearnClassifier, SKLearnRegressor
+
+CODES = np.arange(12) % 3
+X = [
+    row + 3 * np.eye(3, dtype="float32")[code] for row, code in zip(draw(range(1, 13), 3), CODES, strict=True)
+]
+LABELS = np.array(["walk", "run", "sit"])[CODES]
+FIT = {"epochs": 2, "shuffle": False, "verbose": 0}
+
+
+def build(
+    X, y, loss="categorical_crossentropy", activation="softmax", width=None, rate=1.0, kind=vs.Sequential
+):
+    head = keras.layers.Dense(width or y.shape[1], activation)
+    model = randomize(kind([keras.Input((None, 3), ragged=True), vs.layers.GlobalPooling1D("mean"), head]))
+    model.compile(keras.optimizers.SGD(rate), loss)
+    return model
+
+
+def trained(y, weights=None, **options):
+    model = build(X, y, **options)
+    model.fit(X, y, sample_weight=weights, **FIT)
+    return model.predict(X, verbose=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        slow({"loss": "sparse_categorical_crossentropy"}),
+        slow({"loss": keras.losses.SparseCategoricalCrossentropy(from_logits=True), "activation": None}),
+        slow({"kind": keras.Sequential}),
+    ],
+)
+def test_text_labels_and_probabilities(options):
+    classifier = SKLearnClassifier(build, model_kwargs=options, fit_kwargs=FIT).fit(X, list(LABELS))
+    expected = trained(pd.get_dummies(LABELS).to_numpy("float32"))
+    close(classifier.predict_proba(X), expected)
+    assert classifier.classes_.tolist() == ["run", "sit", "walk"]
+    assert classifier.predict(X).tolist() == classifier.classes_[expected.argmax(1)].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("logits", [False, True])
+def test_two_classes_with_one_output(logits):
+    y, weights = np.where(CODES == 0, "yes", "no"), np.linspace(0.5, 2, 12)
+    loss = keras.losses.BinaryCrossentropy(from_logits=logits)
+    options = {"loss": loss, "activation": None if logits else "sigmoid", "width": 1}
+    classifier = SKLearnClassifier(build, model_kwargs=options, fit_kwargs=FIT).fit(X, y, weights)
+    expected = trained((y == "yes")[:, None] * 1.0, weights, loss="binary_crossentropy", activation="sigmoid")
+    close(classifier.predict_proba(X), np.hstack([1 - expected, expected]))
+    assert (classifier.predict(X) == "yes").tolist() == (expected[:, 0] > 0.5).tolist()
+    assert roc_auc_score(y, classifier.decision_function(X)) == roc_auc_score(y, expected)
+
+
+@pytest.mark.slow
+def test_class_weights_and_validation_data_are_given_by_label():
+    options = {"class_weight": {"walk": 3.0}, "validation_data": (X[:2], LABELS[:2])}
+    classifier = SKLearnClassifier(build, fit_kwargs=FIT).fit(X, LABELS, **options)
+    expected = trained(pd.get_dummies(LABELS).to_numpy("float32"), np.where(LABELS == "walk", 3.0, 1))
+    close(classifier.predict_proba(X), expected)
+    close(classifier.history_.history["val_loss"][-1], -np.log(expected[[0, 1], [2, 0]]).mean())
+    assert set(classifier.fit_kwargs) == {"epochs", "shuffle", "verbose"}
+
+
+@pytest.mark.slow
+def test_a_grid_search_over_groups():
+    grid = {"model_kwargs": [{"rate": 0.0}, {"rate": 1.0}]}
+    classifier = SKLearnClassifier(build, fit_kwargs=FIT)
+    search = GridSearchCV(classifier, grid, scoring="neg_log_loss", cv=GroupKFold(2), error_score="raise")
+    search.fit(X, LABELS, groups=np.arange(12) // 3)
+    assert search.best_params_ == {"model_kwargs": {"rate": 1.0}}
+    best = pickle.loads(pickle.dumps(search.best_estimator_))
+    close(best.predict_proba(X), trained(pd.get_dummies(LABELS).to_numpy("float32")))
+
+
+@pytest.mark.slow
+def test_each_fold_trains_its_own_copy_of_a_given_model():
+    y = np.where(CODES == 0, "yes", "no")
+    model = build(X, np.eye(2))
+    before = model.get_weights()
+    scores = [
+        cross_val_score(SKLearnClassifier(own, fit_kwargs=FIT), pd.Series(X), y, cv=2, scoring="roc_auc")
+        for own in (model, build)
+    ]
+    all_close(model.get_weights(), before)
+    assert scores[0].tolist() == scores[1].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("y", [CODES / 2, slow(np.eye(3)[CODES]), extra(CODES[:, None] / 2)])
+def test_the_regressor_predicts_in_the_shape_of_its_targets(y):
+    options = {"loss": "mse", "activation": None, "rate": 0.1}
+    regressor = SKLearnRegressor(build, True, options, FIT | {"epochs": 1})
+    regressor = clone(regressor).fit(X, y).fit(X, y)
+    close(regressor.predict(X), trained(y.reshape(12, -1), **options).reshape(y.shape))
+
+
+@pytest.mark.slow
+def test_several_inputs_come_as_one_dict_for_each_row():
+    class Sum(vs.Model):
+        def call(self, x):
+            return self.dense(vs.layers.GlobalPooling1D("mean")(x["signal"])) + x["age"][:, None]
+
+    def subclassed(X, y):
+        model = Sum()
+        model.dense = keras.layers.Dense(1, kernel_initializer="zeros")
+        model.compile("sgd", "mse")
+        return model
+
+    rows = [{"signal": row, "age": float(age)} for age, row in enumerate(X)]
+    scores = cross_val_score(SKLearnRegressor(subclassed, fit_kwargs=FIT), rows, np.arange(12), cv=2)
+    close(scores, [1, 1])
+
+
+def per_step(X, y):
+    model = vs.Sequential([keras.Input((None, 3), ragged=True), keras.layers.Dense(3)])
+    model.compile("sgd", "mse")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y", "message"),
+    [
+        (SKLearnClassifier(build), ["a"] * 12, "two classes"),
+        (SKLearnClassifier(build), [row[:, 0] for row in X], "one for each step.*vs.data.take"),
+        (SKLearnClassifier(build), LABELS[:5], "each of the 12 sequences"),
+        (SKLearnClassifier(build, model_kwargs={"width": 4}), LABELS, "each of the 3 classes.*gives 4"),
+        (SKLearnClassifier(build, fit_kwargs={"class_weight": {0: 2}}), LABELS, "labels among.*got 0"),
+        (SKLearnClassifier(per_step), LABELS, "FinalState"),
+        (SKLearnClassifier(lambda X, y: None), LABELS, "compiled"),
+        (SKLearnRegressor(build, model_kwargs={"width": 2}), CODES, "gives 2"),
+        (SKLearnRegressor(build), CODES * np.nan, "NaN"),
+    ],
+)
+def test_mistakes(estimator, y, message):
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(X, y)
+    with pytest.raises(NotFittedError):
+        estimator.predict(X)
+
+
+@pytest.mark.slow
+def test_the_package_needs_none_of_the_table_libraries():
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['sklearn', 'pandas', 'pyarrow', 'polars']));"
+        "import varseq_tf as vs; print(vs.data.take(vs.ragged([[1], [2, 3]]), [1]));"
+        "vs.wrappers.SKLearnClassifier(None)"
+    )
+    done = python("-c", script, check=False)
+    assert "[[2, 3]]" in done.stdout and "pip install scikit-learn" in done.stderr

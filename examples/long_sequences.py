@@ -7,15 +7,21 @@ Padding this batch would take 16 GB before any training began.
 
 import time
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 import varseq_tf as vs
 
 
-def main(rows: int = 2000, length: int = 490, longest: int = 20_000) -> float:
+def make_rows(lengths: list[int]) -> list[np.ndarray]:
     random = np.random.default_rng(0)
-    x = vs.ragged([random.standard_normal((n, 100), np.float32) for n in [length] * rows + [longest]])
+    return [random.standard_normal((length, 100), np.float32) for length in lengths]
+
+
+def main(rows: int = 2000, length: int = 490, longest: int = 20_000) -> float:
+    keras.utils.set_random_seed(0)
+    x = vs.ragged(make_rows([length] * rows + [longest]))
     # recompute=True keeps a checkpoint every few steps, and computes the rest again on the way back.
     encoder = vs.layers.LSTM(30, recompute=True)
 

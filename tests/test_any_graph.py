@@ -85,13 +85,16 @@ def test_there_are_enough_pieces():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", pieces.ALL)
 def test_each_piece(name):
-    models, rows, expected = check(pieces.ALL[name](), [5, 2, 3, 5], FORMS)
+    function = pieces.ALL[name]()
+    models, rows, expected = check(function, [5, 2, 3, 5], FORMS)
+    empty, weights = rows[0][:0], [weight.value for weight in models["ragged"].trainable_weights]
+    # Most of Keras's layers cannot run an empty row, so its reference is the model on that row alone.
+    of_empty, (_, *from_empty) = together(models["ragged"], [empty], "ragged", "left", weights)
+    _, (of_steps, *from_row) = alone(function, rows[1:2], weights)
     for form, model in models.items():
-        output, gradients = together(
-            model, [rows[0][:0], rows[1]], form, "left", [w.value for w in model.trainable_weights]
-        )
-        close(output[1], expected[1], 5e-5)
-        assert np.isfinite(output[0]).all() and all(np.isfinite(g).all() for g in gradients)
+        output, gradients = together(model, [empty, rows[1]], form, "left", weights)
+        all_close(list(output), [of_empty[0], expected[1]], 5e-5)
+        all_close(gradients, [of_steps, *map(tf.add, from_empty, from_row)], 2e-4)
         if name in pieces.STEPWISE:
             assert "lengths route" not in vs.explain(model)
 

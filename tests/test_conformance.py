@@ -2,7 +2,6 @@
 
 import catalogue
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import all_close, batch, close, draw, randomize, scatter
@@ -117,9 +116,10 @@ def test_several_inputs(name, tmp_path):
 @pytest.mark.parametrize("policy", ["mixed_float16", "float64"])
 @pytest.mark.parametrize("name", catalogue.LAYERS)
 def test_other_precisions(name, policy):
-    expected = run(randomize(catalogue.model(name)), X)[1]
+    _, expected, expected_gradients = run(randomize(catalogue.model(name)), X)
     keras.config.set_dtype_policy(policy)
     model = randomize(catalogue.model(name))
     _, got, gradients = run(model, X)
     close(got, expected, 1e-2)
-    assert got.dtype == model.outputs[0].dtype and all(np.isfinite(g).all() for g in gradients)
+    all_close(gradients, expected_gradients, 1e-2)
+    assert got.dtype == model.outputs[0].dtype

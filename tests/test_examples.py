@@ -2,10 +2,14 @@
 
 import os
 
+import keras
+import forecast
 import layer_outputs
 import lemmas
 import long_sequences
 import numpy as np
+import pandas as pd
+import patient_risk
 import pytest
 import remaining_life
 import signals
@@ -13,6 +17,7 @@ import spoken_digits
 import streaming
 import surnames
 import tagger
+import tensorflow as tf
 import transformer
 import vowels
 import vowels_tape
@@ -40,7 +45,15 @@ def test_the_tape_loop():
 
 
 def test_long_sequences():
-    assert 0 < long_sequences.main(rows=20, longest=2000) < np.inf
+    """The reference is Keras's layer, with the same seed, on each row alone."""
+    norm = long_sequences.main(rows=2, length=5, longest=30)
+    keras.utils.set_random_seed(0)
+    layer, rows = keras.layers.LSTM(30), long_sequences.make_rows([5, 5, 30])
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean([layer(row[None]) ** 2 for row in rows])
+    assert norm == pytest.approx(
+        float(tf.linalg.global_norm(tape.gradient(loss, layer.trainable_weights))), 1e-4
+    )
 
 
 def test_signals():
@@ -82,6 +95,34 @@ def test_remaining_life(tmp_path):
     np.savetxt(tmp_path / "test_FD001.txt", engines([100, 120], 30), "%d")
     np.savetxt(tmp_path / "RUL_FD001.txt", [31, 31])
     assert remaining_life.main(tmp_path, epochs=20) < 10
+
+
+def test_forecast(tmp_path):
+    for name, lives in (("train", range(200, 300, 10)), ("test", [50, 70])):
+        rows = [
+            [number, cycle, 0, 0, 0, *[np.sin(cycle / 2 + life)] * 21]
+            for number, life in enumerate(lives)
+            for cycle in range(life)
+        ]
+        np.savetxt(tmp_path / f"{name}_FD001.txt", rows)
+    errors = forecast.main(tmp_path, epochs=3)
+    # The mean square of the change of a sine wave with variance 1, over 1 to 5 steps.
+    expected = np.sqrt(np.mean(2 - 2 * np.cos(np.arange(1, 6) / 2)))
+    assert errors["last value"] == pytest.approx(expected, rel=0.05) and errors["GRU"] < expected / 3
+
+
+def test_patient_risk(tmp_path):
+    """Only a patient's first visit shows the outcome, so the later ones need the model's memory."""
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"id": np.arange(600) // 4, "age": 50.0, "year": np.arange(600) % 4})
+    table[patient_risk.NUMBERS[1:]] = random.normal(size=(600, 7)) / 10
+    table[patient_risk.CATEGORIES] = random.choice(["No", "Yes", "NA"], (600, 7))
+    table["status"] = np.where(table["id"] % 2, "dead", "alive")
+    table["albumin"] += (table["year"] == 0) * np.where(table["id"] % 2, 1, -1)
+    table.sample(frac=1, random_state=0).to_csv(tmp_path / "pbc2.csv", index=False)
+    later = patient_risk.main(tmp_path / "pbc2.csv", folds=2, epochs=60).query("year > 0")
+    right = {name: ((later[name] > 0.5) == later["died"]).mean() for name in ("GRU", "logistic")}
+    assert right["GRU"] > 0.85 and right["logistic"] < 0.65
 
 
 def test_tagger(tmp_path):

@@ -51,7 +51,8 @@ def test_weight_zero_hides_a_nan_on_a_row_or_in_a_dense_output():
         model.compile("sgd", "mse", metrics=["mae"])
         data = np.ones(shape), labels.reshape(shape), weights.reshape(shape[:-1])
         close(model.train_on_batch(*data), [10 / 3, 2])
-        assert np.isfinite(model.get_weights()[0]).all()
+        step = 0.01 * 2 * (1 + 3) / 3  # SGD's rate, times the gradient from the two labels that count
+        all_close(model.get_weights(), [np.full((1, 1), step), np.full(1, step)])
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def read(folder: Path, split: str) -> list[Sentence]:
 
 
 def index(items: list[str], least: int) -> dict[str, int]:
-    """Numbers the items seen at least `least` times, from 1. The rest share 0, which so learns "unknown"."""
+    """Numbers the items seen at least `least` times, from 1. The rest share 0, which stands for "unknown"."""
     common = [item for item, count in collections.Counter(items).items() if count >= least]
     return {item: number + 1 for number, item in enumerate(common)}
 
@@ -40,7 +40,8 @@ def make_model(words: int, letters: int, tags: int, crf: bool) -> keras.Model:
     spelling = vs.layers.TimeDistributed(vs.layers.Bidirectional(vs.layers.LSTM(96)))(
         keras.layers.Embedding(letters, 48)(letter_ids)
     )
-    # Dropping a whole word vector now and then makes the model read the spelling too.
+    # Dropping a whole word vector now and then makes the model read the spelling too. With a `noise_shape`,
+    # the model cannot tell that Dropout treats each step by itself, so the wrapper says so.
     meaning = vs.layers.TimeDistributed(keras.layers.Dropout(0.25, noise_shape=(None, 1)))(
         keras.layers.Embedding(words, 96)(word_ids)
     )

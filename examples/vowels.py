@@ -31,7 +31,7 @@ def make_model(sequences: list[np.ndarray]) -> keras.Model:
     return vs.Sequential(
         [
             keras.Input((None, 12), ragged=True),
-            vs.layers.TimeDistributed(scale),
+            scale,
             vs.layers.Bidirectional(vs.layers.LSTM(48, return_sequences=True, dropout=0.1)),
             vs.layers.Bidirectional(vs.layers.LSTM(32, return_sequences=True, dropout=0.3)),
             vs.layers.FinalState(bidirectional=True),

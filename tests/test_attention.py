@@ -15,8 +15,8 @@ QUERIES, VALUES, KEYS = draw([5, 40, 1, 17, 4], 4), *(draw([3, 2, 33, 17, 9], n,
 
 
 def pair(name, *args, **options):
-    ours, stock = (getattr(module, name)(*args, **options) for module in (L, K))
-    return ours, stock
+    ours, theirs = (getattr(module, name)(*args, **options) for module in (L, K))
+    return ours, theirs
 
 
 def call(layer, inputs, **options):
@@ -27,19 +27,19 @@ def call(layer, inputs, **options):
     )
 
 
-def compare(ours, stock, inputs, form, traced=False, **options):
-    for layer in (ours, stock):
+def compare(ours, theirs, inputs, form, traced=False, **options):
+    for layer in (ours, theirs):
         call(layer, [rows[0][None] for rows in inputs])
-    stock.set_weights(randomize(ours).get_weights())
+    theirs.set_weights(randomize(ours).get_weights())
     rows = [list(map(tf.constant, own)) for own in inputs]
     with tf.GradientTape() as tape:
         tape.watch(rows)
         alone = [
-            call(stock, [row[None] for row in own], return_attention_scores=True, **options)
+            call(theirs, [row[None] for row in own], return_attention_scores=True, **options)
             for own in zip(*rows, strict=True)
         ]
         total = sum(tf.reduce_sum(tf.sin(own)) for own in keras.tree.flatten(alone))
-    *of_rows, of_weights = tape.gradient(total, [*rows, stock.trainable_weights])
+    *of_rows, of_weights = tape.gradient(total, [*rows, theirs.trainable_weights])
     given = [vs.ragged(own) if form == "ragged" else scatter(own, own[0].shape[1], form) for own in inputs]
 
     def run(given):
@@ -85,16 +85,16 @@ def test_the_other_arguments(options):
 
 @pytest.mark.parametrize("form", ["ragged", "left"])
 def test_an_attention_mask_counts_the_columns_of_the_input(form):
-    ours, stock = pair("MultiHeadAttention", 2, 3)
+    ours, theirs = pair("MultiHeadAttention", 2, 3)
     padded, mask = scatter(QUERIES, 4, "right" if form == "ragged" else form)
     x = vs.ragged(QUERIES) if form == "ragged" else keras_names.with_mask(padded, mask)
     allowed = (np.random.default_rng(0).random((5, 42, 42)) < 0.5) | np.eye(42, dtype=bool)
-    ours(x, x), stock(padded.numpy(), padded.numpy())
-    stock.set_weights(randomize(ours).get_weights())
+    ours(x, x), theirs(padded.numpy(), padded.numpy())
+    theirs.set_weights(randomize(ours).get_weights())
     output = vs.ragged(ours(x, x, attention_mask=allowed))
     for index, (row, real) in enumerate(zip(QUERIES, mask.numpy(), strict=True)):
         close(
-            output[index], stock(row[None], row[None], attention_mask=allowed[index][real][:, real][None])[0]
+            output[index], theirs(row[None], row[None], attention_mask=allowed[index][real][:, real][None])[0]
         )
     with pytest.raises(FAILURES, match="`attention_mask` to cover"):
         ours(x, x, attention_mask=allowed[:, :7, :7])
@@ -112,12 +112,12 @@ def test_a_query_with_no_keys_has_a_zero_context():
 
 
 def test_dense_input_gives_what_keras_gives():
-    ours, stock = pair("MultiHeadAttention", 2, 3, activity_regularizer="l2")
+    ours, theirs = pair("MultiHeadAttention", 2, 3, activity_regularizer="l2")
     x, memory = np.stack(draw([5, 5], 4)), np.stack(draw([3, 3], 4))
-    ours(x, memory), stock(x, memory)
-    stock.set_weights(randomize(ours).get_weights())
-    all_close(*(layer(x, memory, return_attention_scores=True) for layer in (ours, stock)))
-    close(sum(ours.losses), sum(stock.losses))
+    ours(x, memory), theirs(x, memory)
+    theirs.set_weights(randomize(ours).get_weights())
+    all_close(*(layer(x, memory, return_attention_scores=True) for layer in (ours, theirs)))
+    close(sum(ours.losses), sum(theirs.losses))
 
 
 @pytest.mark.parametrize(

@@ -200,12 +200,12 @@ def test_a_missing_extra_is_named(target, module, monkeypatch, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("make", [classifier, tagger])
-def test_litert_converts_a_stock_export_of_one_row(make, tmp_path):
+def test_litert_converts_a_keras_export_of_one_row(make, tmp_path):
     from ai_edge_litert.interpreter import Interpreter
 
     model = make(keras.Sequential)
-    model.export(tmp_path / "stock", verbose=False, input_signature=[tf.TensorSpec([1, None, 3])])
-    content = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "stock")).convert()
+    model.export(tmp_path / "by_keras", verbose=False, input_signature=[tf.TensorSpec([1, None, 3])])
+    content = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "by_keras")).convert()
     runner = Interpreter(model_content=content).get_signature_runner("serving_default")
     close(*runner(**dict.fromkeys(runner.get_input_details(), ROWS[0][None])).values(), model(ROWS[0][None]))
 

@@ -30,20 +30,20 @@ X = vs.ragged(ROWS)
     ],
 )
 def test_windows_give_what_keras_gives_each_row(name, args, options, padding):
-    ours, stock = (getattr(module, name)(*args, padding=padding, **options) for module in (L, K))
-    ours(X), stock(ROWS[0][None])
-    stock.set_weights(randomize(ours).get_weights())
+    ours, theirs = (getattr(module, name)(*args, padding=padding, **options) for module in (L, K))
+    ours(X), theirs(ROWS[0][None])
+    theirs.set_weights(randomize(ours).get_weights())
     x = X.with_values(tf.round(2 * X.values) / 2)  # with ties
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(x.values)
         output = ours(x)
         span = (args[-1] - 1) * options.get("dilation_rate", 1) + 1 if options else args[0]
         fits = x.row_lengths().numpy() >= (span if padding == "valid" else 1)
-        expected = [stock(x[index][None])[0] for index in np.flatnonzero(fits).tolist()]
+        expected = [theirs(x[index][None])[0] for index in np.flatnonzero(fits).tolist()]
         totals = [tf.reduce_sum(tf.sin(own)) for own in (output.values, tf.concat(expected, 0))]
     all_close([output[index] for index in np.flatnonzero(fits).tolist()], expected)
     assert not output.row_lengths().numpy()[~fits].any()
-    pairs = zip(totals, (ours, stock), strict=True)
+    pairs = zip(totals, (ours, theirs), strict=True)
     all_close(*(tape.gradient(total, [x.values, *layer.trainable_weights]) for total, layer in pairs))
 
 
@@ -73,11 +73,11 @@ def test_spatial_dropout_drops_whole_features_of_each_row():
 )
 @pytest.mark.parametrize("options", [{}, {"axis": None, "invert": True}])
 def test_normalization_adapts_to_the_real_steps(data, options):
-    ours, stock = L.Normalization(**options), K.Normalization(**options)
+    ours, theirs = L.Normalization(**options), K.Normalization(**options)
     ours.adapt(data())
-    stock.adapt(X.values.numpy()[None])
-    all_close(ours.get_weights(), stock.get_weights())
-    close(ours(X).values, stock(X.values[None])[0])
+    theirs.adapt(X.values.numpy()[None])
+    all_close(ours.get_weights(), theirs.get_weights())
+    close(ours(X).values, theirs(X.values[None])[0])
 
 
 @pytest.mark.parametrize("ragged", [True, False])

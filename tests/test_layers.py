@@ -62,7 +62,7 @@ def test_final_state_refuses_a_flag_that_the_graph_contradicts(make, flag, messa
     padding=st.sampled_from(["valid", "same", "causal"]),
     spacing=st.sampled_from([{}, {"strides": 2}, {"strides": 3}, {"dilation_rate": 2}, {"groups": 2}]),
 )
-def test_conv1d_equals_stock_keras_on_each_row(lengths, size, padding, spacing):
+def test_conv1d_equals_keras_on_each_row(lengths, size, padding, spacing):
     rows = draw(lengths, 4)
     ours, theirs = (
         module.Conv1D(6, size, padding=padding, activation="tanh", **spacing) for module in (L, keras.layers)
@@ -149,7 +149,7 @@ def test_a_nested_mask_reaches_the_inner_layer():
     close(L.ToRagged()(inner(embed(nested.to_tensor()))), inner(embed(nested)))
 
 
-def test_to_padded_gives_stock_layers_their_mask():
+def test_to_padded_gives_keras_layers_their_mask():
     padded = L.ToPadded()(X)
     close(padded, X.to_tensor())
     np.testing.assert_array_equal(keras_names.get_mask(padded), tf.sequence_mask([4, 0, 1, 3]))

@@ -198,8 +198,8 @@ def test_a_function_of_the_users_own_is_still_called():
     model, calls = embedded(vs.Sequential), []
     model.compile("adam", LOSS)
     model.make_train_function()
-    stock = model.train_function
-    model.train_function = lambda iterator: calls.append(1) or stock(iterator)
+    original = model.train_function
+    model.train_function = lambda iterator: calls.append(1) or original(iterator)
     model.fit(batches(), verbose=0)
     assert len(calls) == 4
 

@@ -1,4 +1,4 @@
-"""Keras's arguments, against stock Keras on one unpadded row at a time."""
+"""Keras's arguments, against Keras's layers on one unpadded row at a time."""
 
 import keras
 import numpy as np
@@ -36,7 +36,7 @@ MAKERS = {
     "reset before": lambda m, **o: m.GRU(4, reset_after=False, activation="elu", **o),
     "backwards": lambda m, **o: m.LSTM(4, go_backwards=True, **o),
     "linear": lambda m, **o: m.SimpleRNN(4, activation=None, **o),
-    "stock cell": lambda m, **o: m.RNN(keras.layers.LSTMCell(4), **o),
+    "keras cell": lambda m, **o: m.RNN(keras.layers.LSTMCell(4), **o),
     "stacked cells": lambda m, **o: m.RNN([keras.layers.GRUCell(5), keras.layers.LSTMCell(4)], **o),
     "custom cell": lambda m, **o: m.RNN(Clockwork(), go_backwards=True, **o),
     **{f"merge {mode}": bidirectional(merge_mode=mode) for mode in ("concat", "sum", "mul", "ave", None)},
@@ -51,7 +51,7 @@ MAKERS = {
 
 @pytest.mark.parametrize("sequences", [False, True])
 @pytest.mark.parametrize("name", MAKERS)
-def test_equals_stock_keras_on_each_row(name, sequences):
+def test_equals_keras_on_each_row(name, sequences):
     theirs, ours = (
         MAKERS[name](m, return_sequences=sequences, return_state=True) for m in (keras.layers, vs.layers)
     )
@@ -149,7 +149,7 @@ def test_after_text_vectorization(ragged):
 
 
 @pytest.mark.parametrize("style", ["sequential", "functional", "subclassed"])
-def test_stock_models_fit_evaluate_and_predict_ragged_batches(style):
+def test_plain_keras_models_fit_evaluate_and_predict_ragged_batches(style):
     layers = [
         vs.layers.Bidirectional(vs.layers.LSTM(4, return_sequences=True)),
         vs.layers.FinalState(bidirectional=True),
@@ -274,7 +274,7 @@ def test_bidirectional_runs_the_call_of_a_subclass(sequences):
     close(got, 2 * plain(X))
 
 
-def test_bidirectional_takes_a_stock_layer_and_initial_weights():
+def test_bidirectional_takes_a_keras_layer_and_initial_weights():
     first = vs.layers.Bidirectional(vs.layers.GRU(4))
     expected = first(X)
     close(vs.layers.Bidirectional(keras.layers.GRU(4), weights=first.get_weights())(X), expected)
@@ -287,7 +287,7 @@ def test_bidirectional_takes_a_stock_layer_and_initial_weights():
         (lambda: vs.layers.LSTM(4, engine="fast"), "one of"),
         (lambda: vs.layers.LSTM(4, engine="native", use_cudnn=True), "contradicts"),
         (lambda: vs.layers.LSTM(4, weight_dropout=1), "weight_dropout"),
-        (lambda: vs.layers.RNN(Clockwork(), weight_dropout=0.5), "needs a stock"),
+        (lambda: vs.layers.RNN(Clockwork(), weight_dropout=0.5), "needs Keras's own"),
         (lambda: vs.layers.RNN(Clockwork(), engine="native")(X), "knows only"),
         (lambda: vs.layers.Bidirectional(keras.layers.Dense(2)), "Expected a vs.layers.LSTM"),
         (lambda: vs.layers.Bidirectional(vs.layers.GRU(2), backward_layer=vs.layers.GRU(2)), "opposite"),

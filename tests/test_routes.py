@@ -104,18 +104,18 @@ def test_what_no_route_can_serve_raises_when_the_model_is_made(make, why, form):
         model_of(make(), form)
 
 
-def test_a_stateful_stock_layer_on_ragged_input_names_ours():
+def test_a_stateful_keras_layer_on_ragged_input_names_ours():
     with pytest.raises(ValueError, match=r"'it'.*keeps state.*vs\.layers\.GRU"):
         vs.Sequential([keras.Input((None, 3), 4, ragged=True), K.GRU(2, stateful=True, name="it")])
 
 
 def test_a_saved_model_that_has_no_safe_route_still_opens(tmp_path):
     inputs = keras.Input((None, 3))
-    stock = keras.Model(inputs, K.Conv1D(2, 2, activity_regularizer="l2")(K.Masking()(inputs)))
+    theirs = keras.Model(inputs, K.Conv1D(2, 2, activity_regularizer="l2")(K.Masking()(inputs)))
     with pytest.warns(UserWarning, match="runs as it did when it was saved"):
-        loaded = vs.models.Functional.from_config(stock.get_config())
-    loaded.set_weights(stock.get_weights())
-    close(loaded(X.to_tensor()), stock(X.to_tensor()))
+        loaded = vs.models.Functional.from_config(theirs.get_config())
+    loaded.set_weights(theirs.get_weights())
+    close(loaded(X.to_tensor()), theirs(X.to_tensor()))
 
 
 def test_a_users_layer_gets_the_ragged_input_or_the_mask_that_it_takes():
@@ -244,16 +244,16 @@ def test_padded_rows_of_a_declared_width():
 
 def test_a_model_that_needs_its_width_runs_as_in_keras():
     layers = [K.Embedding(9, 3, mask_zero=True), K.Conv1D(2, 2, name="conv"), K.Flatten(), K.Dense(2)]
-    ours, stock = (
+    ours, theirs = (
         kind([keras.Input((6,), dtype="int32"), *layers]) for kind in (vs.Sequential, keras.Sequential)
     )
     ids = keras.utils.pad_sequences([own + 1 for own in draw_ids(LENGTHS, 8)], 6)
-    close(ours(ids), stock(ids))
+    close(ours(ids), theirs(ids))
     assert "conv (Conv1D): no route, because the model needs rows of one fixed length" in vs.explain(ours)
 
 
 @pytest.mark.parametrize("padded", [False, True])
-def test_stock_layers_on_nested_sequences(padded):
+def test_keras_layers_on_nested_sequences(padded):
     sentences = [draw_ids([3, 2, 4], 9), draw_ids([5], 9, seed=1)]
     embed, dense = K.Embedding(9, 3), K.Dense(3)
     word = keras.Sequential([K.Conv1D(2, 2), K.GlobalMaxPooling1D()])

@@ -443,7 +443,7 @@ def test_no_cudnn_op_in_an_export_from_a_gpu_host(stand_in, tmp_path):
 
 
 @pytest.mark.parametrize("save", [lambda model, path: model.export(path, verbose=False), tf.saved_model.save])
-def test_stock_exports_name_ours_or_are_right(save, tmp_path):
+def test_exports_by_keras_name_ours_or_are_right(save, tmp_path):
     embedded = keras.Sequential(
         [
             keras.Input((None,), dtype="int32", ragged=True),

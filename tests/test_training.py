@@ -73,7 +73,7 @@ def test_label_lengths_are_checked_row_by_row(traced):
         loss(vs.ragged(draw([1, 2, 3], 1)), vs.ragged(draw([1, 3, 2], 1)))
 
 
-def test_per_step_in_a_stock_model_trains_and_loads_compiled(tmp_path):
+def test_per_step_in_a_plain_keras_model_trains_and_loads_compiled(tmp_path):
     model = tagger(keras.Sequential)
     model.compile(
         "adam",

@@ -17,8 +17,8 @@ def ctc_decode(scores: Any, *, beam_width: int = 1, blank: int = 0) -> tf.Ragged
 
     Args:
         scores: Logits `[rows, steps, classes]`: ragged, padded with a mask, or a list of arrays.
-        beam_width: 1 takes the best class of each step. More keeps that many candidates, and adds up the
-            paths that spell each.
+        beam_width: With 1, it takes the best class of each step. With more, it is a beam search that keeps
+            so many label sequences, each scored by all the paths that spell it.
         blank: The class that stands for no label. -1 is the last.
     """
     width = checks.positive_integer("beam_width", beam_width)

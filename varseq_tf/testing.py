@@ -20,7 +20,7 @@ _EXTRA_PADDING = 10
 
 
 class _Record(NamedTuple):
-    """One call. Its tensors lose their masks if a later layer takes them, so those are kept apart."""
+    """One call. A later layer may remove the masks from its tensors, so they are recorded separately."""
 
     title: str
     inputs: list[Any]
@@ -176,7 +176,7 @@ def _difference(got: Any, row: int, wanted: Any, tolerance: float | None) -> str
 
 
 def _blame(run: _Run, record: _Record, alone: _Record, rows: int) -> str:
-    """A call that reads padding as data is innocent if an earlier one lost the mask."""
+    """Names the call at fault. If an earlier call lost the mask, it is that one."""
     sources = list(_sources(run, record))[::-1]
     if mixer := next((own for own in sources if not _has_rows(own.outputs[0], rows)), None):
         return f"{mixer.title} mixes the rows, so {record.name} gets other input"

@@ -16,7 +16,7 @@ _ALONG_STEPS = ("RNN", "Bidirectional", "Masking", "TimeDistributed", "MultiHead
 
 
 def from_keras(model: keras.Model) -> keras.Model:
-    """The `vs.Model` on ragged input, with our layers and copies of the weights, of a model for padded input.
+    """Converts a model for padded input to a `vs.Model` for ragged input, with copies of the weights.
 
     >>> padded = keras.Sequential([keras.Input((20, 3)), keras.layers.Masking(name="mask")])
     >>> padded.add(keras.layers.LSTM(8, name="read"))

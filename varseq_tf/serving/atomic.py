@@ -1,4 +1,4 @@
-"""Replaces a file or a folder in one step, so that a reader never meets half of it."""
+"""Replaces a file or a folder in one step, so that a reader never sees half of it."""
 
 import contextlib
 import ctypes
@@ -37,7 +37,7 @@ def checked_target(path: str | os.PathLike[str], kind: Kind) -> Path:
 def draft_of(target: Path, kind: Kind) -> Iterator[Path]:
     """A path to write to, in a folder of its own. It takes the target's place unless the block raises."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    # A server watches for numbered folders, so it passes over this one even if a kill leaves it behind.
+    # A server watches for numbered folders, so it ignores this one even if a killed export leaves it.
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=target.parent) as scratch:
         draft = Path(scratch, "model")
         yield draft
@@ -48,7 +48,7 @@ def _move_into_place(draft: Path, target: Path) -> None:
     if not (target.is_dir() and any(target.iterdir())):
         draft.replace(target)
     elif not _exchange(draft, target):
-        # Two renames: a kill between them leaves the earlier model whole, but under this name.
+        # Two renames: if the process dies between them, the earlier model is whole under this name.
         earlier = target.with_name(f".replaced-{draft.parent.name}")
         target.rename(earlier)
         try:

@@ -17,8 +17,11 @@ _INT32, _INT64, _BOOL = 6, 7, 9  # in ONNX's list of types
 
 
 def convert(function: Any) -> Any:
-    """Step by step, since `tf2onnx.convert` takes captured constants for inputs, and its rewriting of
-    transposes and reshapes fails on tensors of no entries. The runtime optimizes those anyway."""
+    """Calls the stages of tf2onnx one by one.
+
+    `tf2onnx.convert` mistakes captured constants for inputs, and its rewriting of transposes and reshapes
+    fails on tensors of no entries. The runtime optimizes those anyway.
+    """
     tf2onnx = needed("tf2onnx", "onnx")
     traced = function.get_concrete_function()
     inputs = {

@@ -81,7 +81,7 @@ def _spec(declared: Any) -> tf.TypeSpec:
 
 
 def _wire_dtype(dtype: tf.DType) -> tf.DType:
-    """REST carries no half precision."""
+    """TensorFlow Serving's REST API cannot send half precision."""
     return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
@@ -106,7 +106,7 @@ def _producers(tensors: list[keras.KerasTensor]) -> list[keras.Operation]:
 
 
 def prefixes(structure: Any, layers: list[Any] | None, kind: str) -> list[str]:
-    """Nothing for a lone input or output; otherwise its key in a dict, or the name of its layer."""
+    """Empty for the only input or output. Otherwise its key in a dict, or the name of its layer."""
     paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
     if len(paths) == 1:
         return [""]

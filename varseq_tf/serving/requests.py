@@ -1,6 +1,6 @@
 """From the plain tensors of a request to the model's inputs, each checked before it is trusted.
 
-Nothing here allocates by a number in the request: only by the size of what was really sent.
+Memory depends only on the size of what was sent, never on a length that the request claims.
 """
 
 from typing import Any
@@ -29,7 +29,7 @@ def specs(port: Port, *, padded: bool) -> list[tf.TensorSpec]:
 
 
 def shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
-    """A server does not hold a request to the signature's shapes, and JSON's `[]` has lost its inner axes."""
+    """Checks a shape, which a server does not do. Also restores the inner axes of JSON's empty list."""
     rank = spec.shape.rank
     got = tf.raw_ops.Shape(input=tensor, out_type=tf.int64)
     leading = tf.pad(got, [[0, rank]])[:rank]
@@ -69,7 +69,7 @@ def from_padded(port: Port, request: Request) -> Any:
 
 
 def _time_first(padded: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """ONNX Runtime shares a gather between threads, unlike a transpose, but pays for each step."""
+    """ONNX Runtime runs a gather on several threads, unlike a transpose, but with a cost for each step."""
     features = padded.shape[2]
 
     def moved() -> tf.Tensor:

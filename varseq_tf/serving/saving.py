@@ -21,7 +21,7 @@ def export(
     engine: str = "portable",
     stream: bool = False,
 ) -> None:
-    """Writes a model for serving. The result is loaded, run and compared with the model before it appears.
+    """Writes a model for serving. Only a result that loads and gives the model's numbers is put at `path`.
 
     >>> model = vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.LSTM(4)])
     >>> vs.export(model, "served/1")
@@ -32,16 +32,16 @@ def export(
     TensorShape([1, 4])
 
     Args:
-        model: A built Keras model, ours or stock.
+        model: A built `vs.Model` or `keras.Model`.
         path: A local folder for a SavedModel, and a file for the others. An earlier export in the same format
             is replaced, in one step; any other content is refused.
         input_signature: The specs of the inputs, in their structure. Only for a subclassed model, when the
             types that are guessed from its layers are wrong.
         format: `"saved_model"`, `"onnx"` or `"litert"`. The last two need the extra of the same name.
         engine: For a SavedModel. `"portable"` loads on any TensorFlow host. `"native"` is faster, but loads
-            only where varseq_tf or its library is loaded, which rules out a stock TensorFlow Serving.
-        stream: An ONNX or LiteRT file takes and returns states, to run chunk by chunk. A SavedModel has that
-            signature whenever it can; this makes it an error if it cannot.
+            only where varseq_tf or its library is loaded, and so not in an unmodified TensorFlow Serving.
+        stream: Makes an ONNX or LiteRT file take and return states, to run chunk by chunk. A SavedModel
+            has that signature whenever it can, and with `stream=True` it is an error if it cannot.
     """
     if not isinstance(model, keras.Model):
         raise ValueError(

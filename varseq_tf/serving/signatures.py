@@ -31,7 +31,7 @@ class Signature(NamedTuple):
         def signature(*tensors: tf.Tensor) -> Request:
             pairs = zip(self.specs, tensors, strict=True)
             with targets.using(target):
-                # ONNX Runtime and LiteRT hold a request to its shapes themselves.
+                # ONNX Runtime and LiteRT check a request's shapes themselves.
                 return self.answer(
                     {s.name: t if target.is_converted else requests.shaped(t, s) for s, t in pairs}
                 )
@@ -81,7 +81,7 @@ class Signatures:
     def padded(self, *, stream: bool) -> Signature:
         def answer(request: Request, states: stepping.States | None) -> tuple[Request, stepping.States]:
             inputs = [requests.from_padded(port, request) for port in self.ports]
-            # A padded request has paid for its padding already.
+            # The client has sent the padding, so padding again takes no more memory than the request.
             with targets.using(dataclasses.replace(targets.current(), limits_padding=False)):
                 outputs, states = self.run(inputs, states)
             given = [request.get(f"{port.prefix}sequences") for port in self.ports]
@@ -91,7 +91,7 @@ class Signatures:
         return self._signature(specs, answer, asking.padded, stream)
 
     def one_row(self, *, stream: bool) -> Signature:
-        """With no lengths: the row is all real, and the reply is as long as it needs to be."""
+        """Takes no lengths, since one row needs no padding. Nor is the reply padded."""
         specs = [requests.specs(port, padded=True)[0] for port in self.ports]
 
         def answer(request: Request, states: stepping.States | None) -> tuple[Request, stepping.States]:

@@ -50,7 +50,7 @@ def _usable(signatures: Signatures, candidates: Sequence[Sequence[int]]) -> Iter
 
 @contextlib.contextmanager
 def _in_this_process() -> Iterator[None]:
-    """The trial leaves no trace in the model: no state, and no seed moved on."""
+    """Runs the model without changing its states or its random seeds."""
     with (
         warnings.catch_warnings(action="ignore"),
         keras.StatelessScope(),

@@ -69,7 +69,7 @@ def _check_ops(folder: Path, ours: set[str]) -> None:
             found.add("jit_compile=True")
     if found:
         raise ValueError(
-            f"The model uses {sorted(found)}, which a stock CPU server cannot run. Replace Python "
-            "functions, custom ops and XLA-compiled functions by plain TensorFlow ops, and stock RNN "
+            f"The model uses {sorted(found)}, which a standard CPU server cannot run. Replace Python "
+            "functions, custom ops and XLA-compiled functions by plain TensorFlow ops, and Keras's RNN "
             "layers by those of vs.layers."
         )

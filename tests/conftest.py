@@ -1,4 +1,3 @@
-import functools
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -46,23 +45,20 @@ def _fresh(request):
 def gpu_host(monkeypatch):
     """TensorFlow lists an NVIDIA GPU, and says that variables are on it. The operations run on the CPU."""
     name = "/job:localhost/replica:0/task:0/device:GPU:0"
-    for function, gpu in (
-        ("list_logical_devices", tf.config.LogicalDevice(name, "GPU")),
-        ("list_physical_devices", tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")),
-    ):
 
-        def devices(device_type=None, real=getattr(tf.config, function), gpu=gpu):
-            return [own for own in [*real("CPU"), gpu] if device_type in (None, own.device_type)]
+    def listing(*devices):
+        return lambda device_type=None: [own for own in devices if device_type in (None, own.device_type)]
 
-        monkeypatch.setattr(tf.config, function, devices)
-    monkeypatch.setattr(type(tf.Variable(0.0)), "device", name, raising=False)
-    monkeypatch.setattr(
-        tf.sysconfig, "get_build_info", lambda: {"is_cuda_build": True, "is_rocm_build": False}
-    )
-
-
-# Kept from test to test, and apart from what a real GPU would answer.
-_self_check_of_stand_in = functools.cache(cudnn.self_check.__wrapped__)
+    logical = listing(*tf.config.list_logical_devices("CPU"), tf.config.LogicalDevice(name, "GPU"))
+    physical = listing(*tf.config.list_physical_devices("CPU"), tf.config.PhysicalDevice("GPU:0", "GPU"))
+    monkeypatch.setattr(tf.config, "list_logical_devices", logical)
+    monkeypatch.setattr(tf.config, "list_physical_devices", physical)
+    variable_base = next(own for own in type(tf.Variable(0.0)).__mro__ if "device" in vars(own))
+    monkeypatch.setattr(variable_base, "device", name)
+    build = {"is_cuda_build": True, "is_rocm_build": False}
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: build)
+    # The self-check takes seconds. test_cudnn.py puts it back.
+    monkeypatch.setattr(cudnn, "self_check", lambda kind, dtype="float32": None)
 
 
 @pytest.fixture
@@ -71,7 +67,6 @@ def stand_in(gpu_host, monkeypatch):
     op = cudnn_stand_in.Op()
     monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", op.forward)
     monkeypatch.setattr(tf.raw_ops, "CudnnRNNBackpropV3", op.backward)
-    monkeypatch.setattr(cudnn, "self_check", _self_check_of_stand_in)
     return op
 
 

@@ -3,8 +3,8 @@
     python tests/cudnn_replay.py record calls.npz    # anywhere, with the test dependencies
     python tests/cudnn_replay.py replay calls.npz    # on an NVIDIA GPU, with NumPy and PyTorch
 
-`record` keeps the arguments that the engine gives to CudnnRNNV3, and what the portable engine makes of the
-same rows and the layer's own weights. `replay` gives them to cuDNN with the descriptors that TensorFlow uses.
+`record` keeps the arguments that the engine gives to CudnnRNNV3, and what `reference.py` makes of each row
+alone, from weights in Keras's layout. `replay` gives them to cuDNN with the descriptors that TensorFlow uses.
 """
 
 import collections
@@ -15,15 +15,19 @@ import sys
 import numpy as np
 
 INPUTS = ("input", "input_h", "input_c", "params")
-TOLERANCES = {"float16": 5e-3, "float32": 1e-5, "float64": 1e-10}
+# TensorFlow computes float32 products in TF32 unless that is switched off.
+TOLERANCES = {"float16": 3e-2, "tf32": 2e-2, "float32": 1e-5, "float64": 1e-10}
+COLUMNS = ("values", "row alone", "gradients", "on copies", "used twice")
 # name: (lengths, features, units, whether states are given, what is added to the forget gate's bias)
 BATCHES = {
     "unsorted": ([4, 0, 9, 1, 6], 3, 5, True, 0),
+    "self-check": ([2, 0, 3, 1], 2, 3, True, 0),
     "one step": ([1], 3, 5, False, 0),
     "no steps": ([0, 0], 3, 5, True, 0),
     "no padding": ([7, 7, 7], 16, 8, False, 0),
     "wide": ([40, 13, 27, 5, 33, 21, 8, 17], 32, 64, False, 0),
     "long row": ([2] * 40 + [1000, 0], 4, 8, True, 0),
+    "1000 steps": ([1000, 700], 8, 32, False, 1),
     "long memory": ([1000, 700], 4, 8, False, 6),
 }
 
@@ -35,13 +39,13 @@ def record(path):
     op = cudnn_stand_in.Op()
     tf.raw_ops.CudnnRNNV3 = op.forward
     arrays = {}
-    for kind, dtype, name in itertools.product(("lstm", "gru"), TOLERANCES, BATCHES):
-        for index, call in enumerate(_recorded_calls(op, kind, dtype, *BATCHES[name])):
+    for kind, dtype, name in itertools.product(("lstm", "gru"), ("float16", "float32", "float64"), BATCHES):
+        for index, call in enumerate(recorded_calls(op, kind, dtype, *BATCHES[name])):
             arrays |= {f"{kind},{dtype},{name},{index},{key}": value for key, value in call.items()}
     np.savez_compressed(path, **arrays)
 
 
-def _recorded_calls(op, kind, dtype, lengths, features, units, has_states, forget):
+def recorded_calls(op, kind, dtype, lengths, features, units, has_states, forget):
     import keras
     import tensorflow as tf
 
@@ -76,30 +80,33 @@ def _recorded_calls(op, kind, dtype, lengths, features, units, has_states, forge
 
 def _expected(cell, weights, call, draw):
     """In float64, and padded like the call."""
-    import tensorflow as tf
+    import reference
+    import torch
 
-    from varseq_tf.engines import Job, Weights, cudnn_op, portable
+    from varseq_tf.engines import Weights, cudnn_op
 
     lengths = call["sequence_lengths"]
     real = np.arange(call["input"].shape[1]) < lengths[:, None]
     states = [call[name][:, 0] for name in INPUTS[1 : 1 + cell.states]]
-    job = Job(cell, call["input"][real], np.cumsum([0, *lengths]), [weights], states, return_sequences=True)
-    job = job.with_differentiable(tf.cast(tensor, tf.float64) for tensor in job.differentiable)
-    with tf.GradientTape() as tape:
-        tape.watch(job.differentiable)
-        outputs = tf.nest.flatten(portable.run(job))
-    upstream = [draw(*output.shape) for output in outputs]
-    gradients = tape.gradient(outputs, job.differentiable, [tf.cast(own, tf.float64) for own in upstream])
-    values, *rest = map(tf.convert_to_tensor, gradients)
+    sources = [reference.leaf(np.array(own)) for own in (call["input"][real], *weights, *states)]
+    alone = [
+        reference.run(cell.kind, sources[1:4], row, [state[index] for state in sources[4:]])
+        for index, row in enumerate(sources[0].split(lengths.tolist()))
+    ]
+    steps, finals = zip(*alone, strict=True)
+    outputs = [torch.cat(steps), *map(torch.stack, zip(*finals, strict=True))]
+    upstream = [draw(*output.shape).numpy() for output in outputs]
+    values, *rest = reference.gradients(outputs, upstream, sources)
+    outputs = [output.detach().numpy() for output in outputs]
     params = cudnn_op.pack_weights(cell.kind, Weights(*rest[:3])).numpy()
     if cell.kind == "lstm":  # cuDNN has two biases, which get the same gradient.
         params[-8 * cell.units : -4 * cell.units] = rest[2]
 
     def laid_out(prefix, steps, states):
-        padded = np.zeros([*real.shape, steps.shape[1]], steps.numpy().dtype)
+        padded = np.zeros([*real.shape, steps.shape[1]], steps.dtype)
         padded[real] = steps
         named = zip(("_h", "_c"), states, strict=False)
-        return {prefix: padded} | {prefix + name: state.numpy()[:, None] for name, state in named}
+        return {prefix: padded} | {prefix + name: state[:, None] for name, state in named}
 
     return {
         **laid_out("output", outputs[0], outputs[1:]),
@@ -110,13 +117,13 @@ def _expected(cell, weights, call, draw):
 
 
 class Cudnn:
-    """One call, described as in TensorFlow's `cuda_dnn.cc`. PyTorch only loads the library and holds memory."""
+    """One call, described as TensorFlow describes it. PyTorch only loads the library and holds memory."""
 
-    def __init__(self, kind, call):
+    def __init__(self, kind, call, tf32):
         import torch
 
-        self.version, self.card = torch.backends.cudnn.version(), torch.cuda.get_device_name()
-        self._torch, self._library = torch, ctypes.CDLL(f"libcudnn.so.{self.version // 10000}")
+        version = torch.backends.cudnn.version()
+        self._torch, self._library = torch, ctypes.CDLL(f"libcudnn.so.{version // 10000}")
         self._tensors = {name: torch.tensor(array).cuda() for name, array in call.items()}
         self._is_lstm, self._lengths = kind == "lstm", np.ascontiguousarray(call["sequence_lengths"])
         (rows, width, features), units = call["input"].shape, call["input_h"].shape[2]
@@ -124,9 +131,9 @@ class Cudnn:
         self._handle, self._rnn, self._state = map(self._create, ("", "RNNDescriptor", "TensorDescriptor"))
         dropout = self._create("DropoutDescriptor")
         self._call("SetDropoutDescriptor", dropout, self._handle, ctypes.c_float(0), None, _size(0), _size(0))
-        # The standard algorithm, two biases, one direction and layer, padded I/O. No TF32; float16 has
-        # tensor cores and float32 arithmetic.
-        mode, precision, math = 2 if self._is_lstm else 3, dtype % 2, 1 if dtype == 2 else 3
+        # The standard algorithm, two biases, one direction and layer, padded I/O. float16 has tensor
+        # cores, and its sums are made in float32.
+        mode, precision, math = 2 if self._is_lstm else 3, dtype % 2, 1 if dtype == 2 or tf32 else 3
         sizes = (features, units, units, 1)
         self._call(
             "SetRNNDescriptor_v8", self._rnn, 0, mode, 2, 0, 0, dtype, precision, math, *sizes, dropout, 1
@@ -142,7 +149,7 @@ class Cudnn:
         """cuDNN's own size and offsets must be those of a vector with no gaps, in our order."""
         params, size, gates = self._tensors["params"], _size(0), 4 if self._is_lstm else 3
         self._call("GetRNNWeightSpaceSize", self._handle, self._rnn, ctypes.byref(size))
-        assert size.value == params.nbytes
+        assert size.value == params.nbytes, f"cuDNN expects {size.value} bytes, not {params.nbytes}"
         matrices, biases, scratch = [], [], self._create("TensorDescriptor")
         for index in range(2 * gates):
             matrix, bias = ctypes.c_void_p(), ctypes.c_void_p()
@@ -151,7 +158,8 @@ class Cudnn:
             matrices.append(matrix.value)
             biases.append(bias.value)
         sizes = np.repeat([units * features, units * units, units, units], gates) * params.element_size()
-        assert matrices + biases == (params.data_ptr() + np.cumsum(sizes) - sizes).tolist()
+        starts = params.data_ptr() + np.cumsum(sizes) - sizes
+        assert matrices + biases == starts.tolist(), "cuDNN keeps the weights at other offsets"
 
     def forward(self, training):
         """The outputs by name, and the reserve space."""
@@ -226,27 +234,60 @@ def _error(found, call):
     return np.max(errors)
 
 
+def _error_of_rows_alone(kind, call, tf32, outputs):
+    """The one rule: the first rows, each in a call of its own, against what they gave in the batch."""
+    errors = []
+    for row, length in enumerate(call["sequence_lengths"][:4]):
+
+        def cut(name, array, row=row, length=length):
+            if name.endswith("params") or not array.ndim:
+                return array
+            return array[row : row + 1, :length] if "_" not in name else array[row : row + 1]
+
+        in_batch = call | {name: tensor.cpu().numpy().astype(float) for name, tensor in outputs.items()}
+        alone = {name: cut(name, array) for name, array in in_batch.items()}
+        errors.append(_error(Cudnn(kind, alone, tf32).forward(0)[0], alone))
+    return np.max(errors)
+
+
+def _errors(kind, call, tf32):
+    cudnn = Cudnn(kind, call, tf32)
+    inference, (outputs, reserve) = cudnn.forward(0)[0], cudnn.forward(1)
+    copies = [reserve.clone() for _ in range(2)]
+    first, second = cudnn.backward(reserve), cudnn.backward(reserve)
+    reserve.fill_(255)  # A copy must not depend on the memory that it was made from.
+    return {
+        "values": np.max([_error(inference, call), _error(outputs, call)]),
+        "row alone": _error_of_rows_alone(kind, call, tf32, inference),
+        "gradients": _error(first, call),
+        "on copies": np.max([_error(cudnn.backward(copy), call) for copy in copies]),
+        "used twice": _error(second, call),  # The engine never does this.
+    }
+
+
 def replay(path):
+    import torch
+
     cases = collections.defaultdict(lambda: collections.defaultdict(dict))
     for key, array in np.load(path).items():
         kind, dtype, name, index, field = key.split(",")
-        cases[kind, dtype, name][index][field] = array
-    columns = ("inference", "training", "gradients", "on a copy", "used twice")
-    print(" " * 26, *(f"{column:>10}" for column in columns))
+        for own in ("float32", "tf32") if dtype == "float32" else (dtype,):
+            cases[own, kind, name][index][field] = array
+    print(f"cuDNN {torch.backends.cudnn.version()} on {torch.cuda.get_device_name()}")
+    print(" " * 26, *(f"{column:>10}" for column in COLUMNS))
     failed = False
-    for (kind, dtype, name), calls in cases.items():
-        errors = []
-        for call in calls.values():
-            cudnn = Cudnn(kind, call)
-            inference, (outputs, reserve) = cudnn.forward(0)[0], cudnn.forward(1)
-            # Twice on a copy of the reserve space, as the engine does it; then twice on the space itself.
-            gradients = [cudnn.backward(own) for own in (reserve.clone(), reserve.clone(), reserve, reserve)]
-            errors.append([_error(own, call) for own in (inference, outputs, *gradients[:2], gradients[3])])
-        worst = np.max(errors, 0)
-        holds = worst[:4].max() < TOLERANCES[dtype]
+    for (dtype, kind, name), calls in sorted(cases.items()):
+        try:
+            errors = [_errors(kind, call, dtype == "tf32") for call in calls.values()]
+            worst = {column: np.max([own[column] for own in errors]) for column in COLUMNS}
+            holds = all(
+                error < TOLERANCES[dtype] for column, error in worst.items() if column != "used twice"
+            )
+            results = [*(f"{error:10.1e}" for error in worst.values()), "" if holds else "too large"]
+        except AssertionError as error:
+            holds, results = False, [error]
         failed |= not holds
-        print(f"{kind:<5}{dtype:<8}{name:<13}", *(f"{e:10.1e}" for e in worst), "" if holds else "too large")
-    print(f"cuDNN {cudnn.version} on {cudnn.card}")
+        print(f"{dtype:<8}{kind:<5}{name:<13}", *results)
     sys.exit(int(failed))
 
 

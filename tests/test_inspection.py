@@ -69,7 +69,7 @@ def masked(*layers):
 @pytest.mark.filterwarnings("ignore:Layer")
 @pytest.mark.parametrize("x", [ROWS, X.to_tensor().numpy()])
 @pytest.mark.parametrize("padding", ["valid", "same"])
-def test_a_stock_convolution_is_named(x, padding):
+def test_a_built_in_convolution_is_named(x, padding):
     model = masked(keras.layers.Conv1D(4, 3, padding=padding, name="guilty"), keras.layers.LSTM(2))
     with pytest.raises(AssertionError, match="Layer 'guilty'"):
         vs.testing.check_invariance(model, x)
@@ -77,7 +77,7 @@ def test_a_stock_convolution_is_named(x, padding):
 
 
 @pytest.mark.filterwarnings("ignore:Layer")
-def test_stacked_stock_lstms_are_named_where_keras_drops_their_mask():
+def test_stacked_built_in_lstms_are_named_where_keras_drops_their_mask():
     model = masked(
         keras.layers.LSTM(4, return_sequences=True, name="lower"), keras.layers.LSTM(2, name="upper")
     )
@@ -96,7 +96,7 @@ def test_a_layer_that_mixes_rows_is_named():
         )
 
 
-def stock(function):
+def keras_model(function):
     inputs = keras.Input((None, 3))
     return randomize(keras.Model(inputs, function(keras.layers.Masking()(inputs))))
 
@@ -128,13 +128,13 @@ def residual_attention(h):
 )
 def test_the_call_that_is_really_at_fault_is_named(function, message):
     with pytest.raises(AssertionError, match=message):
-        vs.testing.check_invariance(stock(function), ROWS)
+        vs.testing.check_invariance(keras_model(function), ROWS)
 
 
 @pytest.mark.filterwarnings("ignore:Layer")
 def test_the_same_graphs_pass_in_our_model():
     for function in (residual_attention, lambda h: keras.layers.MaxPooling1D(4)(h + 1)[:, ::-1]):
-        plain = stock(function)
+        plain = keras_model(function)
         assert vs.testing.check_invariance(vs.Model(plain.input, plain.output), ROWS) is None
 
 

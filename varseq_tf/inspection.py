@@ -29,7 +29,7 @@ def layer_outputs(
     (TensorShape([2, None, 8]), TensorShape([2, 4]))
 
     Args:
-        model: A Sequential or functional model, ours or stock. A model inside it counts as one layer.
+        model: A Sequential or functional model, ours or Keras's. A model inside it counts as one layer.
         x: One batch: tensors, or a list of arrays.
         layers: The layers to return, or their names; all by default. A layer that the model calls
             more than once gives a list.
@@ -86,7 +86,7 @@ def explain(model: keras.Layer) -> str:
             except ValueError as error:
                 lines.append(f"{title}: will fail. {error}")
         elif isinstance(layer, keras.layers.RNN):
-            lines.append(f"{title}: a stock Keras layer, which runs on none of our engines.")
+            lines.append(f"{title}: Keras's own layer, which runs on none of our engines.")
     if isinstance(model, keras.Model) and not lines and not isinstance(model, sites.Routed):
         return f"{model.name} has no recurrent layers. Only a vs.Model with a graph has routes."
     return "\n".join(lines) or f"{model.name} has no recurrent layers."

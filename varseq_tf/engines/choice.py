@@ -13,7 +13,7 @@ from varseq_tf.ops.targets import Target
 
 NAMES = ("auto", "native", "cudnn", "portable")
 # Where cuDNN cannot serve on a GPU, a layer with up to this many weights in its two matrices runs on the
-# host. The portable loop waits for the GPU at every step, which costs about as much as such a step on a CPU.
+# host, because the portable loop would wait for the GPU at every step. The number is an estimate, not timed.
 _MOST_WEIGHTS_ON_HOST = 2**19
 
 
@@ -56,14 +56,11 @@ def choose(
     elif not allow_cudnn:
         obstacle = "use_cudnn=False rules it out"
     else:
-        if compute_dtype == "float16":
-            obstacle = cudnn.obstacle(cell, "float16", recurrent_dropout, device_type, warn=False)
-            if obstacle is None:
-                return Choice(name, f"{reason}; it computes in float16", "float16")
-            reason += f"; it computes in float32, as {obstacle}"
         obstacle = cudnn.obstacle(cell, dtype, recurrent_dropout, device_type, warn=requested == "auto")
+        if obstacle is None:
+            return _on_cudnn(cell, compute_dtype, reason)
     if obstacle is None:
-        return Choice(name, f"{reason}; {native.describe()}" if name == "native" else reason, dtype)
+        return Choice(name, f"{reason}; {native.describe()}", dtype)
     if requested != "auto":
         raise ValueError(
             f'engine="{name}" was asked for, but cannot serve: {obstacle}. '
@@ -86,6 +83,16 @@ def _device_type(weights_device: str) -> str:
         if name and (device_type := tf.DeviceSpec.from_string(name).device_type):
             return str(device_type)
     return "GPU" if host.has_gpu() else "CPU"
+
+
+def _on_cudnn(cell: Cell, compute_dtype: str, reason: str) -> Choice:
+    dtype = working_dtype(compute_dtype)
+    if compute_dtype == "float16":
+        if problem := cudnn.self_check(cell.kind, "float16"):
+            return Choice("cudnn", f"{reason}; it computes in float32, as {problem}", dtype)
+        return Choice("cudnn", f"{reason}; it computes in float16", "float16")
+    # TensorFlow's op would cast bfloat16 to float32 itself, and lose the reserve space on the way.
+    return Choice("cudnn", reason if dtype == compute_dtype else f"{reason}; it computes in {dtype}", dtype)
 
 
 def _in_place_of_cudnn(cell: Cell, features: int, dtype: str, reason: str) -> Choice:

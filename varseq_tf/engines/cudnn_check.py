@@ -14,7 +14,7 @@ from varseq_tf.engines.job import Cell, Engine, Job, Weights
 # As a share of the largest number. That of float32 allows for TF32 products; a wrong gate is off by far more.
 TOLERANCES = {"float16": 5e-3, "float32": 2e-2, "float64": 1e-6}
 # Unsorted with an empty row; a long row in a call of its own; no padding; one step; no steps; no rows.
-_BATCHES = ([2, 0, 3, 1], [1, 1, 5, 1], [2, 2], [1], [0], [])
+_BATCHES: list[list[int]] = [[2, 0, 3, 1], [1, 1, 5, 1], [2, 2], [1], [0], []]
 _FEATURES, _UNITS = 2, 3
 
 

@@ -78,7 +78,7 @@ def _either(
     otherwise: Callable[..., Sequence[tf.Tensor]],
     tensors: Sequence[tf.Tensor],
 ) -> list[tf.Tensor]:
-    """Hidden from tapes at both ends, or TensorFlow's own gradient of the op could reach the reserve space."""
+    """Hidden from tapes at both ends, so that TensorFlow's own gradient never uses the reserve space."""
 
     def hidden(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [tf.stop_gradient(tensor) if tensor.dtype.is_floating else tensor for tensor in tensors]

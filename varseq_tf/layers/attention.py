@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states, register
-from varseq_tf.layers.recurrent import stock_cells
 from varseq_tf.ops import attention, basic, checks, segments, sequences
 from varseq_tf.ops.sequences import Batch, Sequences
 
@@ -152,7 +152,7 @@ class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
 
     def _attend(self, inputs: _Inputs, options: _Options) -> Any:
         gate, dropout = keras_names.gate_and_dropout(self)
-        dtype, rows = stock_cells.working_dtype(self), inputs.query.rows
+        dtype, rows = working_dtype(self.compute_dtype), inputs.query.rows
 
         def project(dense: keras.Layer, values: tf.Tensor) -> tf.Tensor:
             if dense.activity_regularizer is None and dense.quantization_mode is None:
@@ -260,7 +260,7 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
         return self._attend(read, _Options(training, return_attention_scores, use_causal_mask))
 
     def _attend(self, read: _Inputs, options: _Options) -> Any:
-        dtype = stock_cells.working_dtype(self)
+        dtype = working_dtype(self.compute_dtype)
         queries, values, keys = (tf.expand_dims(tf.cast(own.values, dtype), 1) for own in read)
         scale = tf.cast(self.scale, dtype) if self.use_scale else tf.ones(keys.shape[2:], dtype)
 

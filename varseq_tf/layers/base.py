@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import checks, sequences, targets
+from varseq_tf.ops import checks, host, sequences, targets
 from varseq_tf.ops.sequences import Batch, Sequences
 
 register = keras.saving.register_keras_serializable("varseq_tf.layers")
@@ -97,7 +97,8 @@ class SequenceLayer(keras.layers.Layer):
                 f"or row, got {result!r:.80}."
             )
         for_rows = self.per_row or isinstance(result, tf.RaggedTensor)
-        expected = tf.cast(steps.rows, tf.int64) if for_rows else steps.row_splits[-1]
+        with host.scope():
+            expected = tf.cast(steps.rows, tf.int64) if for_rows else steps.row_splits[-1]
         message = (
             f"Expected `call_flat` of {type(self).__name__} to return an entry for each of the {{}} "
             f"{'rows' if for_rows else 'steps'}, got {{}}. Set `per_row = True` in the class if, and only "

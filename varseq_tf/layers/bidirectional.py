@@ -195,7 +195,7 @@ class Bidirectional(SequenceLayer):
 
 
 def _copy(layer: Any, prefix: str, **changes: Any) -> Recurrent:
-    """An unbuilt copy. A stock layer becomes ours."""
+    """An unbuilt copy. One of Keras's own layers becomes ours."""
     kind = type(layer) if isinstance(layer, Recurrent) else _OURS.get(type(layer))
     if kind is None:
         raise ValueError(f"Expected a vs.layers.LSTM, GRU, SimpleRNN or RNN to wrap, got {layer!r}.")

@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import SequenceLayer, Steps, register
-from varseq_tf.layers.recurrent import stock_cells
 from varseq_tf.ops import alignment, checks, heads, segments, targets
 from varseq_tf.ops.scan import scan
 from varseq_tf.ops.sequences import Batch, Sequences
@@ -79,7 +79,7 @@ class CRF(SequenceLayer):
     def _tensors(self, steps: Sequences) -> list[tf.Tensor]:
         """The scores, the end weights, and the transitions with the start weights as a last row."""
         scores, end, transitions, start = (
-            tf.cast(tensor, stock_cells.working_dtype(self))
+            tf.cast(tensor, working_dtype(self.compute_dtype))
             for tensor in (steps.values, self.end, self.transitions, self.start)
         )
         return [scores, end, tf.concat([transitions, start[None]], 0)]

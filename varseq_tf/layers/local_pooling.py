@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import register
-from varseq_tf.layers.recurrent import stock_cells
 from varseq_tf.layers.windows import Windowed, Windows
 from varseq_tf.ops import checks, targets
 
@@ -57,6 +57,6 @@ class AveragePooling1D(_Pooling, keras.layers.AveragePooling1D):
         super().__init__(pool_size, *args, **kwargs)
 
     def _reduce(self, windows: Windows) -> tf.Tensor:
-        dtype = stock_cells.working_dtype(self)
+        dtype = working_dtype(self.compute_dtype)
         count = tf.reduce_sum(tf.cast(windows.inside, dtype), 1, keepdims=True)
         return tf.cast(tf.reduce_sum(tf.cast(windows.values, dtype), 1) / count, self.compute_dtype)

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import SequenceLayer, register
-from varseq_tf.layers.recurrent import stock_cells
 from varseq_tf.ops import checks, segments
 from varseq_tf.ops.sequences import Batch, Sequences
 
@@ -42,7 +42,7 @@ class GlobalPooling1D(_Pooling):
 
     def _compute(self, steps: Sequences, training: bool | None) -> tf.Tensor:
         # Half precision cannot add up a long row.
-        pooled = self._pool(tf.cast(steps.values, stock_cells.working_dtype(self)), steps)
+        pooled = self._pool(tf.cast(steps.values, working_dtype(self.compute_dtype)), steps)
         return tf.cast(pooled, self.compute_dtype)
 
     def _pool(self, values: tf.Tensor, steps: Sequences) -> tf.Tensor:
@@ -93,7 +93,7 @@ class AttentionPooling1D(_Pooling):
     ) -> Any:
         steps = self._read(inputs, mask)
         self._check_features(steps.source.shape, self.kernel.shape[0])
-        values = tf.cast(steps.values, stock_cells.working_dtype(self))
+        values = tf.cast(steps.values, working_dtype(self.compute_dtype))
         kernel, bias, query = (tf.cast(w, values.dtype) for w in (self.kernel, self.bias, self.query))
         scores = tf.tanh(values @ kernel + bias) @ query
         rows = segments.row_ids(steps.row_splits)

@@ -1,4 +1,4 @@
-"""The recurrent layers. Each takes all the arguments of its stock namesake, and has the same weights."""
+"""The recurrent layers. Each takes all the arguments of its Keras namesake, and has the same weights."""
 
 from typing import Any
 
@@ -17,6 +17,17 @@ class LSTM(Recurrent, keras.layers.LSTM):
     TensorShape([3, 8])
     >>> vs.layers.LSTM(8, return_sequences=True)(x).row_lengths().numpy()
     array([5, 2, 0])
+
+    Each step turns its input `x` and the states `h` and `c` into new states, and outputs the new `h`:
+
+    ```text
+    i, f, g, o = split(x @ kernel + h @ recurrent_kernel + bias, 4)
+    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    h = sigmoid(o) * tanh(c)
+    ```
+
+    `activation` replaces `tanh`, and `recurrent_activation` replaces `sigmoid`. The states start as zeros
+    unless `initial_state` is given, and an empty row leaves them as they were.
 
     Args:
         units: Size of the output and of each state.
@@ -53,6 +64,25 @@ class GRU(Recurrent, keras.layers.GRU):
     >>> output, state = vs.layers.GRU(8, return_state=True)(vs.ragged([np.ones((5, 3)), np.ones((2, 3))]))
     >>> state.shape
     TensorShape([2, 8])
+
+    Each step turns its input `x` and the state `h` into a new `h`, which is also its output:
+
+    ```text
+    x_z, x_r, x_n = split(x @ kernel + bias[0], 3)
+    h_z, h_r, h_n = split(h @ recurrent_kernel + bias[1], 3)
+    z = sigmoid(x_z + h_z)
+    r = sigmoid(x_r + h_r)
+    n = tanh(x_n + r * h_n)
+    h = z * h + (1 - z) * n
+    ```
+
+    With `reset_after=False` there is one bias, for the input, and `r` acts before the product:
+
+    ```text
+    n = tanh(x_n + (r * h) @ recurrent_kernel[:, 2 * units:])
+    ```
+
+    `activation` replaces `tanh`, and `recurrent_activation` replaces `sigmoid`.
     """
 
     def __init__(
@@ -75,6 +105,14 @@ class SimpleRNN(Recurrent, keras.layers.SimpleRNN):
 
     >>> vs.layers.SimpleRNN(8, activation="relu")(vs.ragged([np.ones((5, 3)), np.ones((2, 3))])).shape
     TensorShape([2, 8])
+
+    Each step turns its input `x` and the state `h` into a new `h`, which is also its output:
+
+    ```text
+    h = tanh(x @ kernel + h @ recurrent_kernel + bias)
+    ```
+
+    `activation` replaces `tanh`.
     """
 
     def __init__(
@@ -99,8 +137,8 @@ class RNN(Recurrent, keras.layers.RNN):
     >>> layer(vs.ragged([np.ones((5, 3)), np.ones((2, 3))])).shape
     TensorShape([2, 4])
 
-    At each step the cell sees only the rows that are still running. Cells other than a lone stock
-    `LSTMCell`, `GRUCell` or `SimpleRNNCell` run on the portable engine.
+    At each step the cell sees only the rows that are still running. Cells other than a single
+    built-in `LSTMCell`, `GRUCell` or `SimpleRNNCell` run on the portable engine.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import replicas
+from varseq_tf.ops import host, replicas
 from varseq_tf.ops.sequences import Batch
 
 
@@ -37,7 +37,9 @@ def call(
         lent = values[: tf.where(replicas.total(tf.cast(count == 0, tf.int32)) > 0, count, 0)]
         borrowed = tf.distribute.get_replica_context().all_gather(tf.stop_gradient(lent), axis=0)
         used = tf.concat([values, borrowed[: tf.where(count == 0, total, 0)]], 0)
-    filler = tf.zeros(tf.concat([[tf.where(total == 0, 1, 0)], tf.shape(values)[1:]], 0), values.dtype)
+    with host.scope():
+        missing = tf.where(total == 0, 1, 0)
+    filler = tf.zeros(tf.concat([[missing], tf.shape(values)[1:]], 0), values.dtype)
     used = tf.ensure_shape(tf.concat([used, filler], 0), [None, *values.shape[1:]])
     if (mask := keras_names.get_mask(values)) is not None:
         extra = [[0, tf.shape(used)[0] - count], *[[0, 0]] * (mask.shape.rank - 1)]

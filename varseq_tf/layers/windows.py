@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from varseq_tf.layers.base import SequenceLayer, Steps
-from varseq_tf.ops import basic, segments, sequences
+from varseq_tf.ops import basic, host, segments, sequences
 from varseq_tf.ops.sequences import Batch, Sequences
 
 
@@ -50,6 +50,7 @@ class Windowed(SequenceLayer):
     def _keeps_lengths(self) -> bool:
         return self.strides[0] == 1 and (self.padding != "valid" or self._span == 1)
 
+    @host.pinned
     def _output_lengths(self, lengths: Any) -> Any:
         lost = self._span - 1 if self.padding == "valid" else 0
         return basic.quotient(tf.maximum(lengths - lost, 0) + self.strides[0] - 1, self.strides[0])
@@ -72,13 +73,15 @@ class Windowed(SequenceLayer):
         outputs = self._reduce(self._windows(values, steps.row_splits, before, lengths))
         if self._keeps_lengths:
             return Steps(outputs)
-        return tf.RaggedTensor.from_row_lengths(outputs, lengths, validate=False)
+        with host.scope():
+            return tf.RaggedTensor.from_row_lengths(outputs, lengths, validate=False)
 
     def _windows(
         self, values: tf.Tensor, row_splits: tf.Tensor, before: tf.Tensor, output_lengths: tf.Tensor
     ) -> Windows:
         """A row's first window starts `before` it."""
-        index, output_splits = segments.ranges(tf.zeros_like(output_lengths), output_lengths)
+        with host.scope():
+            index, output_splits = segments.ranges(tf.zeros_like(output_lengths), output_lengths)
         rows = segments.row_ids(output_splits)[:, None]
         start, end = tf.gather(row_splits, rows), tf.gather(row_splits, rows + 1)
         taps = tf.constant(list(self._taps()), tf.int64)

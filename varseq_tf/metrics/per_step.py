@@ -17,7 +17,7 @@ class PerStep(keras.metrics.Metric):
     >>> float(metric.result())
     0.75
 
-    For a stock `keras.Model` or a GradientTape loop; `vs.Model` does this by itself. The arguments of
+    For a plain `keras.Model` or a GradientTape loop; `vs.Model` does this by itself. The arguments of
     `update_state` are those of a call to `vs.losses.PerStep`.
 
     Args:

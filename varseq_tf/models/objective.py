@@ -159,9 +159,10 @@ def _metrics_of(metrics: Any, index: int, outputs: Sequence[Output]) -> list[Any
 def _want_whole_rows(metrics: list[Any], loss: SequenceLoss | None) -> bool:
     """Keras gives all the metrics of an output the same tensors: whole rows, or else single steps."""
     if isinstance(loss, ctc.CTC):
-        if stock := [own for own in metrics if isinstance(own, str) or keras_names.is_builtin(type(own))]:
+        builtin = [own for own in metrics if isinstance(own, str) or keras_names.is_builtin(type(own))]
+        if builtin:
             raise ValueError(
-                f"The metrics {stock} need a label at each step, which CTC has not. Use "
+                f"The metrics {builtin} need a label at each step, which CTC has not. Use "
                 "vs.metrics.ErrorRate()."
             )
         return True

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from varseq_tf.ops import checks, segments, sequences
+from varseq_tf.ops import checks, host, segments, sequences
 from varseq_tf.ops.sequences import Sequences
 
 STEPS_HINT = "For a label at each step, use return_sequences=True."
@@ -33,7 +33,7 @@ def flatten(y_true: Any, y_pred: Any, weight: Any = None, *, sparse: bool = Fals
         weight = _step_weights(weight, steps)
     if isinstance(steps.values, tf.RaggedTensor):
         return flatten(y_true, steps.values, weight)
-    # Stock losses average over the last axis, which must not be that of the steps.
+    # Keras's losses average over the last axis, which must not be that of the steps.
     return Flat(y_true, steps.values[:, None] if steps.values.shape.rank == 1 else steps.values, weight, True)
 
 
@@ -52,6 +52,11 @@ def per_step(labels: Any, steps: Sequences, name: str) -> Any:
                 _same_lengths(labels, steps.source.row_lengths(), name), steps.mask
             ).values
         return sequences.from_input(_same_lengths(labels, steps.lengths, name)).values
+    return _from_padded(labels, steps, name)
+
+
+@host.pinned
+def _from_padded(labels: tf.Tensor, steps: Sequences, name: str) -> tf.Tensor:
     width = tf.shape(labels, tf.int64)[1]
     lengths = tf.cast(steps.source.row_lengths(), tf.int64) if steps.is_ragged else steps.lengths
     message = f"Row {{}} of the output has {{}} steps, but the padded {name} have room for {{}}."
@@ -113,11 +118,14 @@ def _same_rows(labels: Any, rows: tf.Tensor, name: str) -> Any:
 
 
 def _same_lengths(labels: tf.RaggedTensor, expected: tf.Tensor, name: str) -> tf.RaggedTensor:
-    expected, got = tf.cast(expected, tf.int64), tf.cast(labels.row_lengths(), tf.int64)
+    with host.scope():
+        expected, got = tf.cast(expected, tf.int64), tf.cast(labels.row_lengths(), tf.int64)
+        same = got == expected
     message = f"In row {{}} the output has {{}} steps, but the {name} have {{}}. Give one for each step."
-    return checks.require_rows(labels, got == expected, message, expected, got)
+    return checks.require_rows(labels, same, message, expected, got)
 
 
+@host.pinned
 def _step_weights(weight: Any, steps: Sequences) -> Any:
     weight = _tensor(weight)
     if isinstance(weight, tf.RaggedTensor) or weight.shape[1:].num_elements() != 1:

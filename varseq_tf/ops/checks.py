@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf.ops import basic, onnx_nodes, targets
+from varseq_tf.ops import basic, host, onnx_nodes, targets
 
 
 def positive_integer(name: str, value: Any) -> int:
@@ -26,10 +26,12 @@ def require(guarded: Any, condition: tf.Tensor, message: str, *details: Any) -> 
         return guarded
     if targets.current().is_converted:
         return _require_by_index(guarded, condition, message)
-    text = tf.strings.format(message, list(details), summarize=8)
-    # The raw op: tf.debugging.Assert wraps itself in a conditional, which costs more than the check.
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[text])]):
-        return tf.nest.map_structure(tf.identity, guarded, expand_composites=True)
+    with host.scope():
+        text = tf.strings.format(message, list(details), summarize=8)
+        # The raw op: tf.debugging.Assert wraps itself in a conditional, which costs more than the check.
+        check = tf.raw_ops.Assert(condition=condition, data=[text])
+    with tf.control_dependencies([check]):
+        return tf.nest.map_structure(host.identity, guarded, expand_composites=True)
 
 
 def _require_by_index(guarded: Any, condition: tf.Tensor, message: str) -> Any:
@@ -51,17 +53,21 @@ def _require_by_index(guarded: Any, condition: tf.Tensor, message: str) -> Any:
 
 def require_equal(guarded: Any, expected: tf.Tensor, got: tf.Tensor, message: str) -> Any:
     """As `require`, for two sizes or two shapes of one rank, which are also the details."""
-    return require(guarded, tf.reduce_all(expected == got), message, expected, got)
+    with host.scope():
+        same = tf.reduce_all(expected == got)
+    return require(guarded, same, message, expected, got)
 
 
 def require_rows(guarded: Any, good: tf.Tensor, message: str, *columns: tf.Tensor) -> Any:
     """As `require`, for all rows. The details are the first bad row and its entry in each column."""
-    condition = tf.reduce_all(good)
-    if tf.executing_eagerly() and condition:
-        return guarded
-    # The extra entry keeps the indices valid when there is no bad row.
-    row = tf.argmax(tf.pad(tf.cast(~good, tf.int32), [[0, 1]]))
-    return require(guarded, condition, message, row, *(tf.gather(tf.pad(c, [[0, 1]]), row) for c in columns))
+    with host.scope():
+        condition = tf.reduce_all(good)
+        if tf.executing_eagerly() and condition:
+            return guarded
+        # The extra entry keeps the indices valid when there is no bad row.
+        row = tf.argmax(tf.pad(tf.cast(~good, tf.int32), [[0, 1]]))
+        details = [tf.gather(tf.pad(column, [[0, 1]]), row) for column in columns]
+    return require(guarded, condition, message, row, *details)
 
 
 def same_rows(tensor: tf.Tensor, rows: tf.Tensor, name: str) -> tf.Tensor:
@@ -69,6 +75,7 @@ def same_rows(tensor: tf.Tensor, rows: tf.Tensor, name: str) -> tf.Tensor:
     return require_equal(tensor, rows, tf.shape(tensor)[0], message)
 
 
+@host.pinned
 def exact_cast(tensor: Any, dtype: tf.DType, name: str, remedy: str) -> Any:
     """`tf.cast` of a dense or ragged tensor, which fails if it would change a value."""
     if tensor.dtype == dtype:

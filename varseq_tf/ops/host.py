@@ -1,7 +1,10 @@
 """Keeps arithmetic on lengths and indices on the CPU of a machine that has a GPU.
 
 TensorFlow puts every operation that it can on the GPU. But shapes, checks and cuDNN's lengths are read by
-the host, which must then wait for all the work that the GPU has been given. The other way is free.
+the host, which must then wait for all the work that the GPU has been given. Sending indices to the GPU needs
+no such wait.
+
+Take the shape of a tensor of values before entering `scope`: inside, the whole tensor would be copied.
 """
 
 import contextlib
@@ -13,7 +16,8 @@ import tensorflow as tf
 
 from varseq_tf.ops import targets
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def has_gpu() -> bool:
@@ -35,3 +39,10 @@ def pinned(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
             return function(*args, **kwargs)
 
     return on_host
+
+
+def identity(tensor: tf.Tensor) -> tf.Tensor:
+    """`tf.identity`, which would move row splits and masks to the GPU. Here only values go there."""
+    is_index = isinstance(tensor, tf.Tensor) and not tensor.dtype.is_floating
+    with scope() if is_index else contextlib.nullcontext():
+        return tf.identity(tensor)

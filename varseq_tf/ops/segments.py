@@ -2,22 +2,26 @@
 
 import tensorflow as tf
 
-from varseq_tf.ops import basic, targets
+from varseq_tf.ops import basic, host, targets
 
 
+@host.pinned
 def lengths_of(row_splits: tf.Tensor) -> tf.Tensor:
     return row_splits[1:] - row_splits[:-1]
 
 
+@host.pinned
 def splits_of(lengths: tf.Tensor) -> tf.Tensor:
     return tf.pad(tf.cumsum(lengths), [[1, 0]])
 
 
+@host.pinned
 def longest(lengths: tf.Tensor) -> tf.Tensor:
     """The greatest length, and 0 for no rows."""
     return basic.longest(lengths) if targets.current().is_converted else tf.maximum(tf.reduce_max(lengths), 0)
 
 
+@host.pinned
 def row_ids(row_splits: tf.Tensor) -> tf.Tensor:
     """The row of each step: [0, 2, 2, 3] gives [0, 0, 2]."""
     if basic.is_needed(row_splits):
@@ -26,6 +30,7 @@ def row_ids(row_splits: tf.Tensor) -> tf.Tensor:
     return tf.searchsorted(row_splits[1:], steps, side="right", out_type=row_splits.dtype)
 
 
+@host.pinned
 def ranges(starts: tf.Tensor, limits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """All the ranges end to end, and their row splits."""
     if targets.current().exporting and basic.is_needed(row_splits := splits_of(limits - starts)):
@@ -33,6 +38,12 @@ def ranges(starts: tf.Tensor, limits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.gather(starts, rows) + times, row_splits
     row_splits, values = tf.raw_ops.RaggedRange(starts=starts, limits=limits, deltas=1)
     return values, row_splits
+
+
+@host.pinned
+def true_positions(flags: tf.Tensor) -> tf.Tensor:
+    """Where a vector is true, or not zero: [2, 0, 1] gives [0, 2]."""
+    return tf.where(tf.cast(flags, tf.bool))[:, 0]
 
 
 def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
@@ -44,7 +55,9 @@ def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
 
 def put(values: tf.Tensor, indices: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """`size` rows of zeros, with `values` at `indices`."""
-    shape = tf.concat([[tf.cast(size, indices.dtype)], tf.shape(values, indices.dtype)[1:]], 0)
+    shape = tf.shape(values, indices.dtype)
+    with host.scope():
+        shape = tf.concat([[tf.cast(size, indices.dtype)], shape[1:]], 0)
     return basic.with_shape(tf.scatter_nd(indices[:, None], values, shape), [None, *values.shape[1:]])
 
 
@@ -81,8 +94,10 @@ def where_rows(condition: tf.Tensor, chosen: tf.Tensor, otherwise: tf.Tensor) ->
 
 
 def reverse_rows(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
-    ends = tf.gather(row_splits[:-1] + row_splits[1:] - 1, row_ids(row_splits))
-    return take(values, ends - tf.range(row_splits[-1]))
+    with host.scope():
+        ends = tf.gather(row_splits[:-1] + row_splits[1:] - 1, row_ids(row_splits))
+        mirrored = ends - tf.range(row_splits[-1])
+    return take(values, mirrored)
 
 
 def edge_steps(values: tf.Tensor, row_splits: tf.Tensor, *, last: bool) -> tf.Tensor:
@@ -91,7 +106,7 @@ def edge_steps(values: tf.Tensor, row_splits: tf.Tensor, *, last: bool) -> tf.Te
     positions = row_splits[1:] - 1 if last else row_splits[:-1]
     if basic.is_needed(row_splits):
         return tf.gather(basic.with_filler(values, 0), tf.where(lengths > 0, positions, row_splits[-1]))
-    rows = tf.where(lengths > 0)[:, 0]
+    rows = true_positions(lengths)
     return put(take(values, tf.gather(positions, rows)), rows, tf.size(lengths))
 
 

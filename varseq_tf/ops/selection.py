@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import segments
+from varseq_tf.ops import host, segments
 from varseq_tf.ops.alignment import Flat
 
 
@@ -35,6 +35,7 @@ def one_label_each(flat: Flat) -> Flat:
     return Flat(y_true, y_pred, weight, has_steps=True)
 
 
+@host.pinned
 def flags(flat: Flat, ignored_class: int | None) -> Flags:
     counted = read = None
     if ignored_class is not None:
@@ -48,7 +49,7 @@ def flags(flat: Flat, ignored_class: int | None) -> Flags:
 def keep(flat: Flat, chosen: tf.Tensor | None) -> Flat:
     if chosen is None:
         return flat
-    indices = tf.where(chosen)[:, 0]
+    indices = segments.true_positions(chosen)
 
     def take(tensor: Any) -> Any:
         if tensor is None or not (tensor := tf.convert_to_tensor(tensor)).shape.rank:
@@ -82,8 +83,9 @@ def for_metrics(flat: Flat, ignored_class: int | None) -> Flat:
     if not flat.has_steps and read is not counted:
         if not flat.y_true.dtype.is_floating:
             return keep(flat, counted)
-        read |= ~_any_in_entry(tf.math.is_nan(flat.y_true))
-        read = read if counted is None else read & counted
+        with host.scope():
+            read |= ~_any_in_entry(tf.math.is_nan(flat.y_true))
+            read = read if counted is None else read & counted
     return keep(flat, read)
 
 

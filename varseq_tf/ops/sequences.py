@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import basic, checks, segments, targets
+from varseq_tf.ops import basic, checks, host, segments, targets
 
 Batch: TypeAlias = tf.Tensor | tf.RaggedTensor
 
@@ -48,7 +48,8 @@ class Sequences:
 
     def _lay_out(self, values: Batch) -> Batch:
         if self.positions is not None:
-            size = tf.size(_all_steps(self.mask), tf.int64)
+            with host.scope():
+                size = tf.size(_all_steps(self.mask), tf.int64)
             if isinstance(values, tf.RaggedTensor):
                 lengths = segments.put(values.row_lengths(), self.positions, size)
                 values = tf.RaggedTensor.from_row_lengths(values.values, lengths, validate=False)
@@ -56,7 +57,9 @@ class Sequences:
                 values = segments.put(values, self.positions, size)
         if self.is_ragged:
             return self.source.with_values(values)
-        shape = tf.concat([tf.shape(self.source, tf.int64)[:2], tf.shape(values, tf.int64)[1:]], 0)
+        outer, inner = tf.shape(self.source, tf.int64), tf.shape(values, tf.int64)
+        with host.scope():
+            shape = tf.concat([outer[:2], inner[1:]], 0)
         return basic.with_shape(tf.reshape(values, shape), [*self.source.shape[:2], *values.shape[1:]])
 
     def refit(self, ragged: tf.RaggedTensor, width: int | None = None) -> Batch:
@@ -92,19 +95,20 @@ def from_input(inputs: Any, mask: Any = None) -> Sequences:
             "Put a single sequence in a batch of one: vs.ragged([sequence])."
         )
     if isinstance(inputs, tf.RaggedTensor):
-        row_splits = tf.cast(inputs.row_splits, tf.int64)
+        with host.scope():
+            row_splits = tf.cast(inputs.row_splits, tf.int64)
     else:
         shape = tf.shape(inputs, tf.int64)
-        row_splits = (
-            tf.range(inputs.shape[0] + 1 if inputs.shape[0] else shape[0] + 1, dtype=tf.int64) * shape[1]
-        )
+        with host.scope():
+            row_splits = tf.range((inputs.shape[0] or shape[0]) + 1, dtype=tf.int64) * shape[1]
     values = _all_steps(inputs)
     if mask is None:
         return Sequences(values, row_splits, inputs)
     mask = _checked_mask(mask, inputs)
-    real = _all_steps(mask)
-    positions = tf.where(real)[:, 0]
-    row_splits = tf.gather(segments.splits_of(tf.cast(real, tf.int64)), row_splits)
+    with host.scope():
+        real = _all_steps(mask)
+        positions = segments.true_positions(real)
+        row_splits = tf.gather(segments.splits_of(tf.cast(real, tf.int64)), row_splits)
     take = tf.gather if isinstance(values, tf.RaggedTensor) else segments.take
     return Sequences(take(values, positions), row_splits, inputs, mask, positions)
 
@@ -126,7 +130,7 @@ def outer_steps(inputs: Batch, mask: Batch | None = None) -> Sequences:
 
 def without_mask(tensor: Batch) -> Batch:
     """A new object for the same numbers. A mask is an attribute, which all who hold the object would see."""
-    return tensor.with_values(tensor.values) if isinstance(tensor, tf.RaggedTensor) else tf.identity(tensor)
+    return tensor.with_values(tensor.values) if isinstance(tensor, tf.RaggedTensor) else host.identity(tensor)
 
 
 def depth(tensor: Any) -> int:
@@ -143,7 +147,9 @@ def ragged_rank(shape: Any) -> int:
 
 def row_count(tensor: Any, dtype: tf.DType = tf.int64) -> tf.Tensor:
     """The size of the first axis, ragged or not."""
-    return tensor.nrows(dtype) if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor, dtype)[0]
+    shape = None if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor, dtype)
+    with host.scope():
+        return tensor.nrows(dtype) if shape is None else shape[0]
 
 
 def has_lengths(tensor: Any) -> bool:
@@ -208,8 +214,9 @@ def _all_steps(tensor: Any) -> Any:
     if isinstance(tensor, tf.RaggedTensor):
         return dense_if_uniform(tensor.values)
     shape = tf.shape(tensor, tf.int64)
-    steps = tf.reshape(tensor, tf.concat([[shape[0] * shape[1]], shape[2:]], 0))
-    return basic.with_shape(steps, [None, *tensor.shape[2:]])
+    with host.scope():
+        shape = tf.concat([[shape[0] * shape[1]], shape[2:]], 0)
+    return basic.with_shape(tf.reshape(tensor, shape), [None, *tensor.shape[2:]])
 
 
 def dense_if_uniform(values: Any) -> Any:
@@ -237,7 +244,8 @@ def _checked_mask(mask: Any, inputs: Any) -> Any:
         )
     else:
         what, expected, got = "shape", tf.shape(inputs)[:2], tf.shape(mask)
-    size = tf.minimum(tf.size(expected), tf.size(got))
-    same = (tf.size(expected) == tf.size(got)) & tf.reduce_all(expected[:size] == got[:size])
+    with host.scope():
+        size = tf.minimum(tf.size(expected), tf.size(got))
+        same = (tf.size(expected) == tf.size(got)) & tf.reduce_all(expected[:size] == got[:size])
     message = f"Expected a mask of {what} {{}}, got {{}}. {remedy}"
     return checks.require(mask, same, message, expected, got)

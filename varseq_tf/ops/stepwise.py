@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import checks, segments, sequences
+from varseq_tf.ops import checks, host, segments, sequences
 from varseq_tf.ops.sequences import Batch, Sequences
 from varseq_tf.ops.trials import Function
 
@@ -74,9 +74,11 @@ def _on_same_places(tensor: Batch, first: Batch, name: str) -> Batch:
         return checks.require_equal(tensor, tf.shape(first)[:2], tf.shape(tensor)[:2], message)
     if tensor.row_splits is first.row_splits:
         return tensor
-    expected, got = (tf.cast(own.row_lengths(), tf.int64) for own in (first, tensor))
-    got = checks.same_rows(got, tf.size(expected), name)
-    return checks.require_rows(tensor, expected == got, _UNEQUAL.format(name=name), expected, got)
+    with host.scope():
+        expected, got = (tf.cast(own.row_lengths(), tf.int64) for own in (first, tensor))
+        got = checks.same_rows(got, tf.size(expected), name)
+        same = expected == got
+    return checks.require_rows(tensor, same, _UNEQUAL.format(name=name), expected, got)
 
 
 def _by_order(inputs: list[Batch], name: str) -> tuple[Sequences, list[Batch]]:

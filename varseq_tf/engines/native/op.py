@@ -136,6 +136,7 @@ def _run_on_tape(job: Job, attributes: dict[str, Any]) -> list[tf.Tensor]:
 
 
 @tf.RegisterGradient("VarseqRnn")
+@host.pinned
 def _gradient(op: Any, sequences: Any, *rest: Any) -> list[Any]:
     tensors = iter(op.inputs)
     inputs = {"values": next(tensors), "row_splits": next(tensors)}

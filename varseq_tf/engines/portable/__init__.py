@@ -1,4 +1,4 @@
-"""The engine of stock TensorFlow ops: any cell, dtype and device. Exports use it by default."""
+"""The engine of TensorFlow's own ops: any cell, dtype and device. Exports use it by default."""
 
 from varseq_tf.engines.portable.cells import run
 

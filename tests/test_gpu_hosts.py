@@ -131,6 +131,15 @@ def test_a_step_makes_as_many_cudnn_calls_as_keras_and_no_waits(gpu_host, kind, 
     assert calls_and_waits(ours, RAGGED) == calls_and_waits(ours, *PADDED) == (*calls, 0)
 
 
+@counts
+@pytest.mark.slow
+def test_a_mask_that_the_gpu_computes_is_waited_for_once(gpu_host):
+    layer = ours.Bidirectional(ours.LSTM(4, return_sequences=True))
+    layer.build((None, None, 3))
+    masked = tf.function(lambda x: layer(x, mask=tf.reduce_any(x != 0, -1)), autograph=False)
+    assert len(placement.waits(masked.get_concrete_function(PADDED[0]))) == 1
+
+
 def encoder(**options):
     return ours.Bidirectional(ours.LSTM(4, **options))
 

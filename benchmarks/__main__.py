@@ -22,6 +22,7 @@ from benchmarks import (
     scaling,
     serving,
     speed,
+    tables,
 )
 from benchmarks.results import Measured, Table
 from benchmarks.scale import Scale
@@ -39,6 +40,7 @@ CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
         scaling.routes,
     ],
     "The data pipeline": [pipeline.padding, pipeline.conversion, pipeline.reading, pipeline.set_up],
+    "Tables and files": [tables.tables, tables.arrow, tables.bounded],
 }
 PARTS = {part.__name__: (chapter, part) for chapter, parts in CHAPTERS.items() for part in parts}
 # Tracing is most of a quick run's time. So in these parts it runs the `tf.function`s eagerly.
@@ -48,11 +50,11 @@ _EAGER_WHEN_QUICK = ("equal", "gru", "inference", "shapes", "models", "decoding"
 def measure(name: str, scale: Scale) -> Measured:
     chapter, part = PARTS[name]
     tf.config.run_functions_eagerly(scale.quick and name in _EAGER_WHEN_QUICK)
-    tables = []
+    found = []
     for table in part(scale):
-        tables.append(table)
+        found.append(table)
         print(report.section(table), end="\n\n", flush=True)
-    return Measured(chapter, machine.describe(), tables)
+    return Measured(chapter, machine.describe(), found)
 
 
 def main() -> None:

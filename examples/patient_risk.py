@@ -22,14 +22,16 @@ CATEGORIES = ["drug", "sex", "ascites", "hepatomegaly", "spiders", "edema", "his
 
 def build(x: dict) -> vs.Model:
     """The scales and the vocabularies come from `x`, and become part of the model."""
-    inputs = {"static": keras.Input((1,)), "features": keras.Input(x["features"].shape[1:], ragged=True)}
+    inputs = {name: keras.Input((None,), dtype="string", ragged=True, name=name) for name in CATEGORIES}
+    inputs["features"] = keras.Input(x["features"].shape[1:], ragged=True, name="features")
+    inputs["static"] = keras.Input((1,), name="static")
     scales = {"static": keras.layers.Normalization(), "features": vs.layers.Normalization()}
     for name, scale in scales.items():
         scale.adapt(x[name])
     static, features = (scale(inputs[name]) for name, scale in scales.items())
     steps = [features, vs.layers.RepeatLike()([static, features])]
     for name in CATEGORIES:
-        inputs[name], lookup = keras.Input((None,), dtype="string", ragged=True), keras.layers.StringLookup()
+        lookup = keras.layers.StringLookup()
         lookup.adapt(x[name])
         steps.append(keras.layers.Embedding(lookup.vocabulary_size(), 2)(lookup(inputs[name])))
     hidden = vs.layers.GRU(16, return_sequences=True, dropout=0.2)(keras.layers.Concatenate()(steps))

@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(varseq_tf LANGUAGES NONE)
 
 option(VARSEQ_STRICT "Require a compiler, and treat warnings as errors" OFF)
-set(VARSEQ_OPTIMIZE 3 CACHE STRING "The level of optimization; checks build sooner at 1")
+set(VARSEQ_OPTIMIZE 3 CACHE STRING "The level of optimization; checks build sooner at 1 or g")
 set(VARSEQ_SANITIZE "" CACHE STRING "The sanitizers for the stress test")
 
 include(CheckLanguage)
@@ -44,7 +44,7 @@ endfunction()
 
 add_kernels(Baseline)
 # Never chosen by itself, so it is built small. Its vectors stay inside one file, whatever their ABI.
-add_kernels(Wide -DVARSEQ_WIDE -O1 -Wno-psabi)
+add_kernels(Wide -DVARSEQ_WIDE $<$<STREQUAL:${VARSEQ_OPTIMIZE},3>:-O1> -Wno-psabi)
 # Ask the compiler: CMAKE_SYSTEM_PROCESSOR names the host when one kind of Mac builds for the other.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" VARSEQ_FOR_X86)

@@ -71,9 +71,10 @@ aarch64: | $(CMAKE)
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/stress $(PROBLEMS)
 
 sanitize: | $(CMAKE)
-	$(call cmake,asan,stress,$(QUICK) -DVARSEQ_SANITIZE=address$(COMMA)undefined)
+	$(call cmake,asan,stress,-DVARSEQ_OPTIMIZE=g -DVARSEQ_SANITIZE=address$(COMMA)undefined)
 	build/asan/stress $(PROBLEMS)
-	$(call cmake,tsan,stress,$(QUICK) -DVARSEQ_SANITIZE=thread)
+	@# Threads work alike in every instruction set, so the x86 kernels are left out.
+	$(call cmake,tsan,stress,$(QUICK) -DVARSEQ_SANITIZE=thread -DVARSEQ_FOR_X86=OFF)
 	@# ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
 	$(shell setarch -R true 2>/dev/null && echo setarch -R) build/tsan/stress $(PROBLEMS)
 

@@ -45,7 +45,7 @@ class Grouping:
         latest[self.starts] = self.starts
         return np.maximum.accumulate(latest)
 
-    def in_table(self, steps: np.ndarray) -> np.ndarray:
+    def in_table(self, steps: np.ndarray | slice) -> np.ndarray:
         """A mask of the steps, as one of the table's rows."""
         rows = np.zeros(len(self.index), bool)
         rows[self.order[steps]] = True

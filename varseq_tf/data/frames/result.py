@@ -77,7 +77,7 @@ class FrameData(_Fields):
         if isinstance(predictions, tf.RaggedTensor):
             by_position = stable_order(grouping.order)
             values = np.take(_steps(predictions, grouping), by_position, axis=0)
-            index = _index_of(grouping.index, grouping.order[by_position])
+            index = _index_of(grouping, by_position)
         else:
             values, index = _for_each_sequence(predictions, grouping), grouping.ids
         values = values.reshape(len(values), int(np.prod(values.shape[1:])))
@@ -150,12 +150,13 @@ def _for_each_sequence(predictions: Any, grouping: Grouping) -> np.ndarray:
     return values
 
 
-def _index_of(index: pd.Index, positions: np.ndarray) -> pd.Index:
+def _index_of(grouping: Grouping, by_position: np.ndarray) -> pd.Index:
+    index, order = grouping.index, grouping.order
     if not index.is_unique:
         warnings.warn(
             "The table's index has repeats, so joining on it would mix up rows. Call "
             "reset_index(drop=True) before from_frame.",
             stacklevel=4,
         )
-    is_whole = len(positions) == len(index) and bool((positions[1:] > positions[:-1]).all())
-    return index if is_whole else index[positions]
+    is_whole = len(order) == len(index) and grouping.in_table(slice(None)).all()
+    return index if is_whole else index[order[by_position]]

@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, python
 
 import varseq_tf as vs
+from varseq_tf.data.frames import FrameData
 
 
 def public(module=vs, prefix="vs"):
@@ -43,6 +44,7 @@ def surface():
     for name in METHODS:
         owner, method = name.rsplit(".", 1)
         functions[name] = getattr(PUBLIC[owner], method)
+    functions |= {f"vs.data.from_frame(...).{name}": getattr(FrameData, name) for name in ("align", "take")}
     functions |= {f"{name}.call": item.call for name, item in PUBLIC.items() if name.startswith("vs.layers")}
     return sorted(name + signature(function) for name, function in functions.items())
 

@@ -280,9 +280,8 @@ GERMAN = (
 )
 
 
-def read(text, date_format=None, **options):
-    file = io.BytesIO(text.encode())
-    frame = pd.read_csv(file, parse_dates=["day"], date_format=date_format, **options)
+def read(text, **options):
+    frame = pd.read_csv(io.BytesIO(text.encode()), **options)
     columns = {"categorical_columns": ["ward"], "static_columns": ["age"], "step_label_column": "ill"}
     return vs.data.from_frame(
         frame, id_column="id", time_column="day", **columns, time_gap=True, missing="carry"
@@ -295,11 +294,12 @@ def read(text, date_format=None, **options):
         (CSV, {}),
         ("\ufeff" + CSV.replace("\n", "\r\n\r\n"), {}),
         ("Ward round\n" + CSV, {"skiprows": 1}),
-        (GERMAN, {"sep": ";", "decimal": ",", "date_format": "%d.%m.%Y"}),
+        (GERMAN, {"sep": ";", "decimal": ",", "parse_dates": ["day"], "date_format": "%d.%m.%Y"}),
+        (CSV.replace("03-02", "03-02T02:00+02:00").replace("03-01", "03-01 00:00:00Z"), {}),
     ],
 )
 def test_files_as_people_save_them(text, options):
-    data = read(text, **{"date_format": "ISO8601", "keep_default_na": False, "na_values": [""]} | options)
+    data = read(text, keep_default_na=False, na_values=[""], **options)
     assert data.x["features"].to_list() == [[[1.25, 0, 1], [0.5, 86400, 1]], [[0, 0, 0]]]
     assert texts(data.x["ward"].values) == ["x", "NA", "x"] and data.sample_weight.to_list() == [[1, 1], [0]]
     close(data.x["static"], [[61.5], [70]])
@@ -308,8 +308,14 @@ def test_files_as_people_save_them(text, options):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (GERMAN, {"sep": ";", "date_format": "%d.%m.%Y"}, "'heat'.*'0,5'.*decimal"),
-        (GERMAN, {"sep": ";", "decimal": ",", "date_format": "ISO8601"}, "'day'.*to_datetime"),
+        (GERMAN, {"sep": ";", "parse_dates": ["day"], "date_format": "%d.%m.%Y"}, "'heat'.*'0,5'.*decimal"),
+        (GERMAN, {"sep": ";", "decimal": ","}, "'day'.*to_datetime"),
+        (CSV.replace(",", ";"), {}, "no column 'id'.*`sep`"),
+        ("Ward round\n" + CSV, {}, "no column 'id'.*`skiprows`"),
+        (CSV.replace("a,2024-03-01", "a,1/3/2024"), {}, "not an ISO 8601 date.*row 1: '1/3/2024'"),
+        (CSV.replace("a,2024-03-01", "a,2024"), {}, "not an ISO 8601 date.*row 1: '2024'"),
+        (CSV.replace("03-02", "13-02"), {}, "not an ISO 8601 date.*row 0"),
+        (CSV.replace("03-02", "03-02T02:00-02:00"), {}, "with and without a time zone.*row 1"),
         (CSV + ",,,,,\n", {}, "'id' has a missing value.*row 3.*dropna"),
     ],
 )

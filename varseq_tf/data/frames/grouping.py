@@ -52,12 +52,10 @@ class Grouping:
         return rows
 
 
-def group(frame: pd.DataFrame, id_names: list[Hashable], time_name: Hashable | None) -> Grouping:
+def group(frame: pd.DataFrame, id_names: list[Hashable], time: pd.Series | None) -> Grouping:
     """Sequences come in the order in which their ids first appear."""
     import pandas as pd
 
-    for name in id_names if time_name is None else [*id_names, time_name]:
-        columns.refuse_missing(frame[name], "Drop such rows with dropna, or fill them with fillna or ffill.")
     codes, ids = _id_codes(frame[id_names[0]])
     for name in id_names[1:]:
         more, values = _id_codes(frame[name])
@@ -66,8 +64,8 @@ def group(frame: pd.DataFrame, id_names: list[Hashable], time_name: Hashable | N
     if len(id_names) > 1:
         ids = pd.MultiIndex.from_frame(frame[id_names].iloc[order[row_splits[:-1]]])
     grouping = Grouping(order, row_splits, ids.set_names(id_names), frame.index)
-    if time_name is not None:
-        _sort_by_time(grouping, frame[time_name])
+    if time is not None:
+        _sort_by_time(grouping, time)
     return grouping
 
 

@@ -48,7 +48,8 @@ def from_frame(
     Args:
         frame: A pandas or Polars DataFrame or an Arrow Table, its rows in any order.
         id_column: Which sequence a row belongs to; of any type. A list of columns gives tuples as ids.
-        time_column: Numbers or datetimes that order the steps. By default the table's order is kept.
+        time_column: Numbers, datetimes or ISO 8601 text that order the steps. By default the table's order
+            is kept.
         feature_columns: Numeric or boolean. By default all the columns not named here, in the table's order.
         label_column: One label for each sequence.
         step_label_column: One label for each step.
@@ -64,7 +65,8 @@ def from_frame(
     _check_options(ids, time_column, label_column, step_label_column, time_gap, missing)
     categorical, static = columns.listed(categorical_columns), columns.listed(static_columns)
     labels = [name for name in (label_column, step_label_column) if name is not None]
-    named = [*ids, *([] if time_column is None else [time_column]), *labels, *categorical, *static]
+    keys = ids if time_column is None else [*ids, time_column]
+    named = [*keys, *labels, *categorical, *static]
     columns.require(frame, named)
     features = columns.others(frame, named) if feature_columns is None else columns.listed(feature_columns)
     features = [name for name in features if name not in categorical and name not in static]
@@ -77,11 +79,14 @@ def from_frame(
     if len(frame) == 0:
         raise ValueError("The table is empty. Pass at least one row.")
 
-    grouping, carry = group(frame, ids, time_column), missing == "carry"
+    for name in keys:
+        columns.refuse_missing(frame[name], "Drop such rows with dropna, or fill them with fillna or ffill.")
+    time = None if time_column is None else times.read(frame[time_column])
+    grouping, carry = group(frame, ids, time), missing == "carry"
     for name in [] if carry else [*labels, *features, *categorical, *static]:
         remedy = 'Pass missing="carry", drop such rows with dropna, or fill them with fillna or interpolate.'
         columns.refuse_missing(frame[name], remedy)
-    gaps = times.gaps(frame[time_column], grouping.order, grouping.starts) if time_gap else None
+    gaps = times.gaps(time, grouping.order, grouping.starts) if time_gap else None
     x = {"features": _features(frame, features, gaps, grouping, carry)} if features or time_gap else {}
     if numeric := [name for name in static if name not in categorical]:
         x["static"] = _static_numbers(frame, numeric, grouping)

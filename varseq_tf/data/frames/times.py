@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +15,24 @@ if TYPE_CHECKING:
 _REMEDY = (
     "Text sorts wrongly as time: convert it with pandas.to_datetime, giving `format`, or pandas.to_numeric."
 )
+_ISO_DATE = r"\d{4}-\d\d-\d\d"
 _TICKS_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def read(column: pd.Series) -> pd.Series:
+    """The column, with ISO 8601 text as datetimes. It is the one spelling that has only one meaning."""
+    import pandas as pd
+
+    first = column.iloc[0]
+    if not isinstance(first, str) or not re.match(_ISO_DATE, first) or _kind(column) == "ordered":
+        return column
+    text = column.astype(str)
+    moments = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+    unreadable = moments.isna() | ~text.str.match(_ISO_DATE)
+    columns.refuse(column, unreadable.to_numpy(), "has text that is not an ISO 8601 date", _REMEDY)
+    has_zone = text.str.contains(r"\d[T ]\d.*[Z+-]").to_numpy()
+    columns.refuse(column, has_zone != has_zone[0], "mixes times with and without a time zone", _REMEDY)
+    return moments
 
 
 def sortable(column: pd.Series) -> np.ndarray:

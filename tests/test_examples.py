@@ -2,8 +2,8 @@
 
 import os
 
-import keras
 import forecast
+import keras
 import layer_outputs
 import lemmas
 import long_sequences

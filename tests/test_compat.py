@@ -71,7 +71,7 @@ def test_a_lone_process_has_no_other_workers():
     assert tensorflow_names.has_other_workers() is False
 
 
-def test_masks_go_to_and_from_stock_layers():
+def test_masks_go_to_and_from_keras_layers():
     assert keras_names.get_mask(keras.layers.Masking()(np.array([[[1.0], [0.0]]]))).numpy().tolist() == [
         [True, False]
     ]

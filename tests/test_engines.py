@@ -12,7 +12,7 @@ from helpers import all_close, batch, close, draw, randomize
 
 import varseq_tf as vs
 from varseq_tf import engines
-from varseq_tf.layers.recurrent import stock_cells
+from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.ops.sequences import from_input
 
 X = batch(draw([4, 0, 20, 2], 3), 3)
@@ -37,7 +37,7 @@ def gradients(layer, call=None, **arguments):
 def test_dropout_masks_act_as_in_the_reference(cell, name, recompute):
     kind, options = reference.CELLS[cell]
     layer = built(kind, dropout=0.4, recurrent_dropout=0.4, recompute=recompute, **options)
-    job = stock_cells.make_job([layer], from_input(X), [None], True, "float32")
+    job = keras_cells.make_job([layer], from_input(X), [None], True, "float32")
     assert set(np.round(job.recurrent_mask.numpy().ravel().astype(float), 3)) == {0, 1.667}
     with tf.GradientTape() as tape:
         tape.watch(job.differentiable)
@@ -164,5 +164,5 @@ def test_dropout_stays_on_the_native_engine():
 
 def test_a_job_splits_into_its_directions():
     layer = built()
-    job = stock_cells.make_job([layer, layer], from_input(X), [None, None], False, "float32")
+    job = keras_cells.make_job([layer, layer], from_input(X), [None, None], False, "float32")
     assert [own.reverse for own in dataclasses.replace(job, reverse=True).directions()] == [True, False]

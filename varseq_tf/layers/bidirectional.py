@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from varseq_tf.layers import rnn
 from varseq_tf.layers.base import SequenceLayer, Steps, register
+from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent import layer as recurrent
-from varseq_tf.layers.recurrent import stock_cells
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import segments
 from varseq_tf.ops.sequences import Batch, Sequences
@@ -124,7 +124,7 @@ class Bidirectional(SequenceLayer):
         if any(type(own).call is not Recurrent.call or own._step_regularizer is not None for own in layers):
             return False
         a, b = (
-            (stock_cells.describe(own.cell), own.choose_engine().name, own.recompute, own.compute_dtype)
+            (keras_cells.describe(own.cell), own.choose_engine().name, own.recompute, own.compute_dtype)
             for own in layers
         )
         return a == b and a[0] is not None

@@ -10,7 +10,7 @@ import tensorflow as tf
 from varseq_tf import engines
 from varseq_tf._compat import keras_names
 from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states
-from varseq_tf.layers.recurrent import custom_cells, stock_cells
+from varseq_tf.layers.recurrent import custom_cells, keras_cells
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.ops import checks, segments, targets
 from varseq_tf.ops.sequences import Batch, Sequences
@@ -37,7 +37,7 @@ class Recurrent(SequenceLayer):
             raise ValueError(f"use_cudnn={use_cudnn} contradicts engine={engine!r}. Pass only `engine`.")
         if not 0 <= weight_dropout < 1:
             raise ValueError(f"Expected `weight_dropout` from 0 up to but not 1, got {weight_dropout!r}.")
-        if stock_cells.describe(self.cell) is None:
+        if keras_cells.describe(self.cell) is None:
             name = type(self.cell).__name__
             if weight_dropout:
                 raise ValueError(
@@ -75,7 +75,7 @@ class Recurrent(SequenceLayer):
                 f"layer '{self.name}'. Use vs.export(model, path, format='onnx')."
             )
         weights = self.cell.weights if isinstance(self.cell, keras.Layer) else []
-        cell = stock_cells.describe(self.cell)
+        cell = keras_cells.describe(self.cell)
         return engines.choose(
             self.engine,
             cell,
@@ -88,7 +88,7 @@ class Recurrent(SequenceLayer):
         )
 
     def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
-        if stock_cells.describe(self.cell):
+        if keras_cells.describe(self.cell):
             self._check_features(sequences_shape)
         super().build(sequences_shape)
 
@@ -124,7 +124,7 @@ class Recurrent(SequenceLayer):
             structure = self.get_initial_state(steps.rows)
             zeros = keras.tree.flatten(structure)
             count, step = len(zeros), tf.TensorSpec([None, *steps.values.shape[1:]], self.compute_dtype)
-            is_builtin = stock_cells.describe(self.cell) is not None
+            is_builtin = keras_cells.describe(self.cell) is not None
             emitted = 0 if is_builtin else custom_cells.emitted_state(self.cell, step, structure)
             if emitted is None and not self.return_sequences:
                 # No state holds the output of a row that ended in an earlier chunk, so one is added.
@@ -166,7 +166,7 @@ class Recurrent(SequenceLayer):
         """The states to start from, checked, in the cell's structure. None stands for zeros."""
         if given is None and self.stateful and targets.current().keeps_state:
             given = self.states
-        if given is None and stock_cells.describe(self.cell):
+        if given is None and keras_cells.describe(self.cell):
             return None
         default = self.get_initial_state(steps.rows)
         if given is None:
@@ -188,7 +188,7 @@ class Recurrent(SequenceLayer):
         if not state.shape.is_compatible_with(template.shape):
             raise ValueError(message.format(template.shape, state.shape))
         state = checks.require_equal(state, tf.shape(template), tf.shape(state), message)
-        return state if stock_cells.describe(self.cell) else tf.cast(state, template.dtype)
+        return state if keras_cells.describe(self.cell) else tf.cast(state, template.dtype)
 
     def _keep_states(self, states: list[Any]) -> None:
         if self.stateful and targets.current().keeps_state:
@@ -224,7 +224,7 @@ def run(layers: Sequence[Recurrent], steps: Sequences, initial_states: Sequence[
     initial = [
         layer._initial_state(given, steps) for layer, given in zip(layers, initial_states, strict=True)
     ]
-    cells = stock_cells if stock_cells.describe(first.cell) else custom_cells
+    cells = keras_cells if keras_cells.describe(first.cell) else custom_cells
     result: Pass = cells.run(layers, steps, initial, training)
     for layer, states in zip(layers, result.states, strict=True):
         layer._keep_states(states)

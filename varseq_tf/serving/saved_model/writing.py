@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.engines import native
-from varseq_tf.layers.recurrent import stock_cells
+from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import targets
 from varseq_tf.serving import atomic, trial
@@ -51,7 +51,7 @@ def _check_engine(model: keras.Model) -> None:
     for layer in keras_names.all_layers(model):
         if not isinstance(layer, Recurrent):
             continue
-        cell, dtype = stock_cells.describe(layer.cell), stock_cells.working_dtype(layer)
+        cell, dtype = keras_cells.describe(layer.cell), keras_cells.working_dtype(layer)
         if obstacle := "it has a custom cell" if cell is None else native.obstacle(cell, dtype, warn=False):
             warnings.warn(
                 f"Layer '{layer.name}' is exported on the slower portable engine. The native one cannot "

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +11,6 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.data import buffers, columnar, naming
 from varseq_tf.ops import checks, sequences
-
-TIME_AXIS_HINT = "If each item is [features, steps], use vs.ragged(items, time_axis=-1)."
 
 
 @tf.autograph.experimental.do_not_convert
@@ -110,14 +108,14 @@ def from_items(
                 raise TypeError
             lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         except TypeError:
-            _explain_shapes(rows, name, splits)
+            naming.explain_shapes(rows, name, splits)
         splits.append(np.concatenate([[0], np.cumsum(lengths)]))
     try:
         values = _stacked(_join(rows, lengths, dtype))
     except ValueError:
-        _explain_shapes(rows, name, splits[:-1])
+        naming.explain_shapes(rows, name, splits[:-1])
     if values.dtype == object and not _is_text(values) and values.size:
-        _explain_values(rows, name, splits[:-1])
+        naming.explain_values(rows, name, splits[:-1])
         values = np.array(values.tolist())
     tensor = _tensor(values, name, dtype, owned=True)
     return tf.RaggedTensor.from_nested_row_splits(tensor, splits, validate=False)
@@ -221,7 +219,7 @@ def _tensor(array: np.ndarray, name: str, dtype: Any, *, owned: bool = False) ->
     """An `owned` array is no one else's, so the tensor may take its memory."""
     constant = buffers.adopt if owned else tf.constant
     if array.dtype == object and array.size and not _is_text(array):
-        _explain_values(list(array), name, [])
+        naming.explain_values(list(array), name, [])
         array = np.array(array.tolist())
     if array.dtype.kind in "mM":
         raise ValueError(f"Expected numbers or text in {name}, got {array.dtype}. Convert times to numbers.")
@@ -250,72 +248,6 @@ def _cast(tensor: Any, dtype: Any) -> Any:
     if tf.as_dtype(dtype).is_floating:
         return tf.cast(tensor, dtype)
     return checks.exact_cast(tensor, tf.as_dtype(dtype), "a tensor", "Choose a dtype that can hold it.")
-
-
-def _explain_shapes(rows: list[Any], name: str, splits: list[np.ndarray]) -> NoReturn:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for index, row in enumerate(rows):
-        item = naming.item(name, index, splits)
-        try:
-            shape = np.shape(row)
-        except ValueError as error:
-            raise ValueError(
-                f"Expected the steps of {item} to have one shape, but they differ. For sequences of "
-                f"sequences, use vs.ragged(items, ragged_rank={len(splits) + 2})."
-            ) from error
-        if not shape:
-            raise ValueError(
-                f"Expected {item} to be a sequence, got {row!r:.60}. Put a single sequence in a list, and "
-                "split text into tokens first."
-            )
-        if shape != (0,):
-            shapes[item] = shape
-    (first, expected), *others = shapes.items()
-    item, got = next(
-        ((item, shape) for item, shape in others if shape[1:] != expected[1:]), (first, expected)
-    )
-    if len(got) != len(expected):
-        remedy = "One of them lacks the feature axis: add it, as in item[:, None]."
-    elif len({shape[:-1] for shape in shapes.values()}) == 1:
-        remedy = TIME_AXIS_HINT
-    else:
-        remedy = "Give every step the same number of features; for sequences of sequences, pass ragged_rank."
-    raise ValueError(
-        f"Expected the same feature axes in all items, but {first} has shape {expected} and {item} has "
-        f"{got}. {remedy}"
-    )
-
-
-def _explain_values(rows: list[Any], name: str, splits: list[np.ndarray]) -> None:
-    """Raises unless the values are all numbers or all text."""
-    text = None
-    for index, row in enumerate(rows):
-        for value in np.array(row, dtype=object).flat:
-            if isinstance(value, np.ndarray) and value.ndim:
-                _explain_vectors(rows, name, splits)
-            text = isinstance(value, str | bytes) if text is None else text
-            if not isinstance(value, (str | bytes) if text else (int | float | np.number | np.bool_)):
-                raise ValueError(
-                    f"Expected only {'text' if text else 'numbers'} in {name}, but "
-                    f"{naming.item(name, index, splits)} holds {value!r:.60}. Fill or drop missing values; "
-                    "for sequences of sequences, pass ragged_rank."
-                )
-
-
-def _explain_vectors(rows: list[Any], name: str, splits: list[np.ndarray]) -> NoReturn:
-    """For rows of objects that could not be stacked: finds the first that is unlike the first of all."""
-    steps = (
-        (f"{naming.item(name, index, splits)}[{place}]", np.shape(step), step)
-        for index, row in enumerate(rows)
-        for place, step in enumerate(row if np.iterable(row) else [row])
-    )
-    first, expected, _ = next(steps)
-    item, got, step = next((own for own in steps if own[1] != expected), (first, expected, None))
-    raise ValueError(
-        f"Expected steps of one shape in {name}, but {first} has shape {expected} and {item} "
-        f"{f'has {got}' if got else f'is {step!r:.60}'}. Fill or drop missing values; for sequences of "
-        "sequences, pass ragged_rank."
-    )
 
 
 def _from_ragged(tensor: tf.RaggedTensor, mask: Any, dtype: Any, ragged_rank: int) -> tf.RaggedTensor:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import buffers, components, conversion
+from varseq_tf.data import buffers, components, conversion, naming
 from varseq_tf.graph import calls, plans
 from varseq_tf.graph import inputs as model_inputs
 from varseq_tf.graph.plans import Plan
@@ -115,7 +115,7 @@ def _converted(value: Any, declared: keras.KerasTensor, takes_ids: bool, name: s
         return ragged.with_flat_values(tf.zeros([0, *features], declared.dtype))  # [] has no feature axis
     got = tuple(ragged.flat_values.shape[1:])
     if got != features:
-        remedy = "Add the feature axis, as in item[:, None]." if not got else conversion.TIME_AXIS_HINT
+        remedy = "Add the feature axis, as in item[:, None]." if not got else naming.TIME_AXIS_HINT
         raise ValueError(
             f"The model expects steps of shape {features}, but those of {name} have shape {got}. {remedy}"
         )

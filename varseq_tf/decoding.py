@@ -1,15 +1,14 @@
 """From a model's scores to labels."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from varseq_tf.data import components
 from varseq_tf.ops import checks, ctc, segments
+from varseq_tf.ops.aliases import TensorLike
 
 
 @tf.autograph.experimental.do_not_convert
-def ctc_decode(scores: Any, *, beam_width: int = 1, blank: int = 0) -> tf.RaggedTensor:
+def ctc_decode(scores: TensorLike, *, beam_width: int = 1, blank: int = 0) -> tf.RaggedTensor:
     """The labels that a model trained with CTC reads in each row, as ragged int32.
 
     >>> vs.ctc_decode([np.eye(3)[[1, 1, 0, 1, 2]], np.eye(3)[[0, 0]]]).to_list()
@@ -18,7 +17,7 @@ def ctc_decode(scores: Any, *, beam_width: int = 1, blank: int = 0) -> tf.Ragged
     Args:
         scores: Logits `[rows, steps, classes]`: ragged, padded with a mask, or a list of arrays.
         beam_width: With 1, it takes the best class of each step. With more, it is a beam search that keeps
-            so many label sequences, each scored by all the paths that spell it.
+            that many label sequences, each scored by all the paths that decode to it.
         blank: The class that stands for no label. -1 is the last.
     """
     width = checks.positive_integer("beam_width", beam_width)

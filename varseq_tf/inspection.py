@@ -1,7 +1,6 @@
 """Looks inside a model: every layer's output, and how each call is made."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -11,12 +10,18 @@ from varseq_tf.graph import choice, feeding, plans, routes, running, sites
 from varseq_tf.graph.sites import Site
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.models import reading
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 
 @tf.autograph.experimental.do_not_convert
 def layer_outputs(
-    model: keras.Model, x: Any, *, layers: Iterable[str | keras.Layer] | None = None, training: bool = False
-) -> dict[str, Any]:
+    model: keras.Model,
+    x: Nested,
+    *,
+    layers: Iterable[str | keras.Layer] | None = None,
+    training: bool = False,
+) -> dict[str, Nested]:
     """`{layer name: output}` in running order, from one differentiable forward pass.
 
     >>> model = vs.Sequential([
@@ -39,7 +44,7 @@ def layer_outputs(
     if isinstance(model, keras.Sequential) and not model.built:
         model(x)
     graph, plan = keras_names.graph_of(model), plans.plan_of(model)
-    if plan is None:
+    if graph is None or plan is None:
         raise ValueError(
             f"Expected a Sequential or functional model, got a {type(model).__name__}, which has no graph of "
             "layers. Return the outputs that you want from its `call`."
@@ -50,9 +55,9 @@ def layer_outputs(
     wanted = names if layers is None else [getattr(layer, "name", layer) for layer in layers]
     if unknown := [name for name in wanted if name not in names]:
         raise ValueError(f"Expected `layers` from {names}, got {unknown}.")
-    found: dict[str, list[Any]] = {}
+    found: dict[str, list[Nested]] = {}
 
-    def visit(site: Site, values: list[Any], proceed: Callable[[], Any]) -> Any:
+    def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
         outputs = proceed()
         if site.operation.name in wanted and site in plan.sites:
             found.setdefault(site.operation.name, []).append(outputs)

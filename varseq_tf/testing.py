@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -13,6 +13,8 @@ from varseq_tf.graph import calls, feeding, plans, running, sites
 from varseq_tf.graph.sites import Site
 from varseq_tf.models import reading
 from varseq_tf.ops import segments, sequences, targets
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 __all__ = ["check_invariance"]
 
@@ -23,11 +25,11 @@ class _Record(NamedTuple):
     """One call. A later layer may remove the masks from its tensors, so they are recorded separately."""
 
     title: str
-    inputs: list[Any]
-    masks: list[Any]  # of the inputs, before the call
-    outputs: list[Any]
-    real: list[Any]  # the outputs without their padding, where they said what that was
-    took_mask: list[Any]  # the inputs whose mask the call removed
+    inputs: list[Batch]
+    masks: list[Batch | None]  # of the inputs, before the call
+    outputs: list[Batch]
+    real: list[Batch]  # the outputs without their padding, where they said what that was
+    took_mask: list[Batch]  # the inputs whose mask the call removed
 
     @property
     def name(self) -> str:
@@ -35,11 +37,11 @@ class _Record(NamedTuple):
 
 
 class _Run(NamedTuple):
-    records: dict[Any, _Record]  # in running order
+    records: dict[Site | keras.Model, _Record]  # in running order
     failure: tuple[str, Exception] | None
 
 
-def check_invariance(model: keras.Model, x: Any, *, tolerance: float | None = None) -> None:
+def check_invariance(model: keras.Model, x: Nested, *, tolerance: float | None = None) -> None:
     """Runs `x` as one batch and row by row, and raises an AssertionError that names the call at fault.
 
     >>> model = keras.Sequential([keras.Input((None, 3), ragged=True), vs.layers.LSTM(4)])
@@ -50,7 +52,7 @@ def check_invariance(model: keras.Model, x: Any, *, tolerance: float | None = No
     only its own output is compared. A row is compared as far as the model can run it alone.
 
     Args:
-        model: Any Keras model.
+        model: keras.Model Keras model.
         x: Sequences of different lengths: a list of arrays, a RaggedTensor, or a padded array that has a
             mask or that the model masks. A tuple or dict of these for several inputs.
         tolerance: Absolute and relative. By default 1e-4, or 3e-2 in half precision.
@@ -81,13 +83,13 @@ def check_invariance(model: keras.Model, x: Any, *, tolerance: float | None = No
         raise AssertionError(f"{failure[0]} fails on {where}: {failure[1]}") from failure[1]
 
 
-def _as_ragged(model: keras.Model, x: Any) -> Any:
+def _as_ragged(model: keras.Model, x: Nested) -> Nested:
     """Padded inputs lose their padding, by their own mask or the one that the model makes of them."""
     plan = plans.plan_of(model)
     if plan is None:
         return keras.tree.map_structure(lambda t: sequences.real_steps(t), x)
 
-    def convert(tensor: Any, declared: keras.KerasTensor) -> Any:
+    def convert(tensor: Batch, declared: keras.KerasTensor) -> Batch:
         if not isinstance(tensor, tf.Tensor) or not calls.is_sequence(declared):
             return tensor
         maskers = [layer for site in plan.readers(declared) for layer in site.maskers()]
@@ -95,11 +97,12 @@ def _as_ragged(model: keras.Model, x: Any) -> Any:
         return sequences.outer_steps(tensor, next((m for m in masks if m is not None), None)).to_ragged()
 
     graph = keras_names.graph_of(model)
+    assert graph is not None
     given = keras_names.match_inputs(graph, x)
     return keras.tree.pack_sequence_as(graph.input, list(map(convert, given, plan.inputs)))
 
 
-def _alone(model: keras.Model, x: Any, row: int) -> _Run:
+def _alone(model: keras.Model, x: Nested, row: int) -> _Run:
     single = keras.tree.map_structure(
         lambda t: t if t is None else segments.take_rows(t, tf.constant([row], tf.int64)), x
     )
@@ -110,11 +113,13 @@ def _alone(model: keras.Model, x: Any, row: int) -> _Run:
     return _run(model, fed)
 
 
-def _run(model: keras.Model, x: Any) -> _Run:
-    records: dict[Any, _Record] = {}
+def _run(model: keras.Model, x: Nested) -> _Run:
+    records: dict[Site | keras.Model, _Record] = {}
     started: list[str] = []
 
-    def watch(key: Any, title: str, values: list[Any], proceed: Callable[[], Any]) -> Any:
+    def watch(
+        key: Site | keras.Model, title: str, values: list[Batch], proceed: Callable[[], Nested]
+    ) -> Nested:
         masks = list(map(keras_names.get_mask, values))
         started.append(title)
         outputs = proceed()
@@ -133,7 +138,7 @@ def _run(model: keras.Model, x: Any) -> _Run:
         records[key] = _Record(title, values, masks, flat, real, took)
         return outputs
 
-    def visit(site: Site, values: list[Any], proceed: Callable[[], Any]) -> Any:
+    def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
         title = (
             f"{'Layer' if isinstance(site.operation, keras.Layer) else 'Operation'} '{site.operation.name}'"
         )
@@ -151,16 +156,16 @@ def _run(model: keras.Model, x: Any) -> _Run:
     return _Run(records, None)
 
 
-def _has_rows(tensor: Any, rows: int) -> bool:
+def _has_rows(tensor: Batch, rows: int) -> bool:
     return bool(tensor.shape.rank and sequences.row_count(tensor) == rows)
 
 
-def _values(tensor: Any, row: int) -> np.ndarray:
+def _values(tensor: Batch, row: int) -> np.ndarray:
     value = tensor[row]
     return np.asarray(getattr(value, "flat_values", value))
 
 
-def _difference(got: Any, row: int, wanted: Any, tolerance: float | None) -> str | None:
+def _difference(got: Batch, row: int, wanted: Batch, tolerance: float | None) -> str | None:
     a, b = _values(got, row), _values(wanted, 0)
     if a.ndim == b.ndim > 0 and not isinstance(got, tf.RaggedTensor):
         a = a[tuple(slice(size) for size in b.shape)]  # With no mask, the real steps come first.

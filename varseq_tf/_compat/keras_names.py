@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import keras
 import tensorflow as tf
@@ -18,21 +18,28 @@ from keras.src.models import functional
 from keras.src.models.functional import Functional as Functional
 from keras.src.utils import python_utils
 
+if TYPE_CHECKING:
+    from keras.src.ops.node import Node
+
+_Function = TypeVar("_Function", bound=Callable[..., None])
+
 # Keras 3.15 overrides a `training` that is written into the graph; 3.16 keeps it.
 MODEL_OVERRIDES_TRAINING = hasattr(functional, "operation_fn")
 
 
-def like_functional(init: Any) -> Any:
+def like_functional(init: _Function) -> _Function:
     """Keras saves and loads a graph only for a class whose `__init__` looks exactly like its own."""
-    init.__signature__ = inspect.signature(Functional.__init__, follow_wrapped=False)
+    init.__signature__ = inspect.signature(Functional.__init__, follow_wrapped=False)  # type: ignore[attr-defined]
     return init
 
 
-def get_mask(tensor: Any) -> Any:
+def get_mask(tensor: object) -> tf.Tensor | tf.RaggedTensor | None:
     return getattr(tensor, "_keras_mask", None)
 
 
-def with_mask(tensor: Any, mask: Any) -> Any:
+def with_mask(
+    tensor: tf.Tensor | tf.RaggedTensor, mask: tf.Tensor | tf.RaggedTensor | None
+) -> tf.Tensor | tf.RaggedTensor:
     if mask is not None or hasattr(tensor, "_keras_mask"):
         tensor._keras_mask = mask
     return tensor
@@ -43,11 +50,11 @@ def gate_and_dropout(attention: keras.layers.MultiHeadAttention) -> tuple[keras.
 
 
 def mark_lower_as_better(metric: keras.Metric) -> None:
-    """For EarlyStopping and ModelCheckpoint, which otherwise must be told."""
+    """Tells EarlyStopping and ModelCheckpoint which way is better, so that the user need not."""
     metric._direction = "down"
 
 
-def has_logits(tensor: Any) -> bool:
+def has_logits(tensor: object) -> bool:
     """Whether the tensor came straight from a softmax or sigmoid."""
     return hasattr(tensor, "_keras_logits")
 
@@ -60,7 +67,7 @@ def map_with_logits(function: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tenso
     return result
 
 
-def mark_as_default(method: Callable[..., Any]) -> None:
+def mark_as_default(method: Callable[..., object]) -> None:
     python_utils.default(method)
 
 
@@ -75,7 +82,7 @@ def is_exporting_onnx() -> bool:
     return any(frame.f_globals.get("__name__") == "keras.src.export.onnx" for frame, _ in frames)
 
 
-def inferring_shapes() -> AbstractContextManager[Any]:
+def inferring_shapes() -> AbstractContextManager[object]:
     return symbolic_scope.SymbolicScope()
 
 
@@ -101,7 +108,9 @@ def as_one_call(model: keras.Model) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def activity_loss_over(operation: keras.Operation, rows: tf.Tensor, divided_by: Any) -> Iterator[None]:
+def activity_loss_over(
+    operation: keras.Operation, rows: tf.Tensor, divided_by: tf.Tensor | int
+) -> Iterator[None]:
     """Keras divides an activity loss by the size of the first axis. This divides it by `rows` instead."""
     if getattr(operation, "activity_regularizer", None) is None:
         yield
@@ -125,7 +134,7 @@ def no_warning_of_lost_mask(layer: keras.Layer) -> Iterator[None]:
         yield
 
 
-def is_builtin(definition: Any) -> bool:
+def is_builtin(definition: object) -> bool:
     """Whether a class or function is Keras's own."""
     is_definition = inspect.isclass(definition) or inspect.isfunction(definition)
     return is_definition and definition.__module__.startswith("keras.src.")
@@ -137,13 +146,13 @@ def required_arguments(layer: keras.Layer) -> int:
     return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
-def autocast(layer: keras.Layer) -> AbstractContextManager[Any]:
+def autocast(layer: keras.Layer) -> AbstractContextManager[object]:
     """The scope in which `__call__` reads a layer's weights in its compute dtype."""
     return AutocastScope(layer.compute_dtype)
 
 
 def device_of(variable: keras.Variable) -> str:
-    """Or "" if it has no value yet. Under mixed precision `variable.value` is a cast, which has no device."""
+    """Its device, or "" if it has no value yet. Under mixed precision `variable.value` has no device."""
     return str(getattr(variable._value, "device", ""))
 
 
@@ -159,11 +168,11 @@ def has_argument(method: Any, name: str) -> bool:
 
 
 @functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+def _parameters(function: Callable[..., object]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 
-def takes(layer: Any, argument: str) -> bool:
+def takes(layer: object, argument: str) -> bool:
     """Whether the `call` of a layer has an argument `"training"` or `"mask"`."""
     return bool(getattr(layer, f"_call_has_{argument}_arg", False))
 
@@ -183,7 +192,7 @@ def built_shape(layer: keras.Layer) -> Any:
     return next(iter((layer._build_shapes_dict or {}).values()), None)
 
 
-def set_dropout_masks(cell: keras.Layer, masks: Sequence[Any]) -> None:
+def set_dropout_masks(cell: keras.Layer, masks: Sequence[tf.Tensor | list[tf.Tensor] | None]) -> None:
     """Replaces the input and recurrent dropout masks that a built-in cell keeps between steps."""
     for name, mask in zip(("_dropout_mask", "_recurrent_dropout_mask"), masks, strict=True):
         object.__setattr__(cell, name, mask)
@@ -192,14 +201,14 @@ def set_dropout_masks(cell: keras.Layer, masks: Sequence[Any]) -> None:
 class Call(NamedTuple):
     """One call of a layer or operation in a model's graph, on symbolic tensors."""
 
-    operation: Any
-    args: Any
+    operation: keras.Operation
+    args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: list[keras.KerasTensor]
     outputs: list[keras.KerasTensor]
 
 
-def _call(node: Any) -> Call:
+def _call(node: "Node") -> Call:
     arguments = node.arguments
     return Call(
         node.operation, arguments.args, arguments.kwargs, list(node.input_tensors), list(node.outputs)
@@ -216,7 +225,7 @@ def calls_of(layer: keras.Layer) -> list[Call]:
     return [_call(node) for node in layer._inbound_nodes]
 
 
-def graph_of(model: keras.Layer) -> Any:
+def graph_of(model: keras.Layer) -> keras.Model | None:
     """The functional model behind a functional or built Sequential model, or else None."""
     if isinstance(model, keras.Sequential):
         return model._functional
@@ -224,7 +233,7 @@ def graph_of(model: keras.Layer) -> Any:
 
 
 def calls(graph: keras.Function) -> Iterator[Call]:
-    """The calls of a functional model in running order, less its inputs."""
+    """The calls of a functional model in running order, without its input layers."""
     for depth in sorted(graph._nodes_by_depth, reverse=True):
         yield from (_call(node) for node in graph._nodes_by_depth[depth] if not node.is_input)
 
@@ -243,7 +252,10 @@ def standardize_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
     return list(graph._standardize_inputs(inputs))
 
 
-def build(layer: keras.Layer, argument: Any) -> None:
+def build(
+    layer: keras.Layer,
+    argument: keras.KerasTensor | Sequence[keras.KerasTensor] | dict[str, keras.KerasTensor],
+) -> None:
     """Builds a layer for symbolic input, even if Keras cannot work out the shape of its output."""
     layer._maybe_build(
         layer_module.CallSpec(layer._call_signature, layer._call_context_args, (argument,), {})

@@ -15,13 +15,13 @@ from varseq_tf._compat import tensorflow_names
 from varseq_tf._compat.keras_names import is_builtin
 
 
-def resolve_loss(identifier: Any, y_true: tf.Tensor, y_pred: tf.Tensor) -> keras.Loss:
+def resolve_loss(identifier: object, y_true: tf.Tensor, y_pred: tf.Tensor) -> keras.Loss:
     """The loss object that `compile` makes of a name, function or object."""
     return compile_utils.get_loss(identifier, y_true, y_pred)
 
 
 def loss_options(loss: Any) -> dict[str, Any]:
-    """Not from a wrapped function's `get_config`, which serializes the function, and may warn or fail."""
+    """A loss's keyword options. Its `get_config` would serialize a wrapped function, and may warn or fail."""
     if hasattr(loss, "_fn_kwargs"):
         return {**loss_options(loss.fn), **loss._fn_kwargs}
     return dict(vars(loss) if isinstance(loss, keras.Loss) else getattr(loss, "keywords", {}))
@@ -31,23 +31,23 @@ def takes_logits(loss: keras.Loss) -> bool:
     return bool(loss_options(loss).get("from_logits"))
 
 
-def ignored_class(loss: Any) -> int | None:
+def ignored_class(loss: object) -> int | None:
     options = loss_options(loss)
     return options.get("ignore_class") if options.get("axis", -1) == -1 else None
 
 
-def _loss_function(loss: Any) -> Any:
+def _loss_function(loss: object) -> object:
     loss = getattr(loss, "fn", loss)
     return getattr(loss, "func", loss)
 
 
-def is_sparse(loss: Any) -> bool:
+def is_sparse(loss: object) -> bool:
     """Whether a loss, or its name, takes the number of a class as its label."""
     name = loss if isinstance(loss, str) else getattr(_loss_function(loss), "__name__", "")
     return "sparse" in name.lower()
 
 
-def is_keras_loss(loss: Any) -> bool:
+def is_keras_loss(loss: object) -> bool:
     """Whether a name, function or object is one of Keras's own losses."""
     return isinstance(loss, str) or is_builtin(_loss_function(loss))
 
@@ -60,7 +60,9 @@ def converts_its_own_labels(loss: keras.Loss) -> bool:
     return type(loss).__call__ is not keras.Loss.__call__
 
 
-def is_divided_by_replicas(loss: keras.Loss, y_true: Any, y_pred: tf.Tensor, weight: Any) -> bool:
+def is_divided_by_replicas(
+    loss: keras.Loss, y_true: tf.Tensor, y_pred: tf.Tensor, weight: tf.Tensor | None
+) -> bool:
     """Keras does not divide a loss that has already reduced itself to one number."""
     if converts_its_own_labels(loss) or (weight is not None and tf.convert_to_tensor(weight).shape.rank):
         return True
@@ -68,7 +70,7 @@ def is_divided_by_replicas(loss: keras.Loss, y_true: Any, y_pred: tf.Tensor, wei
     return bool(tf.convert_to_tensor(loss.call(*arguments)).shape.rank != 0)
 
 
-def call_compute_loss(model: keras.Model, *arguments: Any, training: bool) -> tf.Tensor:
+def call_compute_loss(model: keras.Model, *arguments: object, training: bool) -> tf.Tensor:
     """An override of `compute_loss` need not take `training`."""
     return model._compute_loss(*arguments, training=training)
 
@@ -83,7 +85,7 @@ def compiled_metrics(model: keras.Model) -> keras.Metric | None:
 
 
 def is_limited(model: keras.Model) -> bool:
-    """Whether a strategy, or one of Keras's debugging limits, has a say in the model's loops."""
+    """Whether a distribution strategy is in use, or one of Keras's debugging limits on epochs and steps."""
     has_strategy = model._distribute_strategy is not None or tf.distribute.has_strategy()
     return bool(has_strategy or keras.config.max_epochs() or keras.config.max_steps_per_epoch())
 
@@ -93,13 +95,13 @@ def check_compiled(model: keras.Model, method: str) -> None:
 
 
 def resumed_epoch(model: keras.Model) -> int | None:
-    """Where BackupAndRestore has told the model to go on."""
+    """The epoch at which BackupAndRestore has told the model to resume."""
     epoch: int | None = model._initial_epoch
     return epoch
 
 
 def backed_up_epochs(backup: keras.callbacks.BackupAndRestore) -> int:
-    """The epoch at which the callback will tell the model to go on, or 0 if it has no backup."""
+    """The epoch at which the callback will tell the model to resume, or 0 if it has no backup."""
     path = backup._training_metadata_path
     if not tf.io.gfile.exists(path):
         return 0
@@ -107,24 +109,24 @@ def backed_up_epochs(backup: keras.callbacks.BackupAndRestore) -> int:
         return int(json.load(file)["epoch"])
 
 
-def validates(model: keras.Model, epoch: int, frequency: Any) -> bool:
+def validates(model: keras.Model, epoch: int, frequency: int | list[int]) -> bool:
     return bool(model._should_eval(epoch, frequency))
 
 
-def epoch_logs(model: keras.Model, last: Any) -> Any:
+def epoch_logs(model: keras.Model, last: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     """The metrics' results, unless a custom step logs other things."""
     return model._get_metrics_result_or_logs(last)
 
 
-def as_python(logs: dict[str, Any]) -> dict[str, Any]:
+def as_python(logs: dict[str, tf.Tensor]) -> dict[str, float]:
     return dict(python_utils.pythonify_logs(logs))
 
 
-def in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
+def in_order(model: keras.Model, logs: dict[str, float]) -> float | list[float]:
     return model._flatten_metrics_in_order(logs)
 
 
-def join_batches(parts: list[Any]) -> Any:
+def join_batches(parts: list[tf.Tensor | tf.RaggedTensor]) -> tf.Tensor | tf.RaggedTensor:
     return trainer.potentially_ragged_concat(parts)
 
 
@@ -133,7 +135,12 @@ class _FusedAdam(keras.optimizers.Adam):
 
     __slots__ = ("_update",)
 
-    def _backend_update_step(self, grads: list[Any], variables: list[Any], learning_rate: Any) -> None:
+    def _backend_update_step(
+        self,
+        grads: list[tf.Tensor | tf.IndexedSlices],
+        variables: list[keras.Variable],
+        learning_rate: tf.Tensor | float,
+    ) -> None:
         slots = [
             [own.value for own in (variable, self._momentums[index], self._velocities[index])]
             for variable, index in zip(variables, map(self._get_variable_index, variables), strict=True)
@@ -142,8 +149,10 @@ class _FusedAdam(keras.optimizers.Adam):
         self._update(slots, grads, *(tf.cast(value, tf.float32) for value in settings))
 
 
-def with_fused_update(optimizer: Any, variables: list[keras.Variable], update: Callable[..., None]) -> Any:
-    """For Adam, a second object on the very same state, which calls `update`. Else the optimizer."""
+def with_fused_update(
+    optimizer: keras.Optimizer, variables: list[keras.Variable], update: Callable[..., None]
+) -> keras.Optimizer:
+    """For Adam, a second optimizer that shares its state and calls `update`. Any other is returned as is."""
     is_adam = type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad
     if not is_adam or {"update_step", "apply", "apply_gradients"} & vars(optimizer).keys():
         return optimizer
@@ -159,13 +168,15 @@ def with_fused_update(optimizer: Any, variables: list[keras.Variable], update: C
 
 
 class ConvertedPyDataset(py_dataset_adapter.PyDatasetAdapter):
-    """Keras's reader. A batch is converted after it has left the workers, which must not use TensorFlow."""
+    """Keras's PyDataset reader, which converts batches outside the workers: those must not use TensorFlow."""
 
-    def __init__(self, dataset: Any, convert: Callable[[Any], Any], signature: Any, shuffle: bool) -> None:
+    def __init__(
+        self, dataset: keras.utils.PyDataset, convert: Callable[[object], Any], signature: Any, shuffle: bool
+    ) -> None:
         super().__init__(dataset, shuffle=shuffle)
         self._convert, self._output_signature = convert, signature
 
-    def _standardize_batch(self, batch: Any) -> Any:
+    def _standardize_batch(self, batch: object) -> Any:
         return self._convert(batch)
 
     def get_tf_dataset(self) -> tf.data.Dataset:
@@ -175,7 +186,7 @@ class ConvertedPyDataset(py_dataset_adapter.PyDatasetAdapter):
 class TrialRun:
     """Mixin that replaces the trial run with which Keras builds a model made in a strategy's scope.
 
-    Keras's averages the replicas' first batches, which fails for ragged ones. This traces on their spec.
+    Keras's own averages the replicas' first batches, which fails for ragged ones. This traces their spec.
     """
 
     def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:

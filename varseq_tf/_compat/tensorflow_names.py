@@ -37,7 +37,7 @@ def is_watched_repeatedly(tensors: Sequence[tf.Tensor]) -> bool:
     return bool(kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER)
 
 
-def wants_gradient(op: Any, index: int) -> bool:
+def wants_gradient(op: tf.Operation, index: int) -> bool:
     """False if the tape that differentiates `op` has no use for the gradient of that input."""
     return index not in (getattr(op, "skip_input_indices", None) or ())
 
@@ -54,7 +54,7 @@ def has_other_workers() -> bool:
     return server is not None and sum(len(job.tasks) for job in server.cluster.job) > 1
 
 
-def saved_nodes(serialized: bytes) -> Iterator[Any]:
+def saved_nodes(serialized: bytes) -> Iterator[tf.compat.v1.NodeDef]:
     """The NodeDefs of a `saved_model.pb`, those inside its functions included."""
     for graph in saved_model_pb2.SavedModel.FromString(serialized).meta_graphs:
         yield from graph.graph_def.node
@@ -92,8 +92,8 @@ def ancestors(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
 def keeping_features(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Lets tf.distribute give a replica no rows of a ragged batch. Changes the specs that `dataset` owns.
 
-    TensorFlow cuts a batch up as a vector of boxed rows, and from an empty vector it makes values of shape
-    `[0]`, which then fail its own check against `[None, features]`.
+    TensorFlow splits a batch as a vector of rows, each packed in a variant. An empty vector unpacks to values
+    of shape `[0]`, which then fail TensorFlow's own check against `[None, features]`.
     """
     for spec in tf.nest.flatten(dataset.element_spec):
         if isinstance(spec, tf.RaggedTensorSpec):
@@ -102,7 +102,7 @@ def keeping_features(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _keep_features(spec: tf.RaggedTensorSpec) -> tf.RaggedTensorSpec:
-    """On the one object, since TensorFlow takes a subclass of a spec to be incompatible with it."""
+    """Patches the object itself, since TensorFlow takes a subclass of a spec to be incompatible with it."""
     plain = tf.RaggedTensorSpec(spec.shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     spec._batch = lambda size: _keep_features(plain._batch(size))
     spec._unbatch = lambda: _keep_features(plain._unbatch())
@@ -123,7 +123,7 @@ def _keep_features(spec: tf.RaggedTensorSpec) -> tf.RaggedTensorSpec:
     return spec
 
 
-def call_flat(function: Any, tensors: list[tf.Tensor]) -> Any:
+def call_flat(function: tf.types.experimental.ConcreteFunction, tensors: list[tf.Tensor]) -> Any:
     """Calls a concrete function on its flat inputs, without checks that may take longer than it does."""
     return function._call_flat(tensors, function.captured_inputs)
 

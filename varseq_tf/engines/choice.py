@@ -13,7 +13,7 @@ from varseq_tf.ops.targets import Target
 
 NAMES = ("auto", "native", "cudnn", "portable")
 # Where cuDNN cannot serve on a GPU, a layer with up to this many weights in its two matrices runs on the
-# host, because the portable loop would wait for the GPU at every step. The number is an estimate, not timed.
+# host, because the portable loop would wait for the GPU at every step. The number is an estimate.
 _MOST_WEIGHTS_ON_HOST = 2**19
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import keras
 import numpy as np
@@ -11,7 +11,7 @@ import tensorflow as tf
 from varseq_tf.engines import portable
 from varseq_tf.engines.job import Cell, Engine, Job, Weights
 
-# As a share of the largest number. That of float32 allows for TF32 products; a wrong gate is off by far more.
+# Relative to the largest number. float32's allows for TF32 products; a wrong gate is off by far more.
 TOLERANCES = {"float16": 5e-3, "float32": 2e-2, "float64": 1e-6}
 # Unsorted with an empty row; a long row in a call of its own; no padding; one step; no steps; no rows.
 _BATCHES: list[list[int]] = [[2, 0, 3, 1], [1, 1, 5, 1], [2, 2], [1], [0], []]
@@ -19,11 +19,13 @@ _FEATURES, _UNITS = 2, 3
 
 
 def difference(engine: Engine, kind: Literal["lstm", "gru"], dtype: str) -> float:
-    """The largest, over values and gradients. It must be called eagerly, and outside any tape."""
+    """The largest error of `engine`, over values and gradients. Call it eagerly, and outside any tape."""
     return float(np.max([_distance(*pair) for pair in _results(engine, kind, dtype)]))
 
 
-def _results(engine: Engine, kind: Literal["lstm", "gru"], dtype: str) -> Iterator[tuple[Any, Any]]:
+def _results(
+    engine: Engine, kind: Literal["lstm", "gru"], dtype: str
+) -> Iterator[tuple[list[tf.Tensor], list[tf.Tensor]]]:
     """Pairs of what the engine gives and what it should give."""
     jobs = [_job(kind, dtype, lengths) for lengths in _BATCHES]
 

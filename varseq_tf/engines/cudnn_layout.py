@@ -1,7 +1,7 @@
 """Where each step and row of a batch lies in cuDNN's padded tensors. It is worked out on the host."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -25,7 +25,7 @@ class Places(NamedTuple):
         return _move([entries], self.grids, [self.slots])
 
     def collect(self, groups: Sequence[tf.Tensor]) -> tf.Tensor:
-        """The way back. An entry that has no slot is zero."""
+        """The inverse of `spread`. An entry that has no slot is zero."""
         return _move(groups, [self.slots], self.grids)[0]
 
 
@@ -70,7 +70,7 @@ def of(row_splits: tf.Tensor, backward: Iterable[bool], small_batch: int) -> Lay
 
 
 def _longest_ordinary_row(lengths: tf.Tensor, small_batch: int) -> tf.Tensor:
-    """Long rows are set apart only where the padded batch is large, and that more than halves it."""
+    """Longer rows get their own call, but only if the padded batch is large and that more than halves it."""
     ordered = tf.sort(lengths)
     shorter = tf.cumsum(tf.cast(ordered > 0, tf.int64))
     padded = shorter * ordered + (shorter[-1] - shorter) * ordered[-1]
@@ -95,7 +95,7 @@ def _move(parts: Sequence[tf.Tensor], there: list[tf.Tensor], back: list[tf.Tens
         return [tf.gather(table, own) for own in indices]
 
     @tf.custom_gradient
-    def move(*parts: tf.Tensor) -> Any:
+    def move(*parts: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
         return gather(parts, there), lambda *upstream: gather(upstream, back)
 
     return list(move(*parts))

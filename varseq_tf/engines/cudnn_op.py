@@ -1,7 +1,6 @@
 """One call of TensorFlow's cuDNN op and its gradient: batch-major, one layer, one direction, as in Keras."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -55,11 +54,11 @@ def call(
         return [tf.zeros_like(tensor) for tensor in tensors[: len(_INPUTS)]]
 
     @tf.custom_gradient
-    def apply(*inputs: tf.Tensor) -> Any:
+    def apply(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
         results = _either(only_if, forward, no_rows, inputs)
 
         @tf.custom_gradient
-        def gradient(*upstream_then_inputs: tf.Tensor) -> Any:
+        def gradient(*upstream_then_inputs: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., None]]:
             tensors = [*inputs, *results, *upstream_then_inputs[: len(_OUTPUTS)]]
             return _either(only_if, backward, no_gradients, tensors), _refuse
 
@@ -78,7 +77,7 @@ def _either(
     otherwise: Callable[..., Sequence[tf.Tensor]],
     tensors: Sequence[tf.Tensor],
 ) -> list[tf.Tensor]:
-    """Hidden from tapes at both ends, so that TensorFlow's own gradient never uses the reserve space."""
+    """`tf.cond`, hidden from tapes, so that TensorFlow's own gradient never uses cuDNN's reserve space."""
 
     def hidden(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [tf.stop_gradient(tensor) if tensor.dtype.is_floating else tensor for tensor in tensors]

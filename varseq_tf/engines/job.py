@@ -5,8 +5,8 @@ they lie side by side on the last axis.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
@@ -65,7 +65,7 @@ class Job:
     def differentiable(self) -> list[tf.Tensor]:
         return list(tf.nest.flatten([self.values, self.weights, self.initial_states]))
 
-    def with_differentiable(self, tensors: Any) -> "Job":
+    def with_differentiable(self, tensors: Iterable[tf.Tensor]) -> "Job":
         structure = [self.values, self.weights, self.initial_states]
         values, weights, states = tf.nest.pack_sequence_as(structure, list(tensors))
         return dataclasses.replace(self, values=values, weights=weights, initial_states=states)
@@ -78,10 +78,10 @@ class Job:
         )
 
     def directions(self) -> list["Job"]:
-        """One job for each direction, with its initial states spelt out."""
+        """One job for each direction, with explicit initial states."""
         count = len(self.weights)
 
-        def part(tensor: tf.Tensor | None, index: int) -> Any:
+        def part(tensor: tf.Tensor | None, index: int) -> tf.Tensor | None:
             return tensor if tensor is None or count == 1 else tf.split(tensor, count, axis=1)[index]
 
         zeros = tf.zeros([tf.size(self.row_splits) - 1, self.cell.units], self.values.dtype)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import sequences
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
 
@@ -19,7 +20,7 @@ class Form(NamedTuple):
     depth: int = 1  # 2 for sequences of sequences, and so on
 
 
-def form_of(tensor: Any) -> Form | None:
+def form_of(tensor: Batch) -> Form | None:
     """None for a tensor that has no lengths."""
     if not sequences.has_lengths(tensor):
         return None
@@ -35,13 +36,13 @@ class Call:
     def __init__(
         self,
         operation: keras.Operation,
-        args: Sequence[Any],
+        args: Sequence[object],
         kwargs: dict[str, Any],
         outputs: Sequence[keras.KerasTensor] = (),
     ) -> None:
         self.operation, self.args, self.kwargs, self.outputs = operation, tuple(args), kwargs, list(outputs)
         self._leaves = keras.tree.flatten((self.args, kwargs))
-        # Each once, so that a layer can tell self-attention from cross-attention.
+        # Each tensor is listed once, so that a layer can tell self-attention from cross-attention.
         symbols = {id(leaf): leaf for leaf in self._leaves if isinstance(leaf, keras.KerasTensor)}
         self.inputs: list[keras.KerasTensor] = list(symbols.values())
 
@@ -51,7 +52,7 @@ class Call:
         return f"{kind} '{self.operation.name}' ({type(self.operation).__name__})"
 
     @property
-    def first_argument(self) -> Any:
+    def first_argument(self) -> Nested:
         return self.args[0] if self.args else next(iter(self.named_arguments().values()))
 
     def training(self, training: bool | None) -> bool | None:
@@ -60,7 +61,7 @@ class Call:
         overridden = written is None or (keras_names.MODEL_OVERRIDES_TRAINING and training is not None)
         return training if overridden else written
 
-    def arguments(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, values: Sequence[Batch]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if len(self.args) == 1 and not self.kwargs and self.args[0] is self.inputs[0]:
             return (values[0],), {}
         given = {id(symbol): value for symbol, value in zip(self.inputs, values, strict=True)}
@@ -68,7 +69,7 @@ class Call:
         args, kwargs = keras.tree.pack_sequence_as((self.args, self.kwargs), leaves)
         return args, dict(kwargs)
 
-    def __call__(self, values: Sequence[Any], training: bool | None, **more: Any) -> Any:
+    def __call__(self, values: Sequence[Batch], training: bool | None, **more: Any) -> Nested:
         args, kwargs = self.arguments(values)
         kwargs |= more
         if training is not None and isinstance(self.operation, keras.Layer):
@@ -81,7 +82,7 @@ class Call:
         return dict(signature.bind_partial(*self.args, **kwargs).arguments)
 
     def without_masks(self) -> tuple["Call", list[tuple[keras.KerasTensor, keras.KerasTensor]]]:
-        """The call less its `mask=` arguments over steps, and those as pairs of (tensor, its mask)."""
+        """The call without its `mask=` arguments over steps, and those as pairs of (tensor, its mask)."""
         names = [name for name in self.kwargs if name == "mask" or name.endswith("_mask")]
         if not names or not isinstance(self.operation, keras.Layer):
             return self, []
@@ -96,7 +97,7 @@ class Call:
         return (Call(self.operation, self.args, kwargs, self.outputs), pairs) if pairs else (self, [])
 
 
-def _is_step_mask(mask: Any, tensor: Any) -> bool:
+def _is_step_mask(mask: Nested, tensor: Nested) -> bool:
     symbolic = isinstance(mask, keras.KerasTensor) and isinstance(tensor, keras.KerasTensor)
     return symbolic and 2 <= len(mask.shape) < len(tensor.shape)
 

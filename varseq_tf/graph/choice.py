@@ -1,4 +1,4 @@
-"""Chooses the route of one call. Whatever is not known to be safe goes by lengths."""
+"""Chooses the route of one call. Whatever is not known to be safe takes the lengths route."""
 
 import inspect
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ def own_route(call: Call, forms: Forms, context: Context, training: bool | None)
     ragged, masks = any(form and form.ragged for form in forms), takes_mask(layer)
     if masks and context.for_masks and (not ragged or works(call, forms, training, ragged=False)):
         return routes.OwnPadded(call, "it takes a mask")
-    # A Lambda is a formula for one row, unless it works on nothing but ragged input.
+    # A Lambda is taken to be written for one dense row, unless it works only on ragged input.
     is_formula = isinstance(layer, layers.Lambda) and not (masks or context.nested)
     prefers_dense = ragged and is_formula and works(call, forms, training, ragged=False)
     if ragged and not prefers_dense and takes_ragged(call, forms, training):
@@ -137,7 +137,7 @@ def _by_length(call: Call, forms: Forms, training: bool | None) -> routes.Route:
 def _spec(tensor: keras.KerasTensor, form: Form | None, *, ragged: bool, steps: int | None = None) -> Spec:
     if form is None:
         return Spec(tensor.shape, tensor.dtype)
-    # A table of each step against each other one may have fixed axes first: [rows, heads, steps, steps].
+    # Attention scores and the like may have fixed axes before the steps: [rows, heads, steps, steps].
     steps = tensor.shape[1] if form.ragged and form.depth > 1 else steps
     inner_mask = form.depth + 1 if form.depth > 1 and not form.ragged else 0
     return Spec((None, steps, *tensor.shape[2:]), tensor.dtype, ragged, inner_mask)

@@ -1,7 +1,5 @@
 """What a plain `keras.Model`, which has no routes, can be given: ragged input, or padding and a mask."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
@@ -11,9 +9,10 @@ from varseq_tf.graph.calls import Form
 from varseq_tf.graph.plans import Plan
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.ops import segments, sequences
+from varseq_tf.ops.aliases import Nested
 
 
-def feed(model: keras.Model, x: Any, *, extra_padding: int = 0) -> Any:
+def feed(model: keras.Model, x: Nested, *, extra_padding: int = 0) -> Nested:
     """`x` as it is, unless it is ragged and the model was written for masks: then padded, with its masks."""
     plan = plans.plan_of(model)
     if plan is None or isinstance(model, sites.Routed):

@@ -1,7 +1,6 @@
 """What happens to a model's inputs before its first call: types, masks, and a look for padding."""
 
 import warnings
-from typing import Any
 
 import keras
 import numpy as np
@@ -10,10 +9,12 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.graph import calls
 from varseq_tf.graph.plans import Plan
-from varseq_tf.ops import checks, sequences
+from varseq_tf.ops import alignment, checks, sequences
+from varseq_tf.ops.aliases import Nested, TensorLike
+from varseq_tf.ops.sequences import Batch
 
 
-def standardized(graph: Any, plan: Plan, inputs: Any, mask: Any) -> list[Any]:
+def standardized(graph: keras.Function, plan: Plan, inputs: Nested, mask: Nested) -> list[Batch]:
     """The flat inputs in their declared types, with their masks. Keras's own cast could change an id."""
     given = keras_names.match_inputs(graph, inputs)
     masks = [keras_names.get_mask(value) for value in given]
@@ -29,11 +30,11 @@ def standardized(graph: Any, plan: Plan, inputs: Any, mask: Any) -> list[Any]:
     ]
 
 
-def cast_input(value: Any, declared: keras.KerasTensor, takes_ids: bool) -> Any:
+def cast_input(value: TensorLike, declared: keras.KerasTensor, takes_ids: bool) -> TensorLike:
     dtype = tf.as_dtype(declared.dtype)
     if not (dtype.is_integer or (takes_ids and dtype.is_floating)) or not hasattr(value, "dtype"):
         return value
-    value = value if tf.is_tensor(value) else tf.convert_to_tensor(value)
+    value = alignment.as_tensor(value)
     if value.dtype == tf.string or isinstance(value, tf.SparseTensor):
         return value
     name = f"input '{declared.name}'"
@@ -43,7 +44,7 @@ def cast_input(value: Any, declared: keras.KerasTensor, takes_ids: bool) -> Any:
     return checks.exact_cast(value, dtype, name, remedy)
 
 
-def warn_if_padded(plan: Plan, declared: keras.KerasTensor, tensor: Any) -> None:
+def warn_if_padded(plan: Plan, declared: keras.KerasTensor, tensor: object) -> None:
     """Warns of an array in which the steps that are all 0, or all NaN, fill one end of the rows."""
     if not (declared.ragged and isinstance(tensor, tf.Tensor) and tf.executing_eagerly()):
         return

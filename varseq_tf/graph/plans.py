@@ -5,7 +5,6 @@ import contextvars
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 
@@ -19,11 +18,11 @@ from varseq_tf.ops import sequences
 class Plan:
     """The calls of a functional model in running order, and which of its tensors are sequences."""
 
-    def __init__(self, graph: Any, inputs: Sequence[Known | None], *, tolerant: bool) -> None:
+    def __init__(self, graph: keras.Function, inputs: Sequence[Known | None], *, tolerant: bool) -> None:
         self.inputs: list[keras.KerasTensor] = list(graph.inputs)
         self.outputs: list[keras.KerasTensor] = list(graph.outputs)
         self.input_facts = list(inputs)
-        self.takes_ragged: bool | None = None  # with no routes; found out when it is first needed
+        self.takes_ragged: bool | None = None  # whether it runs on ragged input with no routes; set lazily
         self.sites = [
             Site(Call(c.operation, c.args, c.kwargs, c.outputs), tolerant=tolerant)
             for c in keras_names.calls(graph)
@@ -82,7 +81,7 @@ def warn_if_slow(route: routes.Route) -> None:
 
 
 _warned: weakref.WeakSet[keras.Operation] = weakref.WeakSet()
-_plans: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
+_plans: weakref.WeakKeyDictionary[keras.Function, Plan] = weakref.WeakKeyDictionary()
 _loading = contextvars.ContextVar("loading", default=False)
 
 

@@ -6,7 +6,6 @@ from one row into another. Only a run on a few made-up rows shows that.
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,6 +13,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.graph.calls import Call, Form
+from varseq_tf.ops.sequences import Batch
 
 _LENGTHS = (8, 12, 4)  # The longest is also run alone.
 
@@ -30,8 +30,8 @@ def is_accidental(call: Call, forms: Sequence[Form | None]) -> bool:
             return tf.fill(shape, "a")
         return tf.cast(random.uniform(1, 2, shape), tensor.dtype)
 
-    def run(rows: list[list[tf.Tensor]], *, ragged: bool) -> list[Any] | None:
-        def stack(own: Sequence[tf.Tensor], form: Form | None) -> Any:
+    def run(rows: list[list[tf.Tensor]], *, ragged: bool) -> list[Batch] | None:
+        def stack(own: Sequence[tf.Tensor], form: Form | None) -> Batch:
             if not (form and ragged):
                 return tf.stack(own)
             return tf.RaggedTensor.from_row_lengths(tf.concat(own, 0), [len(row) for row in own])
@@ -50,7 +50,7 @@ def is_accidental(call: Call, forms: Sequence[Form | None]) -> bool:
         return run(rows[1:2], ragged=False) is not None
 
 
-def _agree(together: Any, alone: Any) -> bool:
+def _agree(together: Batch, alone: Batch) -> bool:
     """A dense output may hold padding that the layer has made on purpose, so only its shape is compared."""
     if isinstance(together, tf.Tensor) and isinstance(alone, tf.Tensor):
         return bool(together.shape[1:] == alone.shape[1:])

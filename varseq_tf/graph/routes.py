@@ -1,8 +1,8 @@
 """The four ways in which a call on sequences is made, so that each row gets what it would get alone."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
@@ -13,6 +13,7 @@ from varseq_tf.graph.calls import Call
 from varseq_tf.graph.stepwise_calls import Layout
 from varseq_tf.layers import statistics
 from varseq_tf.ops import basic, by_length, segments, sequences, stepwise, targets
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch, Sequences
 from varseq_tf.ops.stepwise import Role
 
@@ -23,7 +24,7 @@ class Route:
     call: Call
     reason: str
 
-    def run(self, values: list[Any], training: bool | None) -> Any:
+    def run(self, values: list[Batch], training: bool | None) -> Nested:
         return self.call(values, training)
 
 
@@ -36,7 +37,7 @@ class Own(Route):
 class OwnRagged(Own):
     """For a user's block that holds our layers. A mask could get lost inside it; lengths cannot."""
 
-    def run(self, values: list[Any], training: bool | None) -> Any:
+    def run(self, values: list[Batch], training: bool | None) -> Nested:
         first = sequences.from_input(next(filter(sequences.has_lengths, values)))
         ragged = [sequences.real_steps(v) for v in values]
 
@@ -49,13 +50,14 @@ class OwnRagged(Own):
 class OwnPadded(Own):
     """For a user's layer that takes a mask. Ragged input is padded for it."""
 
-    def run(self, values: list[Any], training: bool | None) -> Any:
+    def run(self, values: list[Batch], training: bool | None) -> Nested:
         source = next(filter(sequences.has_lengths, values))
         padded = [_padded(value) if isinstance(value, tf.RaggedTensor) else value for value in values]
         mask = keras_names.get_mask(next(filter(sequences.has_lengths, padded)))
+        assert mask is not None
         outputs = self.call(padded, training)
 
-        def finish(output: Any) -> Any:
+        def finish(output: Batch) -> Batch:
             if not isinstance(output, tf.Tensor) or mask.shape.rank != 2:
                 return output
             if not sequences.has_lengths(output) and self._has_steps(output, outputs):
@@ -68,7 +70,7 @@ class OwnPadded(Own):
 
         return keras.tree.map_structure(finish, outputs)
 
-    def _has_steps(self, output: tf.Tensor, outputs: Any) -> bool:
+    def _has_steps(self, output: tf.Tensor, outputs: Nested) -> bool:
         """Keras drops the mask of a layer that does not say what becomes of it."""
         pairs = zip(keras.tree.flatten(outputs), self.call.outputs, strict=False)
         declared = next((symbol.shape for own, symbol in pairs if own is output), ())
@@ -76,7 +78,7 @@ class OwnPadded(Own):
 
 
 class FixedWidth(Route):
-    """No route at all: the model cannot run a row of another length, so its padding is part of the row."""
+    """The call as Keras makes it: the model needs rows of one length, so padding is part of the row."""
 
     name = "no"
 
@@ -84,7 +86,7 @@ class FixedWidth(Route):
 class Masked(Route):
     name = "masked"
 
-    def run(self, values: list[Any], training: bool | None) -> Any:
+    def run(self, values: list[Batch], training: bool | None) -> Nested:
         given = [_padded(value) if isinstance(value, tf.RaggedTensor) else value for value in values]
         steps = [sequences.from_input(value) if sequences.has_lengths(value) else None for value in given]
         # A fresh tensor for each call: attention takes the mask off its input, and NaN under it would spread.
@@ -127,7 +129,7 @@ class Steps(Route):
     depth: int
     moved: bool
 
-    def run(self, values: list[Any], training: bool | None) -> Any:
+    def run(self, values: list[Batch], training: bool | None) -> Nested:
         layer = self.call.operation
         rank = next(v.shape.rank for v, role in zip(values, self.roles, strict=True) if role is Role.STEPS)
         values = [
@@ -135,7 +137,7 @@ class Steps(Route):
             for value, role in zip(values, self.roles, strict=True)
         ]
 
-        def on_steps(flat: list[Batch]) -> Any:
+        def on_steps(flat: list[Batch]) -> Nested:
             rows = sequences.row_count(values[0])
             count = tf.shape(flat[0], tf.int64)[0] if self.layout is Layout.FLAT else 1
             with keras_names.activity_loss_over(layer, rows, count):
@@ -145,7 +147,7 @@ class Steps(Route):
 
         return stepwise.run(on_steps, values, self.roles, name=layer.name, moved=self.moved)
 
-    def _call(self, flat: list[tf.Tensor], training: bool | None) -> Any:
+    def _call(self, flat: list[tf.Tensor], training: bool | None) -> Nested:
         layer = self.call.operation
         if type(layer) is keras.layers.TimeDistributed:
             return layer.layer(flat[0], training=training)
@@ -170,7 +172,9 @@ def _without_time_axis(vector: tf.Tensor, rank: int) -> tf.Tensor:
     return vector[:, 0] if vector.shape.rank == rank else vector[:, *[None] * (rank - 1 - vector.shape.rank)]
 
 
-def _rearranged(tensor: tf.Tensor, function: Any, *, with_mask: bool) -> tf.Tensor:
+def _rearranged(
+    tensor: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor], *, with_mask: bool
+) -> tf.Tensor:
     result, mask = keras_names.map_with_logits(function, tensor), keras_names.get_mask(tensor)
     return keras_names.with_mask(result, function(mask)) if with_mask and mask is not None else result
 
@@ -181,8 +185,8 @@ class Lengths(Route):
     recipe: by_length.Recipe
     has_rows: Sequence[bool]  # for each input; one that has none, such as a table, is passed whole
 
-    def run(self, values: list[Any], training: bool | None) -> Any:
-        def on_group(group: list[Batch]) -> Any:
+    def run(self, values: list[Batch], training: bool | None) -> Nested:
+        def on_group(group: list[Batch]) -> Nested:
             remaining = iter(group)
             pairs = zip(values, self.has_rows, strict=True)
             return self.call([next(remaining) if flag else value for value, flag in pairs], training)

@@ -1,7 +1,6 @@
 """Runs a model's plan: each call on sequences by its route."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,20 +12,22 @@ from varseq_tf.graph.plans import Plan
 from varseq_tf.graph.sites import Site
 from varseq_tf.layers import base, statistics
 from varseq_tf.ops import one_row, replicas, sequences, targets
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
-# Stands in for one call. It gets the site, its inputs, and a function that makes the call as usual.
-Visit = Callable[[Site, list[Any], Callable[[], Any]], Any]
+# Replaces one call. It gets the site, its inputs, and a function that makes the call as usual.
+Visit = Callable[[Site, list[Batch], Callable[[], Nested]], Nested]
 
 
 def run(
     model: keras.Model,
-    inputs: Any,
+    inputs: Nested,
     *,
     training: bool | None,
-    mask: Any = None,
+    mask: Nested = None,
     routed: bool = True,
     visit: Visit | None = None,
-) -> Any:
+) -> Nested:
     """The outputs of a model that has a graph. If not `routed`, it is run as Keras would run it."""
     plan = plans.plan_of(model)
     assert plan is not None
@@ -38,9 +39,16 @@ class _Run:
         self._visit = visit
 
     def model(
-        self, model: keras.Model, plan: Plan, inputs: Any, mask: Any, training: bool | None, routed: bool
-    ) -> Any:
+        self,
+        model: keras.Model,
+        plan: Plan,
+        inputs: Nested,
+        mask: Nested,
+        training: bool | None,
+        routed: bool,
+    ) -> Nested:
         graph = keras_names.graph_of(model)
+        assert graph is not None
         values = model_inputs.standardized(graph, plan, inputs, mask)
         if routed and targets.current().loses_lengths:
             for value, declared in zip(values, plan.inputs, strict=True):
@@ -55,13 +63,13 @@ class _Run:
         outputs = keras.tree.pack_sequence_as(graph.output, [tensors[id(tensor)] for tensor in plan.outputs])
         return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
-    def site(self, site: Site, values: list[Any], training: bool | None, routed: bool) -> Any:
-        def proceed() -> Any:
+    def site(self, site: Site, values: list[Batch], training: bool | None, routed: bool) -> Nested:
+        def proceed() -> Nested:
             return self._call(site, values, site.call.training(training), routed)
 
         return proceed() if self._visit is None else self._visit(site, values, proceed)
 
-    def _call(self, site: Site, values: list[Any], training: bool | None, routed: bool) -> Any:
+    def _call(self, site: Site, values: list[Batch], training: bool | None, routed: bool) -> Nested:
         layer, forms = site.operation, tuple(map(calls.form_of, values))
         if site.inner is not None and layer.activity_regularizer is None:
             args, kwargs = site.call.arguments(values)
@@ -88,8 +96,10 @@ class _Run:
                 keras_names.with_mask(value, mask)
         return outputs
 
-    def _on_inner_sequences(self, wrapped: Site, site: Site, values: list[Any], training: bool | None) -> Any:
-        def inner(steps: Any) -> Any:
+    def _on_inner_sequences(
+        self, wrapped: Site, site: Site, values: list[Batch], training: bool | None
+    ) -> Nested:
+        def inner(steps: Batch) -> Nested:
             return _Run(None).site(wrapped, [steps], training, True)
 
         return site.operation._apply(bare_values(site, values)[0], None, training=training, inner=inner)
@@ -101,10 +111,10 @@ def _without_ends(mask: tf.Tensor) -> tf.Tensor:
     return (tf.cumsum(real, 1) > 0) & (tf.cumsum(real, 1, reverse=True) > 0)
 
 
-def _on_one_row(site: Site, values: list[Any]) -> Any:
+def _on_one_row(site: Site, values: list[Batch]) -> Nested:
     layer, training = site.operation, site.call.training(False)
 
-    def call(inputs: list[Any]) -> Any:
+    def call(inputs: list[Batch]) -> Nested:
         if type(layer) is keras.layers.TimeDistributed and len(inputs) == 1 and inputs[0].shape[0] == 1:
             # LiteRT's converter gives Keras's own loop a single step.
             return tf.expand_dims(layer.layer(tf.squeeze(inputs[0], 0), training=training), 0)
@@ -118,7 +128,7 @@ def _is_normalization(layer: keras.Operation) -> bool:
     return isinstance(layer, keras.layers.BatchNormalization)
 
 
-def bare_values(site: Site, values: list[Any]) -> list[Any]:
+def bare_values(site: Site, values: list[Batch]) -> list[Batch]:
     """The inputs of `site.bare`: a `mask=` argument is attached to its tensor instead."""
     if not site.masks:
         return values
@@ -128,7 +138,7 @@ def bare_values(site: Site, values: list[Any]) -> list[Any]:
     return [given[id(tensor)] for tensor in site.bare.inputs]
 
 
-def chain(layers: list[keras.Layer], inputs: Any, *, training: bool | None, mask: Any) -> Any:
+def chain(layers: list[keras.Layer], inputs: Nested, *, training: bool | None, mask: Nested) -> Nested:
     """For a Sequential model of which Keras could make no graph."""
     if tf.is_tensor(inputs) and mask is not None:
         inputs = calls.narrowed(inputs, mask)
@@ -146,5 +156,5 @@ def chain(layers: list[keras.Layer], inputs: Any, *, training: bool | None, mask
     return inputs
 
 
-def _any_batch(tensor: Any) -> tuple[int | None, ...]:
+def _any_batch(tensor: Batch) -> tuple[int | None, ...]:
     return (None, None, *tensor.shape[2:]) if sequences.has_lengths(tensor) else (None, *tensor.shape[1:])

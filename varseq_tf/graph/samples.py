@@ -1,7 +1,6 @@
 """Made-up inputs that a model is likely to take, for the checks of a conversion or an export."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -19,15 +18,15 @@ def draw(model: keras.Model, specs: Sequence[tf.TypeSpec], lengths: Sequence[int
     tables = [own.input_dim for own in layers if isinstance(own, keras.layers.Embedding)]
     ids = min(tables, default=2)
 
-    def values(shape: list[Any], dtype: tf.DType, takes_ids: bool) -> tf.Tensor:
-        shape = [max(lengths) if size is None else size for size in shape]
+    def values(shape: list[int | None], dtype: tf.DType, takes_ids: bool) -> tf.Tensor:
+        sizes = [max(lengths) if size is None else size for size in shape]
         if dtype == tf.string:
-            return tf.fill(shape, "a")
+            return tf.fill(sizes, "a")
         is_whole = takes_ids or not dtype.is_floating
-        drawn = random.integers(min(1, ids - 1), ids, shape) if is_whole else random.uniform(0.1, 1, shape)
+        drawn = random.integers(min(1, ids - 1), ids, sizes) if is_whole else random.uniform(0.1, 1, sizes)
         return tf.cast(drawn, dtype)
 
-    def batch(spec: Any, takes_ids: bool) -> Batch:
+    def batch(spec: tf.TypeSpec, takes_ids: bool) -> Batch:
         levels, count = [], len(lengths)
         for level in range(getattr(spec, "ragged_rank", 0)):
             levels.append(np.array(lengths, "int64") if level == 0 else np.arange(1, count + 1) % 4 + 1)

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -16,6 +16,7 @@ from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, t
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.windows import Windowed
 from varseq_tf.ops import sequences, trials
+from varseq_tf.ops.aliases import Nested
 
 if TYPE_CHECKING:
     from varseq_tf.graph.plans import Plan
@@ -26,7 +27,7 @@ _TAKE_IDS = (keras.layers.Embedding, keras.layers.IntegerLookup, keras.layers.Ha
 class Routed:
     """Marks a model whose `call` follows its plan. A subclass that has its own `call` is a user's layer."""
 
-    call: Any
+    call: Callable[..., Nested]
 
 
 class Known(NamedTuple):
@@ -38,11 +39,18 @@ class Known(NamedTuple):
     nested: bool = False  # Its steps are sequences of different lengths.
 
 
-def graph_of(layer: keras.Operation) -> Any:
+def graph_of(layer: keras.Operation) -> keras.Model | None:
     """The functional model that a layer is, or None if it is something else or runs a `call` of its own."""
     owner = next((own for own in type(layer).__mro__ if "call" in vars(own)), object)
     is_plain = keras_names.is_builtin(owner) or Routed in owner.__bases__
     return keras_names.graph_of(layer) if is_plain and isinstance(layer, keras.Model) else None
+
+
+def required_graph(model: keras.Model) -> keras.Model:
+    """As `graph_of`, for a model that is known to have a graph."""
+    graph = graph_of(model)
+    assert graph is not None
+    return graph
 
 
 class Site:
@@ -56,7 +64,7 @@ class Site:
         self.uses_second_output = False
         self.inner: Plan | None = None  # of a nested model
         self.wrapped: Site | None = None  # of the layer to which TimeDistributed gives inner sequences
-        self._routes: dict[Any, routes.Route] = {}
+        self._routes: dict[tuple[tuple[Form | None, ...], bool | None, bool | None], routes.Route] = {}
         self._needs_width: bool | None = None
 
     def learn(self, known: Sequence[Known | None], make_plan: "type[Plan]") -> None:
@@ -201,7 +209,7 @@ class Site:
                 return None
             depth = sequences.ragged_rank(tensor.shape)
             nested = depth > 1 and any(own.nested for own in known)
-            # Padded rows give a table of each step against each other one as a ragged tensor.
+            # On padded rows too, attention scores [rows, steps, steps] and the like come out ragged.
             is_table = depth > 1 and not nested and certain and known[0].form.depth == 1
             return Known(
                 Form(ragged or is_table, depth if ragged or nested or is_table else 1), certain, moved, nested

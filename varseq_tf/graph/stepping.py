@@ -5,7 +5,6 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -17,6 +16,8 @@ from varseq_tf.graph.sites import Site
 from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.ops import targets
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 # The states of each call that has any, in running order.
 States = dict[Site, list[tf.Tensor]]
@@ -38,13 +39,13 @@ class Stepper:
         self._counts: dict[Site, int] | None = None  # of each call's states; known after the first run
 
     def __call__(
-        self, model: keras.Model, inputs: Any, states: States | None, around: running.Visit | None = None
-    ) -> tuple[Any, States]:
+        self, model: keras.Model, inputs: Nested, states: States | None, around: running.Visit | None = None
+    ) -> tuple[Nested, States]:
         """The outputs of one chunk, and the states for the next. `states` is None for the first."""
         new: States = {}
-        lasts: list[tuple[Any, tf.Tensor | None]] = []
+        lasts: list[tuple[Batch, tf.Tensor | None]] = []
 
-        def visit(site: Site, values: list[Any], proceed: Callable[[], Any]) -> Any:
+        def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
             if site not in self._stateful:
                 return proceed()
             last = next((last for output, last in lasts if output is values[0]), None)
@@ -63,7 +64,7 @@ class Stepper:
                 new[site] = chunk.states
             return chunk.outputs
 
-        def both(site: Site, values: list[Any], proceed: Callable[[], Any]) -> Any:
+        def both(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
             inner = functools.partial(visit, site, values, proceed)
             return inner() if around is None else around(site, values, inner)
 
@@ -72,7 +73,7 @@ class Stepper:
         self._counts = {site: len(own) for site, own in new.items()}
         return outputs, new
 
-    def keyed(self, model: keras.Model, inputs: Any, flat: Sequence[tf.Tensor]) -> States:
+    def keyed(self, model: keras.Model, inputs: Nested, flat: Sequence[tf.Tensor]) -> States:
         """The states of each call, from all of them in running order."""
         if self._counts is None:
             self(model, inputs, None)

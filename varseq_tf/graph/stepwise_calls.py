@@ -59,7 +59,7 @@ def layout(call: Call, roles: Sequence[Role], depth: int, training: bool | None)
     ranks = {len(t.shape) for t, role in zip(call.inputs, roles, strict=True) if role is Role.STEPS}
     rank = max(ranks)
 
-    def on_features(axes: Any) -> bool:
+    def on_features(axes: int | Sequence[int]) -> bool:
         return all(axis % rank >= leading for axis in keras.tree.flatten(axes))
 
     if kind in MERGES:

@@ -1,7 +1,7 @@
 """Shows from its TensorFlow operations that a traced call treats each step by itself.
 
 A tensor is "stepwise" if its leading axes are those of the inputs, and its entry at each step depends on
-that step alone. An operation that is not listed here ends the proof.
+that step alone. An operation that is not listed here is taken not to be stepwise.
 """
 
 from collections.abc import Sequence

@@ -2,8 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
@@ -13,6 +12,8 @@ from varseq_tf._compat import keras_names
 from varseq_tf.graph import plans, running, samples, sites
 from varseq_tf.graph.sites import Site
 from varseq_tf.ops import targets
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 # Tried in turn, since a model may need long rows for its pooling, or short ones for its positions.
 _LENGTHS = (32, 8, 512)
@@ -23,10 +24,10 @@ class Refusal(ValueError):
         super().__init__(f"{title} keeps the model from being converted: {reason}")
 
 
-def check(original: keras.Model, converted: keras.Model, copies: dict[int, Any]) -> None:
+def check(original: keras.Model, converted: keras.Model, copies: dict[int, keras.Operation | None]) -> None:
     """`copies` has what each of the original's layers became, by its id."""
-    graph = sites.graph_of(converted)
-    pairs = zip(sites.graph_of(original).inputs, graph.inputs, strict=True)
+    graph = sites.required_graph(converted)
+    pairs = zip(sites.required_graph(original).inputs, graph.inputs, strict=True)
     fixed = {old.shape[1] for old, new in pairs if new.ragged} - {None}
     with (
         warnings.catch_warnings(action="ignore"),
@@ -40,9 +41,9 @@ def check(original: keras.Model, converted: keras.Model, copies: dict[int, Any])
             else tf.stack(own)
             for tensor, own in zip(graph.inputs, zip(*rows, strict=True), strict=True)
         ]
-        got: dict[int, list[Any]] = {}
+        got: dict[int, list[Nested]] = {}
 
-        def visit(site: Site, _: list[Any], proceed: Callable[[], Any]) -> Any:
+        def visit(site: Site, _: list[Batch], proceed: Callable[[], Nested]) -> Nested:
             outputs = _guarded(site, proceed)
             got.setdefault(id(site.operation), []).append(outputs)
             return outputs
@@ -57,8 +58,8 @@ def check(original: keras.Model, converted: keras.Model, copies: dict[int, Any])
 
 
 def _first_that_runs(
-    original: keras.Model, converted: keras.Model, lengths: Any
-) -> tuple[list[Any], list[Any]]:
+    original: keras.Model, converted: keras.Model, lengths: Sequence[int]
+) -> tuple[list[list[tf.Tensor]], list[list[tuple[Site, list[tf.Tensor]]]]]:
     refusals = []
     for length in lengths:
         rows = [_draw(converted, own) for own in (length, max(1, length * 3 // 4))]
@@ -71,20 +72,22 @@ def _first_that_runs(
 
 def _draw(model: keras.Model, length: int) -> list[tf.Tensor]:
     """One row for each input."""
-    inputs = sites.graph_of(model).inputs
+    inputs = sites.required_graph(model).inputs
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
     return [batch[0] for batch in samples.draw(model, specs, [length])]
 
 
-def _alone(model: keras.Model, inputs: list[Any], results: list[Any]) -> Iterator[tuple[Site, Any]]:
+def _alone(
+    model: keras.Model, inputs: list[tf.Tensor], results: list[tf.Tensor]
+) -> Iterator[tuple[Site, list[tf.Tensor]]]:
     """Each call as Keras makes it, with no check of declared lengths. The outputs go into `results`."""
     plan = plans.plan_of(model)
     assert plan is not None
     tensors = dict(zip(map(id, plan.inputs), inputs, strict=True))
     for site in plan.sites:
-        values, outputs = [tensors[id(tensor)] for tensor in site.call.inputs], list[Any]()
+        values, outputs = [tensors[id(tensor)] for tensor in site.call.inputs], list[tf.Tensor]()
         if site.inner is not None:
-            given = keras_names.match_inputs(sites.graph_of(site.operation), site.call.first_argument)
+            given = keras_names.match_inputs(sites.required_graph(site.operation), site.call.first_argument)
             yield from _alone(site.operation, [tensors[id(tensor)] for tensor in given], outputs)
         else:
             outputs = keras.tree.flatten(_guarded(site, functools.partial(site.call, values, False)))
@@ -93,7 +96,7 @@ def _alone(model: keras.Model, inputs: list[Any], results: list[Any]) -> Iterato
     results += [tensors[id(tensor)] for tensor in plan.outputs]
 
 
-def _guarded(site: Site, call: Callable[[], Any]) -> Any:
+def _guarded(site: Site, call: Callable[[], Nested]) -> Nested:
     try:
         return call()
     except Refusal:
@@ -102,10 +105,10 @@ def _guarded(site: Site, call: Callable[[], Any]) -> Any:
         raise Refusal(site.call.title, f"it fails on rows of different lengths. {error}") from error
 
 
-def _agree(together: Any, row: int, alone: list[tf.Tensor]) -> bool:
+def _agree(together: Nested, row: int, alone: list[tf.Tensor]) -> bool:
     for got, expected in zip(keras.tree.flatten(together), alone, strict=True):
         if not expected.shape.rank or expected.shape[0] != 1 or got.shape[0] == 1:
-            continue  # It has no rows, as positions have none.
+            continue  # It has no axis of rows, as with position vectors that all rows share.
         own = got[row]
         a, b = (
             np.asarray(own.to_tensor() if isinstance(own, tf.RaggedTensor) else own),

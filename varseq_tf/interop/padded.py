@@ -1,7 +1,6 @@
 """Turns a Keras model that was written for padding into one for ragged input."""
 
 import warnings
-from typing import Any
 
 import keras
 
@@ -10,6 +9,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.graph import choice, plans, sites
 from varseq_tf.graph.calls import Call
 from varseq_tf.interop import comparison
+from varseq_tf.ops.aliases import Nested
 
 _POOLING = {keras.layers.GlobalAveragePooling1D: "mean", keras.layers.GlobalMaxPooling1D: "max"}
 _ALONG_STEPS = ("RNN", "Bidirectional", "Masking", "TimeDistributed", "MultiHeadAttention", "Attention")
@@ -39,7 +39,7 @@ def from_keras(model: keras.Model) -> keras.Model:
             f"Expected a functional or built Sequential model, got a {type(model).__name__} that has no "
             "graph. Give a Sequential model a keras.Input. In a subclassed one, use vs.layers by hand."
         )
-    graph, converter = sites.graph_of(model), _Converter()
+    graph, converter = sites.required_graph(model), _Converter()
     has_steps = [_has_steps(graph, tensor) for tensor in graph.inputs]
     if not any(has_steps):
         names = [layer.name for layer in model.layers if not isinstance(layer, keras.layers.InputLayer)]
@@ -56,7 +56,7 @@ def from_keras(model: keras.Model) -> keras.Model:
     return result
 
 
-def _has_steps(graph: Any, declared: keras.KerasTensor) -> bool:
+def _has_steps(graph: keras.Function, declared: keras.KerasTensor) -> bool:
     """A second axis of fixed size holds steps if it reaches a layer that works along them."""
     if len(declared.shape) < 2 or declared.shape[1] is None:
         return len(declared.shape) > 1
@@ -87,7 +87,7 @@ class _Converter:
         self.changes: list[str] = []
 
     def model(self, model: keras.Model, has_steps: list[bool]) -> keras.Model:
-        graph = sites.graph_of(model)
+        graph = sites.required_graph(model)
         inputs = [
             keras.Input(
                 (None, *t.shape[2:]) if flag else t.shape[1:], dtype=t.dtype, ragged=flag, name=t.name
@@ -110,7 +110,7 @@ class _Converter:
         pack = keras.tree.pack_sequence_as
         return models.Model(pack(graph.input, inputs), pack(graph.output, outputs), name=model.name)
 
-    def _call(self, call: Call, values: list[keras.KerasTensor]) -> Any:
+    def _call(self, call: Call, values: list[keras.KerasTensor]) -> Nested:
         original, is_new = call.operation, id(call.operation) not in self.copies
         args, kwargs = call.arguments(values)
         if is_new:
@@ -120,10 +120,11 @@ class _Converter:
         outputs = copy(*args, **kwargs)
         if is_new and copy is not original and sites.graph_of(original) is None:
             copy.set_weights(original.get_weights())
-            getattr(copy, "finalize_state", list)()  # Normalization keeps copies of its weights.
+            if hasattr(copy, "finalize_state"):  # Normalization keeps copies of its weights.
+                copy.finalize_state()
         return outputs
 
-    def _copy(self, call: Call, first: Any) -> keras.Operation | None:
+    def _copy(self, call: Call, first: Nested) -> keras.Operation | None:
         layer, kind = call.operation, type(call.operation)
         if (graph := sites.graph_of(layer)) is not None:
             return self.model(

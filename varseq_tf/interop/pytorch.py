@@ -69,7 +69,7 @@ def from_torch(module_or_state_dict: Any, *, nonlinearity: str | None = None) ->
     return result
 
 
-def _is_recurrent(module: Any) -> bool:
+def _is_recurrent(module: object) -> bool:
     return hasattr(module, "state_dict") and hasattr(module, "num_layers") and hasattr(module, "all_weights")
 
 

@@ -3,7 +3,8 @@
 import dataclasses
 import inspect
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
@@ -12,7 +13,13 @@ from varseq_tf._compat import keras_names
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states, register
 from varseq_tf.ops import attention, basic, checks, segments, sequences
+from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
+
+_Item = TypeVar("_Item")
+# The output, or the output and the attention scores.
+_Attended: TypeAlias = Batch | tuple[Batch, Batch]
+_AttendedSpec: TypeAlias = keras.KerasTensor | tuple[keras.KerasTensor, keras.KerasTensor]
 
 
 class _Inputs(NamedTuple):
@@ -32,7 +39,7 @@ class _Options(NamedTuple):
 class Attention(SequenceLayer):
     _window: int | None = None
 
-    def _attend(self, inputs: _Inputs, options: _Options) -> Any:
+    def _attend(self, inputs: _Inputs, options: _Options) -> _Attended:
         raise NotImplementedError
 
     def _stream(self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None) -> Chunk:
@@ -55,7 +62,7 @@ class Attention(SequenceLayer):
                 outputs, [sequences.without_mask(sequences.pad(memory.to_ragged())), memory.lengths[:, None]]
             )
 
-    def _read_all(self, tensors: list[Batch], masks: list[Any]) -> _Inputs:
+    def _read_all(self, tensors: list[Batch], masks: list[Batch | None]) -> _Inputs:
         """The query, value and key. A step of the last two counts if both their masks keep it."""
         for tensor in tensors:
             self._check_features(tensor.shape)
@@ -86,7 +93,14 @@ class Attention(SequenceLayer):
         heads = weights.shape[1:-2].as_list()
         return weights.to_tensor(shape=tf.stack([query[0], *heads, query[1], value[1]]))
 
-    def _specs(self, shape: Any, query: Any, value: Any, heads: tuple[int, ...], with_scores: bool) -> Any:
+    def _specs(
+        self,
+        shape: Shape,
+        query: keras.KerasTensor,
+        value: keras.KerasTensor,
+        heads: tuple[int, ...],
+        with_scores: bool,
+    ) -> _AttendedSpec:
         output = keras.KerasTensor(shape, self.compute_dtype, ragged=query.ragged)
         scores = (query.shape[0], *heads, query.shape[1], value.shape[1])
         ragged = query.ragged or value.ragged
@@ -94,8 +108,8 @@ class Attention(SequenceLayer):
             (output, keras.KerasTensor(scores, self.compute_dtype, ragged=ragged)) if with_scores else output
         )
 
-    def get_config(self) -> dict[str, Any]:
-        """Defined, so that Keras does not make a config up from the arguments of `__init__`."""
+    def get_config(self) -> Config:
+        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
         return super().get_config()
 
 
@@ -125,7 +139,7 @@ class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
             )
         self._window = self.get_config().get("sliding_window")
 
-    def build(self, query_shape: Any, value_shape: Any, key_shape: Any = None) -> None:
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         shapes = [query_shape, value_shape, value_shape if key_shape is None else key_shape]
         for shape in shapes:
             self._check_features(shape)
@@ -143,14 +157,14 @@ class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
         return_attention_scores: bool = False,
         training: bool | None = None,
         use_causal_mask: bool = False,
-    ) -> Any:
+    ) -> _Attended:
         inputs = self._read_all(
             [query, value, value if key is None else key], [query_mask, value_mask, key_mask]
         )
         options = _Options(training, return_attention_scores, use_causal_mask, attention_mask)
         return self._attend(inputs, options)
 
-    def _attend(self, inputs: _Inputs, options: _Options) -> Any:
+    def _attend(self, inputs: _Inputs, options: _Options) -> _Attended:
         gate, dropout = keras_names.gate_and_dropout(self)
         dtype, rows = working_dtype(self.compute_dtype), inputs.query.rows
 
@@ -173,10 +187,10 @@ class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
             return keras.random.dropout(weights, self.dropout, seed=dropout.seed_generator)
 
         allowed = None if options.allowed is None else self._checked_mask(options.allowed, inputs)
-        asked, answered = (None if allowed is None else _columns(own) for own in inputs[:2])
+        query_columns, key_columns = (None if allowed is None else _columns(own) for own in inputs[:2])
         contexts, weights = attention.attend(
-            attention.Side([queries / math.sqrt(self.key_dim)], inputs.query.row_splits, asked),
-            attention.Side([keys, values], inputs.value.row_splits, answered),
+            attention.Side([queries / math.sqrt(self.key_dim)], inputs.query.row_splits, query_columns),
+            attention.Side([keys, values], inputs.value.row_splits, key_columns),
             attention.Rules(_dot_products, drop, options.causal, self._window, allowed, options.offsets),
             with_weights=options.with_scores,
         )
@@ -196,13 +210,17 @@ class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
         fits = (got == 1) | tf.where([False, False, True, True], got >= needed, got == needed)
         message = "Expected `attention_mask` to cover [rows, heads, queries, keys] = {}, got {}."
         mask = checks.require(mask, tf.reduce_all(fits), message, needed, got)
-        # A padded step reads column 0, which a mask for no steps has not.
+        # A padded step reads column 0, so an empty axis of the mask is padded to size 1.
         return tf.pad(mask, tf.stack([tf.zeros_like(got), tf.cast(got == 0, tf.int64)], 1))
 
-    def compute_output_shape(self, query_shape: Any, value_shape: Any, key_shape: Any = None) -> Any:
+    def compute_output_shape(
+        self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
+    ) -> Shape:
         return keras.layers.MultiHeadAttention.compute_output_shape(self, query_shape, value_shape, key_shape)
 
-    def compute_output_spec(self, query: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute_output_spec(
+        self, query: keras.KerasTensor, value: keras.KerasTensor, *args: Any, **kwargs: Any
+    ) -> _AttendedSpec:
         given = inspect.signature(MultiHeadAttention.call).bind(self, query, value, *args, **kwargs).arguments
         shape = self.compute_output_shape(query.shape, value.shape)
         return self._specs(
@@ -229,7 +247,7 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
     def __init__(self, use_scale: bool = True, dropout: float = 0.0, **kwargs: Any) -> None:
         super().__init__(use_scale=use_scale, dropout=dropout, **kwargs)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Sequence[Shape]) -> None:
         shapes = self._three(input_shape, all(isinstance(own, list | tuple) for own in input_shape))
         for shape in shapes:
             self._check_features(shape)
@@ -240,7 +258,7 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
             )
         super().build(list(input_shape))
 
-    def _three(self, given: Any, is_list: bool = True) -> list[Any]:
+    def _three(self, given: Sequence[_Item], is_list: bool = True) -> list[_Item]:
         if not is_list or not isinstance(given, list | tuple) or len(given) not in (2, 3):
             raise ValueError(
                 f"Layer '{self.name}' expected a list, [query, value] or [query, value, key], got "
@@ -250,16 +268,16 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
 
     def call(
         self,
-        inputs: Any,
-        mask: Any = None,
+        inputs: Sequence[Batch],
+        mask: Sequence[Batch | None] | None = None,
         training: bool | None = False,
         return_attention_scores: bool = False,
         use_causal_mask: bool = False,
-    ) -> Any:
+    ) -> _Attended:
         read = self._read_all(self._three(inputs), [None] * 3 if mask is None else self._three(mask))
         return self._attend(read, _Options(training, return_attention_scores, use_causal_mask))
 
-    def _attend(self, read: _Inputs, options: _Options) -> Any:
+    def _attend(self, read: _Inputs, options: _Options) -> _Attended:
         dtype = working_dtype(self.compute_dtype)
         queries, values, keys = (tf.expand_dims(tf.cast(own.values, dtype), 1) for own in read)
         scale = tf.cast(self.scale, dtype) if self.use_scale else tf.ones(keys.shape[2:], dtype)
@@ -279,13 +297,15 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
             with_weights=options.with_scores,
         )
         output = self._finish(Steps(tf.cast(tf.squeeze(contexts, 1), self.compute_dtype)), read.query)
-        # The one head's `values` are the rows' tables.
-        return (output, self._scores_for(weights.values, read)) if options.with_scores else output
+        # There is one head, so `values` drops its axis and leaves each row's [queries, keys].
+        return output if weights is None else (output, self._scores_for(weights.values, read))
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         return (*input_shape[0][:2], input_shape[1][2])
 
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute_output_spec(
+        self, inputs: Sequence[keras.KerasTensor], *args: Any, **kwargs: Any
+    ) -> _AttendedSpec:
         given = inspect.signature(AdditiveAttention.call).bind(self, inputs, *args, **kwargs).arguments
         query, value, _ = self._three(inputs)
         shape = self.compute_output_shape([query.shape, value.shape])

@@ -1,4 +1,4 @@
-"""The base of every layer: it reads ragged or masked input, and answers in the same form."""
+"""The base of every layer: it reads ragged or masked input, and returns the same form."""
 
 import contextlib
 import dataclasses
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, host, sequences, targets
+from varseq_tf.ops.aliases import Config, Nested, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
 register = keras.saving.register_keras_serializable("varseq_tf.layers")
@@ -25,7 +26,7 @@ class Steps:
 class Chunk(NamedTuple):
     """What a layer that carries state makes of one chunk of a stream."""
 
-    outputs: Any
+    outputs: Nested
     states: list[tf.Tensor]
     last: tf.Tensor | None = None  # each row's last output so far, if the layer knows it
 
@@ -57,10 +58,10 @@ class SequenceLayer(keras.layers.Layer):
         self.input_spec = None
         # Keras would apply it to padding, and fail on ragged outputs.
         self._step_regularizer = self.activity_regularizer
-        self.activity_regularizer: Any = None
+        self.activity_regularizer: keras.Regularizer | None = None
         self._built_on_ragged: bool | None = None
 
-    def call_flat(self, values: tf.Tensor, row_splits: tf.Tensor) -> Any:
+    def call_flat(self, values: tf.Tensor, row_splits: tf.Tensor) -> Nested:
         """The layer's work, on the real steps alone. Add an argument `training` if you need it.
 
         Args:
@@ -76,15 +77,15 @@ class SequenceLayer(keras.layers.Layer):
             f"{type(self).__name__} needs a method `call_flat(self, values, row_splits)`."
         )
 
-    def call(self, inputs: Batch, mask: Batch | None = None, training: bool | None = None) -> Any:
+    def call(self, inputs: Batch, mask: Batch | None = None, training: bool | None = None) -> Nested:
         return self._apply(inputs, mask, training=training)
 
-    def _apply(self, inputs: Batch, mask: Batch | None, **options: Any) -> Any:
-        """The one way through every layer. Subclasses differ in `_compute`."""
+    def _apply(self, inputs: Batch, mask: Batch | None, **options: Any) -> Nested:
+        """Reads the input, computes, and restores the form. Subclasses override `_compute`."""
         steps = self._read(inputs, mask)
         return self._finish(self._compute(steps, **options), steps)
 
-    def _compute(self, steps: Sequences, training: bool | None) -> Any:
+    def _compute(self, steps: Sequences, training: bool | None) -> Nested:
         """A structure of `Steps`, RaggedTensors with new lengths, and tensors with an entry for each row."""
         options = {"training": bool(training)} if keras_names.has_argument(self.call_flat, "training") else {}
         results = self.call_flat(steps.values, steps.row_splits, **options)
@@ -129,7 +130,7 @@ class SequenceLayer(keras.layers.Layer):
         target = targets.current()
         is_real_batch = target == targets.IN_PROCESS and not keras_names.is_inferring_shapes()
         if is_real_batch and self._built_on_ragged is None:
-            # A model with no Input says nothing of raggedness, so its first batch does, as for shapes.
+            # A model with no Input does not declare whether it is ragged, so its first batch decides.
             self._built_on_ragged = isinstance(inputs, tf.RaggedTensor)
         if (
             has_lengths
@@ -141,7 +142,7 @@ class SequenceLayer(keras.layers.Layer):
         if self._built_on_ragged or any(tensor.ragged for tensor in declared):
             raise dense_export_error(self)
 
-    def _finish(self, results: Any, steps: Sequences) -> Any:
+    def _finish(self, results: Nested, steps: Sequences) -> Nested:
         def finish(result: Batch | Steps) -> Batch:
             self._regularize(result.values if isinstance(result, Steps) else result, steps.rows)
             return self._restore(result, steps)
@@ -176,7 +177,7 @@ class SequenceLayer(keras.layers.Layer):
         with keras_names.autocast(self):
             yield self._read(tf.cast(inputs, self.compute_dtype), keras_names.get_mask(inputs))
 
-    def _check_features(self, shape: Any, features: int | None = None) -> None:
+    def _check_features(self, shape: Shape, features: int | None = None) -> None:
         """Expects [rows, steps, features]."""
         shape = tuple(shape)
         expected = f"Layer '{self.name}' expected input of shape [rows, steps, {features or 'features'}]"
@@ -199,10 +200,10 @@ class SequenceLayer(keras.layers.Layer):
             return
         raise ValueError(f"{expected}, got {shape}. {remedy}")
 
-    def compute_output_spec(self, inputs: keras.KerasTensor, *_: Any, **__: Any) -> Any:
+    def compute_output_spec(self, inputs: keras.KerasTensor, *_: object, **__: object) -> Nested:
         return self._output_spec(inputs)
 
-    def _output_spec(self, inputs: keras.KerasTensor) -> Any:
+    def _output_spec(self, inputs: keras.KerasTensor) -> Nested:
         ragged = inputs.ragged and not self.per_row
         if type(self).compute_output_shape is not SequenceLayer.compute_output_shape:
             return keras.tree.map_shape_structure(
@@ -212,15 +213,15 @@ class SequenceLayer(keras.layers.Layer):
         traced = keras.Operation.compute_output_spec(self, keras.KerasTensor(inputs.shape, inputs.dtype))
         return keras.tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype, ragged=ragged), traced)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Nested:
         traced = keras.Operation.compute_output_spec(self, keras.KerasTensor(input_shape, self.input_dtype))
         return keras.tree.map_structure(lambda tensor: tensor.shape, traced)
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+    def compute_mask(self, inputs: object, mask: object = None) -> None:
         """The real mask is attached to the real output. Keras needs none while it builds a graph."""
 
-    def get_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = super().get_config()
+    def get_config(self) -> Config:
+        config: Config = super().get_config()
         if self._step_regularizer is not None:
             config["activity_regularizer"] = keras.regularizers.serialize(self._step_regularizer)
         return config

@@ -1,8 +1,10 @@
 """Two recurrent layers, one for each direction."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from varseq_tf.layers import rnn
@@ -11,6 +13,7 @@ from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent import layer as recurrent
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import segments
+from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
 from varseq_tf.ops.sequences import Batch, Sequences
 
 _MERGES = {
@@ -46,7 +49,7 @@ class Bidirectional(SequenceLayer):
         self,
         layer: keras.Layer,
         merge_mode: str | None = "concat",
-        weights: Any = None,
+        weights: Sequence[np.ndarray] | None = None,
         backward_layer: keras.Layer | None = None,
         *,
         engine: str | None = None,
@@ -78,12 +81,12 @@ class Bidirectional(SequenceLayer):
         self._initial_weights = weights
 
     @property
-    def states(self) -> Any:
+    def states(self) -> tuple[keras.Variable, ...] | None:
         return (
             (*self.forward_layer.states, *self.backward_layer.states) if self.forward_layer.states else None
         )
 
-    def reset_state(self, rows: Any = None) -> None:
+    def reset_state(self, rows: TensorLike | None = None) -> None:
         """Zeroes a stateful layer's states: of all rows, or those given as indices or a boolean mask."""
         self.forward_layer.reset_state(rows)
         self.backward_layer.reset_state(rows)
@@ -91,7 +94,7 @@ class Bidirectional(SequenceLayer):
     def reset_states(self) -> None:
         self.reset_state()
 
-    def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
+    def build(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> None:
         for layer in (self.forward_layer, self.backward_layer):
             if not layer.built:
                 layer.build(sequences_shape)
@@ -101,12 +104,16 @@ class Bidirectional(SequenceLayer):
             self._initial_weights = None
 
     def call(
-        self, sequences: Batch, initial_state: Any = None, mask: Batch | None = None, training: bool = False
-    ) -> Any:
+        self,
+        sequences: Batch,
+        initial_state: Nested = None,
+        mask: Batch | None = None,
+        training: bool = False,
+    ) -> Nested:
         return self._apply(sequences, mask, training=training, initial_state=initial_state)
 
-    def _compute(self, steps: Sequences, training: bool | None, initial_state: Any = None) -> Any:
-        initial: list[Any] = [None, None]
+    def _compute(self, steps: Sequences, training: bool | None, initial_state: Nested = None) -> Nested:
+        initial: list[Nested] = [None, None]
         if initial_state is not None:
             given = keras.tree.flatten(initial_state)
             half = len(keras.tree.flatten(self.forward_layer.state_size))
@@ -129,7 +136,9 @@ class Bidirectional(SequenceLayer):
         )
         return a == b and a[0] is not None
 
-    def _run_as_one(self, steps: Sequences, initial: list[Any], training: bool) -> tuple[Any, list[Any]]:
+    def _run_as_one(
+        self, steps: Sequences, initial: list[Nested], training: bool
+    ) -> tuple[Nested, list[Nested]]:
         result = recurrent.run([self.forward_layer, self.backward_layer], steps, initial, training)
         output = self.forward_layer._output(result, steps)
         output = output.values if isinstance(output, Steps) else output
@@ -137,9 +146,11 @@ class Bidirectional(SequenceLayer):
             output = _MERGES[self.merge_mode](*tf.split(output, 2, axis=-1))
         return output, [state for own in result.states for state in own]
 
-    def _run_each(self, steps: Sequences, initial: list[Any], training: bool) -> tuple[Any, list[Any]]:
+    def _run_each(
+        self, steps: Sequences, initial: list[Nested], training: bool
+    ) -> tuple[Nested, list[Nested]]:
         outputs, rows = [], steps.to_ragged()
-        states: list[Any] = []
+        states: list[Nested] = []
         for layer, given in zip((self.forward_layer, self.backward_layer), initial, strict=True):
             result = layer(rows, training=training, **({} if given is None else {"initial_state": given}))
             output, *own = result if self.return_state else [result]
@@ -151,18 +162,18 @@ class Bidirectional(SequenceLayer):
         self._check_widths(forward.shape, backward.shape)
         return _MERGES[self.merge_mode](forward, tf.cast(backward, forward.dtype)), states
 
-    def _check_widths(self, forward: Any, backward: Any) -> None:
+    def _check_widths(self, forward: Shape, backward: Shape) -> None:
         if self.merge_mode not in ("concat", None) and forward[-1] != backward[-1]:
             raise ValueError(
                 f"merge_mode={self.merge_mode!r} needs outputs of one width, got {forward[-1]} and "
                 f'{backward[-1]}. Give both layers the same units, or use merge_mode="concat".'
             )
 
-    def _pack(self, outputs: list[Any], states: list[Any]) -> Any:
+    def _pack(self, outputs: list[tf.Tensor | Steps], states: list[Nested]) -> Nested:
         results = (*outputs, *states) if self.return_state else tuple(outputs)
         return results[0] if len(results) == 1 else results
 
-    def _output_spec(self, inputs: keras.KerasTensor) -> Any:
+    def _output_spec(self, inputs: keras.KerasTensor) -> Nested:
         a, b = (layer._output_spec(inputs) for layer in (self.forward_layer, self.backward_layer))
         (a, *states), (b, *more) = (a, b) if self.return_state else ([a], [b])
         self._check_widths(a.shape, b.shape)
@@ -173,12 +184,12 @@ class Bidirectional(SequenceLayer):
             self._pack([a] if self.merge_mode else [a, b], states + more),
         )
 
-    def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
+    def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> Nested:
         return keras.tree.map_structure(
             lambda t: t.shape, self._output_spec(keras.KerasTensor(sequences_shape))
         )
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "merge_mode": self.merge_mode,
@@ -187,14 +198,14 @@ class Bidirectional(SequenceLayer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Bidirectional":
+    def from_config(cls, config: Config) -> "Bidirectional":
         layers = {
             key: keras.saving.deserialize_keras_object(config[key]) for key in ("layer", "backward_layer")
         }
         return cls(**{**config, **layers})
 
 
-def _copy(layer: Any, prefix: str, **changes: Any) -> Recurrent:
+def _copy(layer: keras.Layer, prefix: str, **changes: object) -> Recurrent:
     """An unbuilt copy. One of Keras's own layers becomes ours."""
     kind = type(layer) if isinstance(layer, Recurrent) else _OURS.get(type(layer))
     if kind is None:

@@ -1,5 +1,6 @@
 """Convolutions whose windows never leave their row."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -25,7 +26,7 @@ class Conv1D(Windowed, keras.layers.Conv1D):
     padded on the right, with a new mask.
     """
 
-    def __init__(self, filters: int, kernel_size: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, filters: int, kernel_size: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
         super().__init__(filters, kernel_size, *args, **kwargs)
 
     def _features_in(self) -> int:
@@ -66,7 +67,7 @@ class DepthwiseConv1D(Windowed, keras.layers.DepthwiseConv1D):
     TensorShape([2, None, 6])
     """
 
-    def __init__(self, kernel_size: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, kernel_size: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
         super().__init__(kernel_size, *args, **kwargs)
 
     def _features_in(self) -> int:
@@ -87,7 +88,7 @@ class SeparableConv1D(Windowed, keras.layers.SeparableConv1D):
     TensorShape([2, None, 4])
     """
 
-    def __init__(self, filters: int, kernel_size: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, filters: int, kernel_size: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
         super().__init__(filters, kernel_size, *args, **kwargs)
 
     def _features_in(self) -> int:

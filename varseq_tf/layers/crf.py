@@ -1,5 +1,6 @@
 """A linear-chain conditional random field."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -7,6 +8,7 @@ import tensorflow as tf
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import SequenceLayer, Steps, register
 from varseq_tf.ops import alignment, checks, heads, segments, targets
+from varseq_tf.ops.aliases import Config, Shape, TensorLike
 from varseq_tf.ops.scan import scan
 from varseq_tf.ops.sequences import Batch, Sequences
 
@@ -26,7 +28,7 @@ class CRF(SequenceLayer):
     A loss of `vs.Model` or `vs.losses.PerStep` does not see that output. It sees each step's tag
     distribution given the true tag before it and all the scores. By the chain rule, a cross-entropy on
     those is exactly the negative log-likelihood of the path, divided by the real steps. The layer must
-    therefore be the last of its output, but for `ToPadded` and `ToRagged`.
+    therefore be the last of its output, apart from `ToPadded` and `ToRagged`.
 
     A path scores `start[first tag] + sum(scores) + sum(transitions[tag, next tag]) + end[last tag]`.
 
@@ -42,7 +44,7 @@ class CRF(SequenceLayer):
             for name, shape in [("transitions", (tags, tags)), ("start", (tags,)), ("end", (tags,))]
         )
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         if len(input_shape) != 3 or input_shape[-1] != self.num_tags:
             raise ValueError(
                 f"CRF expected scores of shape [rows, steps, {self.num_tags}], got {tuple(input_shape)}. "
@@ -58,12 +60,12 @@ class CRF(SequenceLayer):
     def _restore(self, result: Batch | Steps, steps: Sequences) -> Batch:
         return heads.attach(super()._restore(result, steps), heads.Source(self, steps))
 
-    def decode(self, scores: Any, mask: Any = None) -> Any:
+    def decode(self, scores: TensorLike, mask: Batch | None = None) -> Batch:
         """Each row's best path: int32 tags, ragged or padded like the scores `[rows, steps, num_tags]`."""
         steps = self._read_scores(scores, mask)
         return steps.restore(self._best_path(steps))
 
-    def log_likelihood(self, scores: Any, tags: Any, mask: Any = None) -> tf.Tensor:
+    def log_likelihood(self, scores: TensorLike, tags: TensorLike, mask: Batch | None = None) -> tf.Tensor:
         """`[rows]`: the log-probability of each row's `tags`, `[rows, steps]`. It is 0 for an empty row."""
         steps = self._read_scores(scores, mask)
         flat_tags = alignment.per_step(tags, steps, "tags")
@@ -71,8 +73,8 @@ class CRF(SequenceLayer):
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(flat_tags, tf.int32), logits)
         return -segments.sum_rows(losses, steps.row_splits)
 
-    def _read_scores(self, scores: Any, mask: Any) -> Sequences:
-        scores = scores if tf.is_tensor(scores) else tf.convert_to_tensor(scores)
+    def _read_scores(self, scores: TensorLike, mask: Batch | None) -> Sequences:
+        scores = alignment.as_tensor(scores)
         self._check_features(scores.shape, self.num_tags)
         return self._read(scores, mask)
 
@@ -84,14 +86,14 @@ class CRF(SequenceLayer):
         )
         return [scores, end, tf.concat([transitions, start[None]], 0)]
 
-    def _futures(self, steps: Sequences, reduce: Any) -> tf.Tensor:
+    def _futures(self, steps: Sequences, reduce: Callable[..., tf.Tensor]) -> tf.Tensor:
         """[N, tags]: the score of a tag and of all that can follow it, up to a constant for each step."""
         scores, end, transitions = self._tensors(steps)
         transitions = transitions[:-1]
 
         def step(score: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
             future = score + states[0]
-            # Only differences matter, and without this they would drown in a long row's total.
+            # Only differences matter, and without this a long row's total would round them away.
             future -= tf.stop_gradient(tf.reduce_max(future, axis=1, keepdims=True))
             return future, [reduce(transitions + future[:, None], axis=2)]
 
@@ -160,8 +162,8 @@ class CRF(SequenceLayer):
         values = tf.concat([futures, certain], 1)
         return scan(step, values, steps.row_splits, [start], output_shape=[count], exporting=False)[0]
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "num_tags": self.num_tags}

@@ -1,12 +1,11 @@
 """Dropout with one mask for all the steps of a row."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
 from varseq_tf.layers.base import SequenceLayer, Steps, register
 from varseq_tf.ops import segments
+from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Sequences
 
 
@@ -22,7 +21,11 @@ class SpatialDropout1D(SequenceLayer, keras.layers.SpatialDropout1D):
     streams = True
 
     def __init__(
-        self, rate: float, seed: int | None = None, name: str | None = None, dtype: Any = None
+        self,
+        rate: float,
+        seed: int | None = None,
+        name: str | None = None,
+        dtype: str | keras.DTypePolicy | None = None,
     ) -> None:
         super().__init__(rate, seed, name, dtype)
 
@@ -35,10 +38,10 @@ class SpatialDropout1D(SequenceLayer, keras.layers.SpatialDropout1D):
         kept = keras.random.dropout(ones, self.rate, seed=self.seed_generator)
         return Steps(values * tf.gather(kept, segments.row_ids(steps.row_splits)))
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_features(input_shape)
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
-        """Defined, so that Keras does not make a config up from the arguments of `__init__`."""
+    def get_config(self) -> Config:
+        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
         return super().get_config()

@@ -1,6 +1,6 @@
 """From per-step outputs to one vector for each sequence."""
 
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from varseq_tf.layers.bidirectional import Bidirectional
 from varseq_tf.layers.padding import ToPadded, ToRagged
 from varseq_tf.layers.time_distributed import TimeDistributed
 from varseq_tf.ops import segments
+from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
 # Layers after which each feature still belongs to the direction that it came from.
@@ -51,9 +52,9 @@ class FinalState(SequenceLayer):
         super().__init__(**kwargs)
         self.bidirectional = bidirectional
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self._check_features(input_shape)
-        if self.bidirectional and input_shape[-1] % 2:
+        if self.bidirectional and cast(int, input_shape[-1]) % 2:
             raise ValueError(
                 f"FinalState(bidirectional=True) expected two halves of one width, got {input_shape[-1]} "
                 "features. After a layer of one direction, pass bidirectional=False."
@@ -70,7 +71,7 @@ class FinalState(SequenceLayer):
         return super()._can_stream() and not self.bidirectional
 
     def _stream(self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None) -> Chunk:
-        """A row that is empty in this chunk ended earlier. A recurrent layer just before remembers it."""
+        """A row that is empty in this chunk keeps its earlier result: `last` if given, or else the state."""
         with self._reading_chunk(inputs) as steps:
             if last is not None:
                 return Chunk(tf.cast(last, self.compute_dtype), [])
@@ -79,12 +80,12 @@ class FinalState(SequenceLayer):
             final = segments.where_rows(steps.lengths > 0, final, earlier)
             return Chunk(final, [final])
 
-    def _output_spec(self, inputs: keras.KerasTensor) -> Any:
+    def _output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
         if problem := self._contradiction(_source(inputs)):
             raise ValueError(f"FinalState(bidirectional={self.bidirectional}) follows {problem}")
         return super()._output_spec(inputs)
 
-    def _contradiction(self, source: Any) -> str | None:
+    def _contradiction(self, source: keras.Operation | None) -> str | None:
         if isinstance(source, keras.layers.RNN) and self.bidirectional:
             return f"'{source.name}', which has one direction. Pass bidirectional=False."
         if not isinstance(source, Bidirectional | keras.layers.Bidirectional):
@@ -101,14 +102,14 @@ class FinalState(SequenceLayer):
             return f"'{source.name}', whose halves have the unequal widths {widths}. {instead}"
         return None
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], input_shape[-1])
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "bidirectional": self.bidirectional}
 
 
-def _source(tensor: keras.KerasTensor) -> Any:
+def _source(tensor: keras.KerasTensor) -> keras.Operation | None:
     """The layer that arranged the tensor's features, or None."""
     while call := keras_names.producer(tensor):
         layer = call.operation

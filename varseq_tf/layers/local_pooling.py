@@ -1,6 +1,7 @@
 """Pooling over windows that never leave their row."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -10,10 +11,11 @@ from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import register
 from varseq_tf.layers.windows import Windowed, Windows
 from varseq_tf.ops import checks, targets
+from varseq_tf.ops.aliases import Shape
 
 
 class _Pooling(Windowed):
-    def __init__(self, pool_size: Any = 2, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, pool_size: int | Sequence[int] = 2, *args: Any, **kwargs: Any) -> None:
         super().__init__(pool_size, *args, **kwargs)
         checks.positive_integer("strides", self.strides[0])
         if str(self.padding).lower() not in ("valid", "same"):
@@ -23,7 +25,7 @@ class _Pooling(Windowed):
     def _taps(self) -> range:
         return range(self.pool_size[0])
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self._check_features(input_shape)
 
 
@@ -53,7 +55,7 @@ class AveragePooling1D(_Pooling, keras.layers.AveragePooling1D):
     [[[2.0], [8.0]], [[5.0]]]
     """
 
-    def __init__(self, pool_size: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, pool_size: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
         super().__init__(pool_size, *args, **kwargs)
 
     def _reduce(self, windows: Windows) -> tf.Tensor:

@@ -1,6 +1,6 @@
 """Scaling by a mean and variance that were taken from the real steps of a data set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,8 @@ import tensorflow as tf
 from varseq_tf.data import components
 from varseq_tf.layers.base import SequenceLayer, Steps, register
 from varseq_tf.ops import sequences
-from varseq_tf.ops.sequences import Sequences
+from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
+from varseq_tf.ops.sequences import Batch, Sequences
 
 _STEPS_AT_ONCE = 2**16  # bounds the float64 copy that `adapt` makes
 
@@ -30,19 +31,26 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
     streams = True
 
     def __init__(
-        self, axis: Any = -1, mean: Any = None, variance: Any = None, invert: bool = False, **kwargs: Any
+        self,
+        axis: int | Sequence[int] | None = -1,
+        mean: TensorLike | None = None,
+        variance: TensorLike | None = None,
+        invert: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(axis, mean, variance, invert, **kwargs)
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, inputs: Batch | keras.KerasTensor, *args: Any, **kwargs: Any
+    ) -> Batch | keras.KerasTensor:
         # Inside a graph, Keras's preprocessing layers convert their input, which would lose its mask.
         return keras.Layer.__call__(self, inputs, *args, **kwargs)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self._check_shape(input_shape)
         super().build(tuple(input_shape))
 
-    def _check_shape(self, shape: Any) -> None:
+    def _check_shape(self, shape: Shape) -> None:
         shape = tuple(shape)
         if len(shape) < 2 or any(
             axis % len(shape) < 2 or shape[axis % len(shape)] is None for axis in self.axis
@@ -74,7 +82,7 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         outputs = mean + values * scale if self.invert else (values - mean) / scale
         return Steps(tf.cast(outputs, self.compute_dtype))
 
-    def adapt(self, data: Any) -> None:
+    def adapt(self, data: TensorLike | tf.data.Dataset) -> None:
         """Takes a list of arrays, a ragged or masked tensor, or a Dataset of such x or of (x, y)."""
         if self.input_mean is not None:
             raise ValueError(
@@ -96,7 +104,7 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         self.adapt_variance.assign(squares / count)
         self.finalize_state()
 
-    def _real_steps(self, data: Any) -> Iterator[np.ndarray]:
+    def _real_steps(self, data: Nested | tf.data.Dataset) -> Iterator[np.ndarray]:
         is_dataset = isinstance(data, tf.data.Dataset)
         if is_dataset and data.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise ValueError("`adapt` expected a Dataset that ends. Take `.repeat()` off, or add `.take(n)`.")
@@ -115,9 +123,9 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
             for start in range(0, len(values), _STEPS_AT_ONCE):
                 yield values[start : start + _STEPS_AT_ONCE].astype(np.float64)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
-        """Defined, so that Keras does not make a config up from the arguments of `__init__`."""
+    def get_config(self) -> Config:
+        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
         return super().get_config()

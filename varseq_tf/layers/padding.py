@@ -8,6 +8,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.layers.base import SequenceLayer, Steps, register
 from varseq_tf.ops import heads, sequences
+from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
 
@@ -26,13 +27,13 @@ class _Conversion(SequenceLayer):
         """The real steps are the same, so a CRF before this layer still gets its loss."""
         return heads.attach(super()._finish(results, steps), heads.source_of(steps.source))
 
-    def _output_spec(self, inputs: keras.KerasTensor) -> Any:
+    def _output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(
             self.compute_output_shape(inputs.shape), inputs.dtype, ragged=self._gives_ragged
         )
 
-    def get_config(self) -> dict[str, Any]:
-        """Defined, so that Keras does not make a config up from the arguments of `__init__`."""
+    def get_config(self) -> Config:
+        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
         return super().get_config()
 
 
@@ -56,7 +57,7 @@ class ToPadded(_Conversion):
         padded, mask = sequences.pad(restored), keras_names.get_mask(restored)
         return padded if mask is None else keras_names.with_mask(padded, sequences.to_tensor(mask))
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
 
@@ -74,5 +75,5 @@ class ToRagged(_Conversion):
         values = sequences.real_steps(steps.values)
         return tf.RaggedTensor.from_row_splits(values, steps.row_splits, validate=False)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], None, *input_shape[2:])

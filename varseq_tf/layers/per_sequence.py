@@ -9,6 +9,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.layers.base import register
 from varseq_tf.layers.wrapper import Wrapper
 from varseq_tf.ops import by_length, one_row, recipes, sequences, trials
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
 
@@ -39,7 +40,7 @@ class PerSequence(Wrapper):
         super().__init__(layer, **kwargs)
         object.__setattr__(self, "_recipes", {})  # untracked: it is no state to save
 
-    def __call__(self, inputs: Any, *more: Any, **options: Any) -> Any:
+    def __call__(self, inputs: Nested, *more: Any, **options: Any) -> Nested:
         if more and tf.as_dtype(getattr(keras.tree.flatten(more[0])[0], "dtype", "bool")).is_floating:
             raise ValueError(
                 f"Layer '{self.name}' expected one argument, got {1 + len(more)}. Put several inputs in a "
@@ -47,7 +48,7 @@ class PerSequence(Wrapper):
             )
         return super().__call__(inputs, *more, **options)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nested) -> None:
         if not self.layer.built:
             dtype = self.layer.input_dtype
             shapes = keras.tree.map_shape_structure(
@@ -55,7 +56,9 @@ class PerSequence(Wrapper):
             )
             self._call_layer(shapes, {})
 
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None, **options: Any) -> Any:
+    def call(
+        self, inputs: Nested, mask: Nested = None, training: bool | None = None, **options: Any
+    ) -> Nested:
         if given := [
             name for name, value in options.items() if any(map(tf.is_tensor, keras.tree.flatten(value)))
         ]:
@@ -70,7 +73,7 @@ class PerSequence(Wrapper):
             for own, m in zip(tensors, masks, strict=True)
         ]
 
-        def function(group: list[Batch]) -> Any:
+        def function(group: list[Batch]) -> Nested:
             return self._call_layer(
                 keras.tree.pack_sequence_as(inputs, group), {**options, "training": training}
             )
@@ -88,11 +91,11 @@ class PerSequence(Wrapper):
             self._regularize(real, sequences.row_count(output))
         return outputs
 
-    def _call_layer(self, inputs: Any, options: dict[str, Any]) -> Any:
+    def _call_layer(self, inputs: Nested, options: dict[str, Any]) -> Nested:
         spread = isinstance(inputs, list | tuple) and keras_names.required_arguments(self.layer) > 1
         return self.layer(*inputs, **options) if spread else self.layer(inputs, **options)
 
-    def _recipe(self, function: trials.Function, tensors: list[Batch], options: Any) -> by_length.Recipe:
+    def _recipe(self, function: trials.Function, tensors: list[Batch], options: object) -> by_length.Recipe:
         specs = tuple(map(recipes.group_spec, tensors))
         key = (specs, repr(options), self.layer.trainable)
         if key not in self._recipes:
@@ -106,10 +109,12 @@ class PerSequence(Wrapper):
         recipe: by_length.Recipe = self._recipes[key]
         return recipe
 
-    def compute_output_spec(self, inputs: Any, mask: Any = None, training: Any = None, **options: Any) -> Any:
+    def compute_output_spec(
+        self, inputs: Nested, mask: Nested = None, training: bool | None = None, **options: Any
+    ) -> Nested:
         return self._output_spec(inputs, **options)
 
-    def _output_spec(self, inputs: Any, **options: Any) -> Any:
+    def _output_spec(self, inputs: Nested, **options: Any) -> Nested:
         ragged = any(tensor.ragged for tensor in keras.tree.flatten(inputs))
         dense = keras.tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype), inputs)
         return keras.tree.map_structure(

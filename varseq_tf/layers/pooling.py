@@ -8,6 +8,7 @@ import tensorflow as tf
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import SequenceLayer, register
 from varseq_tf.ops import checks, segments
+from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
 _MODES = ("mean", "max", "sum", "first", "last")
@@ -16,7 +17,7 @@ _MODES = ("mean", "max", "sum", "first", "last")
 class _Pooling(SequenceLayer):
     per_row = True
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], input_shape[-1])
 
 
@@ -37,7 +38,7 @@ class GlobalPooling1D(_Pooling):
         super().__init__(**kwargs)
         self.mode = mode
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self._check_features(input_shape)
 
     def _compute(self, steps: Sequences, training: bool | None) -> tf.Tensor:
@@ -54,7 +55,7 @@ class GlobalPooling1D(_Pooling):
         total = segments.sum_rows(values, steps.row_splits)
         return total if self.mode == "sum" else total / tf.cast(tf.maximum(lengths, 1), total.dtype)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "mode": self.mode}
 
 
@@ -78,7 +79,7 @@ class AttentionPooling1D(_Pooling):
         super().__init__(**kwargs)
         self.units = checks.positive_integer("units", units)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self._check_features(input_shape)
         self.kernel = self.add_weight(name="kernel", shape=(input_shape[-1], self.units))
         self.bias = self.add_weight(name="bias", shape=(self.units,), initializer="zeros")
@@ -90,7 +91,7 @@ class AttentionPooling1D(_Pooling):
         mask: Batch | None = None,
         training: bool | None = None,
         return_attention_scores: bool = False,
-    ) -> Any:
+    ) -> Batch | tuple[tf.Tensor, Batch]:
         steps = self._read(inputs, mask)
         self._check_features(steps.source.shape, self.kernel.shape[0])
         values = tf.cast(steps.values, working_dtype(self.compute_dtype))
@@ -108,10 +109,14 @@ class AttentionPooling1D(_Pooling):
         return output, steps.restore(tf.cast(shares, self.compute_dtype))
 
     def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: Any = None, return_attention_scores: bool = False
-    ) -> Any:
+        self,
+        inputs: keras.KerasTensor,
+        mask: keras.KerasTensor | None = None,
+        training: bool | None = None,
+        return_attention_scores: bool = False,
+    ) -> keras.KerasTensor | tuple[keras.KerasTensor, keras.KerasTensor]:
         scores = keras.KerasTensor(inputs.shape[:2], self.compute_dtype, ragged=inputs.ragged)
         return (self._output_spec(inputs), scores) if return_attention_scores else self._output_spec(inputs)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "units": self.units}

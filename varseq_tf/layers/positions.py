@@ -1,12 +1,13 @@
 """Tells each step where in its row it lies."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
 
 from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states, register
 from varseq_tf.ops import basic, checks, segments
+from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
 
@@ -30,9 +31,9 @@ class PositionEmbedding(SequenceLayer):
         super().__init__(**kwargs)
         self.max_length = None if max_length is None else checks.positive_integer("max_length", max_length)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self._check_features(input_shape)
-        self._features = input_shape[2]
+        self._features = cast(int, input_shape[2])
         if self.max_length is not None:
             self.embeddings = self.add_weight(
                 name="embeddings", shape=(self.max_length, self._features), initializer="uniform"
@@ -67,7 +68,7 @@ class PositionEmbedding(SequenceLayer):
         index = np.arange(self._features)
         rates, phases = 10000.0 ** (-(index - index % 2) / self._features), index % 2 * np.pi / 2
         if basic.is_needed(row_splits):
-            # LiteRT has no float64. Whole numbers drop the full turns instead.
+            # LiteRT has no float64, so the angles are reduced modulo a full turn in int64.
             turn = 2**40
             ticks = positions[:, None] * np.round(rates / (2 * np.pi) * turn).astype("int64") % turn
             return tf.sin(tf.cast(ticks, tf.float32) * (2 * np.pi / turn) + phases.astype("float32"))
@@ -75,8 +76,8 @@ class PositionEmbedding(SequenceLayer):
         angles = tf.cast(distinct, tf.float64)[:, None] * rates
         return tf.gather(tf.cast(tf.sin(angles + phases), self.compute_dtype), which)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "max_length": self.max_length}

@@ -1,12 +1,13 @@
 """One vector for each row, at each of that row's steps."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
 
 from varseq_tf.layers.base import SequenceLayer, Steps, register
 from varseq_tf.ops import checks, segments
+from varseq_tf.ops.aliases import Shape
 from varseq_tf.ops.sequences import Batch
 
 
@@ -25,14 +26,18 @@ class RepeatLike(SequenceLayer):
     streams = True
     _takes_nested = True
 
-    def call(self, inputs: Any, mask: Any = None) -> Batch:
+    def call(self, inputs: Sequence[Batch], mask: Sequence[Batch | None] | Batch | None = None) -> Batch:
         vectors, like = self._pair(inputs)
         steps = self._read(like, mask[1] if isinstance(mask, list | tuple) else mask)
         vectors = checks.same_rows(vectors, steps.rows, self.name)
         return self._finish(Steps(segments.repeat_rows(vectors, steps.row_splits)), steps)
 
-    def _pair(self, inputs: Any) -> tuple[Any, Any]:
-        parts = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    def _pair(
+        self, inputs: Sequence[Batch | keras.KerasTensor]
+    ) -> tuple[Batch | keras.KerasTensor, Batch | keras.KerasTensor]:
+        parts: list[Batch | keras.KerasTensor] = (
+            list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+        )
         shapes = [getattr(part, "shape", None) for part in parts]
         fits = len(parts) == 2 and all(shape is not None for shape in shapes)
         if not fits or len(parts[1].shape) < 2 or _has_steps(parts[0]):
@@ -42,18 +47,18 @@ class RepeatLike(SequenceLayer):
             )
         return parts[0], parts[1]
 
-    def _output_spec(self, inputs: Any) -> keras.KerasTensor:
+    def _output_spec(self, inputs: Sequence[keras.KerasTensor]) -> keras.KerasTensor:
         vectors, like = self._pair(inputs)
         dtype = self.compute_dtype if tf.as_dtype(vectors.dtype).is_floating else vectors.dtype
         shape = self.compute_output_shape([vectors.shape, like.shape])
         return keras.KerasTensor(shape, dtype, ragged=like.ragged)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         vectors, like = input_shape
         return (*like[:2], *vectors[1:])
 
 
-def _has_steps(tensor: Any) -> bool:
+def _has_steps(tensor: Batch | keras.KerasTensor) -> bool:
     is_symbolic = isinstance(tensor, keras.KerasTensor)
     return isinstance(tensor, tf.RaggedTensor) or (
         is_symbolic and (tensor.ragged or None in tensor.shape[1:])

@@ -1,5 +1,6 @@
 """The recurrent layers. Each takes all the arguments of its Keras namesake, and has the same weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -143,7 +144,7 @@ class RNN(Recurrent, keras.layers.RNN):
 
     def __init__(
         self,
-        cell: Any,
+        cell: keras.Layer | Sequence[keras.Layer],
         *args: Any,
         engine: str = "auto",
         recompute: bool = False,

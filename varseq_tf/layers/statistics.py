@@ -5,13 +5,13 @@ The statistics of nothing are NaN, and would stay in the moving averages for goo
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import host, replicas
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
 
@@ -21,11 +21,11 @@ def normalizers(operation: keras.Operation) -> list[keras.layers.BatchNormalizat
 
 
 def call(
-    operation: keras.Operation, function: Callable[[Batch], Any], values: Batch, training: bool | None
-) -> Any:
+    operation: keras.Operation, function: Callable[[Batch], Nested], values: Batch, training: bool | None
+) -> Nested:
     """`function(values)`, which calls the operation and keeps the first axis.
 
-    A replica with no values borrows those of the others, and so agrees with their statistics. If none has
+    A replica with no values runs on those of the others, so that it gets their statistics. If no replica has
     any, the moving averages stay as they are.
     """
     found = normalizers(operation) if training else []

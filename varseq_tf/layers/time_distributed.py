@@ -1,13 +1,13 @@
 """Any layer on the real steps."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
 from varseq_tf.layers import statistics
 from varseq_tf.layers.base import Steps, register
 from varseq_tf.layers.wrapper import Wrapper
+from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
 
@@ -32,7 +32,7 @@ class TimeDistributed(Wrapper):
     streams = True  # Inner sequences begin and end within one step.
     _takes_nested = True
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         if len(input_shape) < 2:
             raise ValueError(
                 f"Layer '{self.name}' expected input of shape [rows, steps, ...], got {input_shape}."
@@ -41,8 +41,8 @@ class TimeDistributed(Wrapper):
             self.layer(keras.KerasTensor((None, *input_shape[2:]), self.layer.input_dtype))
 
     def _compute(
-        self, steps: Sequences, training: bool | None, inner: Callable[[Batch], Any] | None = None
-    ) -> Any:
+        self, steps: Sequences, training: bool | None, inner: Callable[[Batch], Nested] | None = None
+    ) -> Nested:
         """A `vs.Model` gives `inner`, which calls the layer on inner sequences by one of its routes."""
         if inner is not None:
             return keras.tree.map_structure(Steps, inner(steps.values))
@@ -51,7 +51,7 @@ class TimeDistributed(Wrapper):
         )
         return keras.tree.map_structure(Steps, outputs)
 
-    def _output_spec(self, inputs: keras.KerasTensor) -> Any:
+    def _output_spec(self, inputs: keras.KerasTensor) -> Nested:
         def spec(output: keras.KerasTensor) -> keras.KerasTensor:
             return keras.KerasTensor(
                 (*inputs.shape[:2], *output.shape[1:]), output.dtype, ragged=inputs.ragged

@@ -1,11 +1,12 @@
 """What convolutions and local pooling share: windows that never leave their row."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
 from varseq_tf.layers.base import SequenceLayer, Steps
 from varseq_tf.ops import basic, host, segments, sequences
+from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
 
@@ -15,7 +16,7 @@ class Windows(NamedTuple):
 
 
 class Windowed(SequenceLayer):
-    """Comes before a Keras layer that has `strides`, `padding` and `data_format`."""
+    """A mixin to list before a Keras layer that has `strides`, `padding` and `data_format`."""
 
     streams = True
 
@@ -51,11 +52,11 @@ class Windowed(SequenceLayer):
         return self.strides[0] == 1 and (self.padding != "valid" or self._span == 1)
 
     @host.pinned
-    def _output_lengths(self, lengths: Any) -> Any:
+    def _output_lengths(self, lengths: tf.Tensor | int) -> tf.Tensor:
         lost = self._span - 1 if self.padding == "valid" else 0
         return basic.quotient(tf.maximum(lengths - lost, 0) + self.strides[0] - 1, self.strides[0])
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self._check_features(input_shape)
         super().build(input_shape)
         self.input_spec = None
@@ -104,14 +105,14 @@ class Windowed(SequenceLayer):
         looks_back = self.padding == "causal" or self._span == 1
         return super()._can_stream() and looks_back and self.strides[0] == 1
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_features(input_shape, self._features_in() if self.built else None)
         steps = input_shape[1]
         if steps is not None:
             with tf.init_scope():
                 steps = int(self._output_lengths(steps))
-        return (input_shape[0], steps, self._features_out(input_shape[2]))
+        return (input_shape[0], steps, self._features_out(cast(int, input_shape[2])))
 
-    def get_config(self) -> dict[str, Any]:
-        """Defined, so that Keras does not make a config up from the arguments of `__init__`."""
+    def get_config(self) -> Config:
+        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
         return super().get_config()

@@ -5,6 +5,7 @@ from typing import Any, Self
 import keras
 
 from varseq_tf.layers.base import SequenceLayer
+from varseq_tf.ops.aliases import Config, Nested
 
 
 class Wrapper(SequenceLayer):
@@ -19,13 +20,13 @@ class Wrapper(SequenceLayer):
         if not self.trainable:
             layer.trainable = False
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Nested) -> Nested:
         specs = self._output_spec(keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
         return keras.tree.map_structure(lambda tensor: tensor.shape, specs)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: Config) -> Self:
         return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})

@@ -1,11 +1,12 @@
-"""What every loss of a `vs.Model` is: something that receives whole rows, and says what it is a mean over."""
+"""The base of a `vs.Model`'s losses. Each receives whole rows, and returns a value and its count."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import keras
 import tensorflow as tf
 
 from varseq_tf.ops import alignment, checks, replicas
+from varseq_tf.ops.aliases import Config, LossLike, Nested, TensorLike
 from varseq_tf.ops.sequences import Batch
 
 register = keras.saving.register_keras_serializable("varseq_tf.losses")
@@ -26,7 +27,7 @@ class Part(NamedTuple):
 class SequenceLoss(keras.losses.Loss):
     """Wraps a Keras loss. Subclasses write `_part`."""
 
-    def __init__(self, loss: Any, name: str | None = None) -> None:
+    def __init__(self, loss: LossLike, name: str | None = None) -> None:
         by_shape = isinstance(loss, str) and loss.lower() in ("crossentropy", "ce")
         resolved = loss if by_shape else keras.losses.get(loss)
         if resolved is None:
@@ -41,22 +42,22 @@ class SequenceLoss(keras.losses.Loss):
 
     # Not `call`: the base class would apply the weights to the ragged rows.
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, y_true: Any, y_pred: Batch, sample_weight: Any = None) -> tf.Tensor:
+    def __call__(self, y_true: Nested, y_pred: Batch, sample_weight: TensorLike | None = None) -> tf.Tensor:
         with tf.name_scope("sequence_loss"):
             return self._part(y_true, y_pred, sample_weight).share
 
-    def _part(self, y_true: Any, y_pred: Batch, weight: Any) -> Part:
+    def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
         raise NotImplementedError
 
-    def _for_metrics(self, y_true: Any, y_pred: Batch, weight: Any) -> alignment.Flat:
+    def _for_metrics(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> alignment.Flat:
         """The entries that the metrics of the same output should count."""
         raise NotImplementedError
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {"name": self.name, "loss": keras.saving.serialize_keras_object(self.loss)}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: Config) -> Self:
         loss = config["loss"]
         return cls(
             loss if isinstance(loss, str) else keras.saving.deserialize_keras_object(loss), config["name"]
@@ -66,19 +67,17 @@ class SequenceLoss(keras.losses.Loss):
 class RowLoss(SequenceLoss):
     """A loss that has one value for each row."""
 
-    def _row_weights(self, weight: Any, rows: tf.Tensor) -> tf.Tensor | None:
+    def _row_weights(self, weight: TensorLike | None, rows: tf.Tensor) -> tf.Tensor | None:
         if weight is None:
             return None
-        weight = weight if tf.is_tensor(weight) else tf.convert_to_tensor(weight)
-        if isinstance(weight, tf.RaggedTensor) or weight.shape[1:].num_elements() != 1:
+        given = alignment.as_tensor(weight)
+        if isinstance(given, tf.RaggedTensor) or given.shape[1:].num_elements() != 1:
             raise ValueError(
                 f"{type(self).__name__} expected one weight for each row, got weights of shape "
-                f"{weight.shape}. For a weight at each step, or `class_weight` with a label at each step, "
+                f"{given.shape}. For a weight at each step, or `class_weight` with a label at each step, "
                 "use vs.losses.PerStep."
             )
-        weight = tf.cast(
-            tf.reshape(weight, [-1]) if weight.shape.rank else tf.fill([rows], weight), self.dtype
-        )
+        weight = tf.cast(tf.reshape(given, [-1]) if given.shape.rank else tf.fill([rows], given), self.dtype)
         return checks.require_equal(weight, rows, tf.size(weight), "Expected weights for {} rows, got {}.")
 
     def _reduced(self, values: tf.Tensor, weight: tf.Tensor | None) -> Part:
@@ -94,7 +93,7 @@ class RowLoss(SequenceLoss):
         )
 
 
-def refuse_text(y_true: Any) -> None:
+def refuse_text(y_true: object) -> None:
     if getattr(y_true, "dtype", None) == tf.string:
         raise ValueError(
             "Expected labels that are numbers, got text. Encode them first, as in "

@@ -10,6 +10,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.data import components
 from varseq_tf.losses.base import Part, RowLoss, register
 from varseq_tf.ops import checks, ctc, segments
+from varseq_tf.ops.aliases import Config, Nested, TensorLike
 from varseq_tf.ops.sequences import Batch
 
 
@@ -17,7 +18,7 @@ from varseq_tf.ops.sequences import Batch
 class CTC(RowLoss):
     """Connectionist temporal classification, with each row's own lengths. The result is a mean over rows.
 
-    >>> scores = vs.ragged([np.zeros((2, 2)), np.zeros((1, 2))])  # 3 paths in 4 spell [1]; 1 in 2 spells []
+    >>> scores = vs.ragged([np.zeros((2, 2)), np.zeros((1, 2))])  # 3 paths in 4 give [1]; 1 in 2 gives []
     >>> vs.losses.CTC(reduction=None)([[1], []], scores).numpy().astype(float).round(3).tolist()
     [0.288, 0.693]
 
@@ -39,7 +40,7 @@ class CTC(RowLoss):
         super().__init__(keras.losses.CTC(reduction), name)
         self.blank = ctc.checked_blank(blank)
 
-    def _part(self, y_true: Any, y_pred: Batch, weight: Any) -> Part:
+    def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
         if keras_names.has_logits(getattr(y_pred, "flat_values", y_pred)):
             warnings.warn(
                 "CTC expects logits, but the output has been through a softmax or sigmoid, so it will learn "
@@ -63,11 +64,11 @@ class CTC(RowLoss):
             values = segments.put(ctc.losses(kept[0], kept[1], blank), rows, count)
         return self._reduced(tf.cast(values, self.dtype), weight)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {"blank": self.blank, "reduction": self.reduction, "name": self.name}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: Config) -> Self:
         return cls(**config)
 
 

@@ -1,12 +1,11 @@
 """A loss that sees whole rows."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.losses.base import Part, RowLoss, refuse_text, register
 from varseq_tf.ops import alignment, by_length, heads, segments, selection, sequences, trials
+from varseq_tf.ops.aliases import Nested, TensorLike
 from varseq_tf.ops.recipes import group_spec
 from varseq_tf.ops.sequences import Batch
 
@@ -33,13 +32,13 @@ class PerSequence(RowLoss):
         sample_weight: `[rows]`. A row of weight 0 is never read.
     """
 
-    def _part(self, y_true: Any, y_pred: Batch, weight: Any) -> Part:
+    def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
         if source := heads.source_of(y_pred):
             raise ValueError(
                 f"PerSequence cannot train the CRF '{source.head.name}', whose output is a decoded path. "
-                "Use a cross-entropy, bare or in vs.losses.PerStep."
+                "Use a cross-entropy, by itself or in vs.losses.PerStep."
             )
-        y_pred = y_pred if tf.is_tensor(y_pred) else tf.convert_to_tensor(y_pred)
+        y_pred = alignment.as_tensor(y_pred)
         steps = sequences.from_input(y_pred)
         y_true = alignment.whole_rows(y_true, steps)
         refuse_text(y_true)
@@ -49,7 +48,7 @@ class PerSequence(RowLoss):
         values = segments.put(self._each_row(*kept), rows, steps.rows)
         return self._reduced(values, weight)
 
-    def _for_metrics(self, y_true: Any, y_pred: Batch, weight: Any) -> alignment.Flat:
+    def _for_metrics(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> alignment.Flat:
         flat = alignment.flatten(y_true, y_pred, weight)
         return selection.for_metrics(flat, keras_training.ignored_class(self.loss))
 
@@ -68,7 +67,7 @@ class PerSequence(RowLoss):
                 total if self.reduction == "sum" else tf.math.divide_no_nan(total, count), self.dtype
             )
 
-        # Only a result whose first axis is plainly the rows can be shared out among them.
+        # Rows run together only if the first axis of the loss's result is clearly that of the rows.
         rows, specs = 101, map(group_spec, (y_true, y_pred))
         trial = trials.run(unreduced, [spec._replace(shape=(rows, *spec.shape[1:])) for spec in specs], loss)
         alone = isinstance(trial, Exception) or not trial.outputs.shape.rank or trial.outputs.shape[0] != rows

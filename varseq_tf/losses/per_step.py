@@ -1,7 +1,6 @@
 """A loss for a label at every step."""
 
 import warnings
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -10,6 +9,7 @@ from varseq_tf._compat import keras_training
 from varseq_tf.losses import probing
 from varseq_tf.losses.base import Part, SequenceLoss, refuse_text, register
 from varseq_tf.ops import alignment, heads, replicas, segments, selection, sequences
+from varseq_tf.ops.aliases import Nested, TensorLike
 from varseq_tf.ops.alignment import Flat
 from varseq_tf.ops.sequences import Batch
 
@@ -36,7 +36,7 @@ class PerStep(SequenceLoss):
         sample_weight: `[rows]`, or ragged or padded `[rows, steps]`.
     """
 
-    def _part(self, y_true: Any, y_pred: Batch, weight: Any) -> Part:
+    def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
         flat = self._flatten(y_true, y_pred, weight)
         loss = keras_training.resolve_loss(self.loss, flat.y_true, flat.y_pred)
         if not keras_training.converts_its_own_labels(loss):
@@ -64,7 +64,7 @@ class PerStep(SequenceLoss):
         value = tf.reduce_sum(value) if value.shape.rank else value  # Keras leaves an empty batch unreduced.
         used = count if read is None else _count(kept.y_pred, value.dtype)
         if not keras_training.is_builtin_loss(loss):
-            value = tf.where(used > 0, value, 0)  # It may have taken a mean of nothing.
+            value = tf.where(used > 0, value, 0)  # A mean over no steps would be NaN.
         if loss.reduction == "sum":
             return Part.of(value, count, loss.reduction)
         if loss.reduction == "mean_with_sample_weight" and kept.weight is not None:
@@ -75,11 +75,11 @@ class PerStep(SequenceLoss):
             value *= tf.distribute.get_strategy().num_replicas_in_sync
         return Part.of(value, count, loss.reduction)
 
-    def _for_metrics(self, y_true: Any, y_pred: Batch, weight: Any) -> Flat:
+    def _for_metrics(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Flat:
         flat = self._flatten(y_true, y_pred, weight)
         return selection.for_metrics(flat, keras_training.ignored_class(self.loss))
 
-    def _flatten(self, y_true: Any, y_pred: Batch, weight: Any) -> Flat:
+    def _flatten(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Flat:
         flat = alignment.flatten(y_true, y_pred, weight, sparse=keras_training.is_sparse(self.loss))
         # A user's own loss may count on the shape that its labels were given in.
         if _has_horizon_of_one(flat) and keras_training.is_keras_loss(self.loss):
@@ -87,7 +87,7 @@ class PerStep(SequenceLoss):
         return flat
 
     def _inspect(self, loss: keras.Loss, flat: Flat) -> None:
-        """Someone who wrote `PerStep` has said what they mean, so there is nothing to check."""
+        """Warns if the loss seems misapplied. An explicit `PerStep` states the intent, so it never warns."""
 
 
 class Bare(PerStep):

@@ -1,18 +1,18 @@
 """Tells from a loss's values on a made-up row whether it works along the time axis."""
 
 import warnings
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.ops.aliases import Nested
 
 _STEPS = 7
 
 
-def reads_across_steps(loss: keras.Loss, y_true: Any, y_pred: tf.Tensor) -> bool:
+def reads_across_steps(loss: keras.Loss, y_true: Nested, y_pred: tf.Tensor) -> bool:
     """True if the loss of a row is not the mean loss of its steps. The tensors give only shapes and types."""
     if (
         not tf.is_tensor(y_true)
@@ -28,7 +28,7 @@ def reads_across_steps(loss: keras.Loss, y_true: Any, y_pred: tf.Tensor) -> bool
         random.permutation(np.prod(size)).reshape(size) % 2 if is_class else random.uniform(0.1, 0.9, size)
     )
 
-    def mean(index: Any) -> float | None:
+    def mean(index: slice | None) -> float | None:
         try:
             values = loss.call(*(tf.constant(own[index].astype(loss.dtype)) for own in (labels, predicted)))
             return float(np.mean(values)) if np.size(values) else np.nan

@@ -1,13 +1,12 @@
 """The share of labels that a transcription gets wrong."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import components
 from varseq_tf.ops import checks, ctc, sequences
+from varseq_tf.ops.aliases import Config, TensorLike
 
 
 @keras.saving.register_keras_serializable("varseq_tf.metrics")
@@ -34,7 +33,9 @@ class ErrorRate(keras.metrics.Metric):
         self.labels = self.add_variable((), "zeros", "float64", name="labels")
 
     @tf.autograph.experimental.do_not_convert
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
+    ) -> None:
         y_pred, blank = components.convert(y_pred, "y_pred"), self.blank
         if blank is not None:
             scores, blank = ctc.read_scores(y_pred, blank)
@@ -62,7 +63,7 @@ class ErrorRate(keras.metrics.Metric):
         edits, labels = tf.convert_to_tensor(self.edits), tf.convert_to_tensor(self.labels)
         return tf.cast(edits / tf.where(labels > 0, labels, 1), self.dtype)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {"blank": self.blank, "name": self.name}
 
 

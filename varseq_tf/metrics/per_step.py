@@ -1,11 +1,10 @@
 """Metrics for a label at every step."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
 from varseq_tf.ops import alignment, selection
+from varseq_tf.ops.aliases import Config, MetricLike, TensorLike
 
 
 @keras.saving.register_keras_serializable("varseq_tf.metrics")
@@ -24,7 +23,7 @@ class PerStep(keras.metrics.Metric):
         metric: A name, function or object, as `compile` takes them.
     """
 
-    def __init__(self, metric: Any, name: str | None = None) -> None:
+    def __init__(self, metric: MetricLike, name: str | None = None) -> None:
         is_accuracy = isinstance(metric, str) and metric.lower() in ("accuracy", "acc")
         resolved = _accuracy if is_accuracy else keras.metrics.get(metric)
         if resolved is None:
@@ -42,21 +41,23 @@ class PerStep(keras.metrics.Metric):
         )
 
     @tf.autograph.experimental.do_not_convert
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
+    ) -> None:
         flat = selection.for_metrics(alignment.flatten(y_true, y_pred, sample_weight), None)
         self.metric.update_state(flat.y_true, flat.y_pred, sample_weight=flat.weight)
 
-    def result(self) -> Any:
+    def result(self) -> tf.Tensor | dict[str, tf.Tensor]:
         return self.metric.result()
 
     def reset_state(self) -> None:
         self.metric.reset_state()
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {"name": self.name, "metric": keras.saving.serialize_keras_object(self._identifier())}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "PerStep":
+    def from_config(cls, config: Config) -> "PerStep":
         metric = config["metric"]
         return cls(
             metric if isinstance(metric, str) else keras.saving.deserialize_keras_object(metric),

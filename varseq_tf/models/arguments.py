@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,7 +14,12 @@ from varseq_tf.models import class_weights, feeds, loops, python_batches
 
 
 def batches(
-    model: keras.Model, x: Any, shuffle: bool = False, class_weight: Any = None, *, again: bool = False
+    model: keras.Model,
+    x: Any,
+    shuffle: bool = False,
+    class_weight: dict[int, float] | None = None,
+    *,
+    again: bool = False,
 ) -> Any:
     """A dataset, PyDataset or generator, with its class weights, in the form that the loops should read."""
     if python_batches.is_one(x):
@@ -45,7 +51,7 @@ def feed(
     return feeds.feed_of(x, whole_passes=not wanted and not once)
 
 
-def shufflers(x: Any) -> list[shuffling.Shuffler]:
+def shufflers(x: object) -> list[shuffling.Shuffler]:
     """The shuffles of `vs.data` that the batches have been through."""
     if isinstance(x, sources.Source):
         return [] if x.shuffler is None else [x.shuffler]
@@ -67,5 +73,5 @@ def bind(method: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     return {**options.pop("kwargs", {}), **options}
 
 
-def are_known(options: dict[str, Any], method: Any) -> bool:
+def are_known(options: dict[str, Any], method: Callable[..., object]) -> bool:
     return options.keys() <= _signature(method).parameters.keys()

@@ -7,9 +7,11 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.losses.base import refuse_text
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 
-def weighed(model: keras.Model, batch: Any, class_weight: dict[int, float]) -> tuple[Any, Any, Any]:
+def weighed(model: keras.Model, batch: Nested, class_weight: dict[int, float]) -> tuple[Nested, Batch, Batch]:
     """The batch with the weight of each label's class. A class that is not listed weighs 1."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
     if sample_weight is not None or y is None or keras.tree.is_nested(y):
@@ -42,7 +44,7 @@ def weighed(model: keras.Model, batch: Any, class_weight: dict[int, float]) -> t
 
 
 def add_to(model: keras.Model, dataset: tf.data.Dataset, class_weight: dict[int, float]) -> tf.data.Dataset:
-    def weigh(*batch: Any) -> Any:
+    def weigh(*batch: Any) -> Nested:
         return weighed(model, batch, class_weight)
 
     return dataset.map(tf.autograph.experimental.do_not_convert(weigh))

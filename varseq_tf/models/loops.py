@@ -1,6 +1,6 @@
 """The epochs of `fit` and `evaluate` on one device, with many steps in each call of the graph.
 
-They do what Keras's loops do, in the same order. Whatever they cannot serve goes to Keras's.
+They do what Keras's loops do, in the same order. Cases that they do not support run on Keras's loops.
 """
 
 import functools
@@ -28,7 +28,9 @@ def can_run(model: keras.Model, mode: str) -> bool:
     return programs.attached(getattr(model, f"{mode}_function")) is not None
 
 
-def fit(model: Any, feed: Feed, validation: Feed | None, options: dict[str, Any]) -> keras.callbacks.History:
+def fit(
+    model: keras.Model, feed: Feed, validation: Feed | None, options: dict[str, Any]
+) -> keras.callbacks.History:
     epochs, wanted = options["epochs"], options["steps_per_epoch"]
     callbacks = callback_list(model, options, epochs, wanted or feed.count, add_history=True)
     model.stop_training = False
@@ -52,7 +54,7 @@ def fit(model: Any, feed: Feed, validation: Feed | None, options: dict[str, Any]
     return model.history
 
 
-def evaluate(model: Any, feed: Feed, wanted: int | None, callbacks: CallbackList) -> dict[str, Any]:
+def evaluate(model: keras.Model, feed: Feed, wanted: int | None, callbacks: CallbackList) -> dict[str, float]:
     model.stop_evaluating = False
     callbacks.on_test_begin()
     model.reset_metrics()
@@ -74,8 +76,8 @@ def callback_list(
 
 
 def _epoch(
-    model: Any, mode: str, feed: Feed, wanted: int | None, callbacks: CallbackList
-) -> tuple[dict[str, Any], bool]:
+    model: keras.Model, mode: str, feed: Feed, wanted: int | None, callbacks: CallbackList
+) -> tuple[dict[str, tf.Tensor], bool]:
     """The logs of `wanted` steps, or of the rest of the pass, and whether the pass is over."""
     first, logs, more = feed.position, {}, True
     end = min(first + (wanted or _NO_LIMIT), _NO_LIMIT if feed.count is None else feed.count)
@@ -104,7 +106,7 @@ def _epoch(
     return dict(logs), not more or feed.position == feed.count
 
 
-def _program(model: Any, mode: str, feed: Feed, lean: bool) -> programs.Program:
+def _program(model: keras.Model, mode: str, feed: Feed, lean: bool) -> programs.Program:
     getattr(model, f"make_{mode}_function")()  # A callback may have compiled the model again.
     known = programs.attached(getattr(model, f"{mode}_function"))
     if known is None:
@@ -125,7 +127,7 @@ def _needs_each_batch(callbacks: CallbackList, mode: str) -> bool:
     hooks = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
     hooks += ["on_batch_begin", "on_batch_end"] if mode == "train" else []
 
-    def needs(callback: Any) -> bool:
+    def needs(callback: keras.callbacks.Callback) -> bool:
         kind, base = type(callback), keras.callbacks.Callback
         if kind is keras.callbacks.ProgbarLogger:
             return False

@@ -1,7 +1,8 @@
 """Keras models in which plain loss names, lists of arrays and tf.distribute work with ragged data."""
 
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
@@ -24,6 +25,7 @@ from varseq_tf.models import (
     resuming,
     steps,
 )
+from varseq_tf.ops.aliases import Config, Nested, TensorLike
 from varseq_tf.serving.onnx_graph import OPSET
 from varseq_tf.serving.saving import FORMATS, export
 
@@ -47,7 +49,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     batch size. `fit` on lists shuffles without bucketing; `vs.data.batches` buckets.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if cls is Model and _is_functional(args, kwargs):
             cls = Functional
         return super().__new__(cls, *args, **kwargs)
@@ -64,7 +66,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
 
     def compile(
         self,
-        optimizer: Any = "rmsprop",
+        optimizer: str | keras.Optimizer | None = "rmsprop",
         loss: Any = None,
         loss_weights: Any = None,
         *args: Any,
@@ -76,7 +78,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         object.__setattr__(self, "_objective", compiled)  # untracked: it is no state to save
         keras_training.set_loss_tracker(self, compiled.tracker)
 
-    def compile_from_config(self, config: dict[str, Any]) -> None:
+    def compile_from_config(self, config: Config) -> None:
         if type(self).compile is not Model.compile:
             return super().compile_from_config(config)
         self.compile(**keras.saving.deserialize_keras_object(config))
@@ -84,7 +86,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
             self.optimizer.build(self.trainable_variables)
         return None
 
-    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def fit(self, x: Any = None, y: Nested = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         options = arguments.bind(super().fit, x, y, *args, **kwargs)
         keras_training.check_compiled(self, "fit")
         validation, size = (
@@ -124,7 +126,9 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
                 options["steps_per_epoch"] = options["steps_per_epoch"] or count
         return super().fit(**options)
 
-    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(
+        self, x: Any = None, y: Nested = None, *args: Any, **kwargs: Any
+    ) -> float | list[float] | dict[str, float]:
         options = arguments.bind(super().evaluate, x, y, *args, **kwargs)
         if options.get("_use_cached_eval_dataset"):  # Keras's `fit` is validating.
             return super().evaluate(**options)
@@ -145,10 +149,10 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         self,
         x: Any,
         batch_size: int | None = None,
-        verbose: Any = "auto",
-        steps: Any = None,
-        callbacks: Any = None,
-    ) -> Any:
+        verbose: str | int = "auto",
+        steps: int | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    ) -> Nested:
         if reading.in_memory(x):
             rows = prediction.read(self, x) if loops.can_run(self, "predict") else None
             size, _ = batch_plans.check_sizes(batch_size, None)
@@ -168,32 +172,32 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
 
     def train_on_batch(
         self,
-        x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        class_weight: Any = None,
+        x: Nested,
+        y: Nested = None,
+        sample_weight: Nested = None,
+        class_weight: dict[int, float] | None = None,
         return_dict: bool = False,
-    ) -> Any:
+    ) -> float | list[float] | dict[str, float]:
         data = reading.tensors(self, x, y, sample_weight)
         data = class_weights.weighed(self, data, class_weight) if class_weight else data
         return super().train_on_batch(*data, return_dict=return_dict)
 
     def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
-    ) -> Any:
+        self, x: Nested, y: Nested = None, sample_weight: Nested = None, return_dict: bool = False
+    ) -> float | list[float] | dict[str, float]:
         return super().test_on_batch(*reading.tensors(self, x, y, sample_weight), return_dict=return_dict)
 
-    def predict_on_batch(self, x: Any) -> Any:
+    def predict_on_batch(self, x: Nested) -> Nested:
         if loops.can_run(self, "predict") and (rows := prediction.read(self, x)) is not None:
             return prediction.as_numpy(prediction.on_batch(self, rows, 0, rows.size))
         return results.reassemble(super().predict_on_batch(reading.tensors(self, x)[0]))
 
     def export(
         self,
-        filepath: Any,
+        filepath: str | os.PathLike[str],
         format: str = "tf_saved_model",
-        verbose: Any = None,
-        input_signature: Any = None,
+        verbose: bool | None = None,
+        input_signature: Nested = None,
         **kwargs: Any,
     ) -> None:
         """`vs.export`, which also takes `engine` and `stream`. Keras's other formats are left to Keras."""
@@ -210,7 +214,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
             )
         export(self, filepath, input_signature=input_signature, format=format, **ours)
 
-    def reset_state(self, rows: Any = None) -> None:
+    def reset_state(self, rows: TensorLike | None = None) -> None:
         """Zeroes the stateful layers' states: of all rows, or those given as indices or a boolean mask."""
         stateful = [
             own for own in keras_names.all_layers(self) if own is not self and getattr(own, "stateful", False)
@@ -231,32 +235,32 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     def make_predict_function(self, force: bool = False) -> None:
         self._make("predict", super().make_predict_function, force)
 
-    def _make(self, mode: str, make: Callable[[bool], Any], force: bool) -> None:
+    def _make(self, mode: str, make: Callable[[bool], object], force: bool) -> None:
         if force or getattr(self, f"{mode}_function") is None:
             make(force)
             programs.attach(getattr(self, f"{mode}_function"))
 
     @tf.autograph.experimental.do_not_convert
-    def train_step(self, data: Any) -> Any:
+    def train_step(self, data: Nested) -> dict[str, tf.Tensor]:
         return results.logs(steps.step(self, data, training=True))
 
     @tf.autograph.experimental.do_not_convert
-    def test_step(self, data: Any) -> Any:
+    def test_step(self, data: Nested) -> dict[str, tf.Tensor]:
         return results.logs(steps.step(self, data, training=False))
 
     @tf.autograph.experimental.do_not_convert
-    def predict_step(self, data: Any) -> Any:
+    def predict_step(self, data: Nested) -> Nested:
         return keras.tree.map_structure(results.prediction, super().predict_step(data))
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+    def compute_mask(self, inputs: object, mask: object = None) -> None:
         """The layers attach their own masks. Without this, Keras warns that the model drops them."""
 
     def compute_loss(
         self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
+        x: Nested = None,
+        y: Nested = None,
+        y_pred: Nested = None,
+        sample_weight: Nested = None,
         training: bool = True,
     ) -> tf.Tensor:
         outputs = self._objective.outputs(self, y, y_pred, sample_weight)
@@ -264,7 +268,9 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
             objective.check_heads(plan, outputs)
         return self._objective.compute(outputs, self.losses, steps.row_count(x, y_pred))
 
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
+    def compute_metrics(
+        self, x: Nested, y: Nested, y_pred: Nested, sample_weight: Nested = None
+    ) -> dict[str, tf.Tensor]:
         steps.update_metrics(self, y, y_pred, sample_weight)
         return dict(self.get_metrics_result())
 
@@ -277,7 +283,9 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         place = 1 if keras_training.compiled_metrics(self) is None else 2
         return [*found[:place], *self._objective.tracker.outputs, *found[place:]]
 
-    def _tracked_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool) -> tf.Tensor:
+    def _tracked_loss(
+        self, x: Nested, y: Nested, y_pred: Nested, sample_weight: Nested, training: bool
+    ) -> tf.Tensor:
         def compute() -> tf.Tensor:
             return keras_training.call_compute_loss(self, x, y, y_pred, sample_weight, training=training)
 
@@ -289,7 +297,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
 class _Graph(sites.Routed):
     """What the functional and the Sequential model share."""
 
-    def call(self: Any, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    def call(self: keras.Model, inputs: Nested, training: bool | None = None, mask: Nested = None) -> Nested:
         if keras_names.graph_of(self) is None:
             return running.chain(self.layers, inputs, training=training, mask=mask)
         return running.run(self, inputs, training=training, mask=mask)
@@ -299,11 +307,11 @@ class _Graph(sites.Routed):
         with plans.loading():
             return super().from_config(*args, **kwargs)  # type: ignore[misc]
 
-    def build_from_config(self, config: dict[str, Any]) -> None:
+    def build_from_config(self, config: Config) -> None:
         with plans.loading():
             super().build_from_config(config)  # type: ignore[misc]
 
-    def _make_plan(self: Any) -> None:
+    def _make_plan(self: keras.Model) -> None:
         if (plan := plans.plan_of(self)) is not None:
             plan.check()
             # XLA cannot compile the routes, whose shapes depend on the lengths.
@@ -315,7 +323,7 @@ class Functional(_Graph, Model, keras_names.Functional):
     """What `vs.Model(inputs, outputs)` makes."""
 
     @keras_names.like_functional
-    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, inputs: Nested, outputs: Nested, name: str | None = None, **kwargs: Any) -> None:
         keras_names.Functional.__init__(self, inputs, outputs, name, **kwargs)
         self._make_plan()
 
@@ -329,17 +337,22 @@ class Sequential(_Graph, Model, keras.Sequential):
     (2, 1)
     """
 
-    def __init__(self, layers: Any = None, trainable: bool = True, name: str | None = None) -> None:
+    def __init__(
+        self,
+        layers: Sequence[keras.Layer | keras.KerasTensor] | None = None,
+        trainable: bool = True,
+        name: str | None = None,
+    ) -> None:
         super().__init__(layers=layers, trainable=trainable, name=name)
         self.autocast = False  # The plan casts the input, with a check that no id changes.
 
-    def build(self, input_shape: Any = None) -> None:
+    def build(self, input_shape: Nested = None) -> None:
         with keras_names.no_warning_of_lost_mask(self):  # The routes put it back.
             super().build(input_shape)
         self._make_plan()
 
 
-def _is_functional(args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_functional(args: Sequence[object], kwargs: dict[str, Any]) -> bool:
     given = keras.tree.flatten(args[0] if args else kwargs.get("inputs"))
     return any(isinstance(tensor, keras.KerasTensor) for tensor in given) and (
         len(args) > 1 or "outputs" in kwargs

@@ -16,6 +16,7 @@ from varseq_tf.losses.per_step import Bare
 from varseq_tf.metrics import ErrorRate, PerStep
 from varseq_tf.models.tracker import Extra, LossTracker
 from varseq_tf.ops import alignment, heads, replicas, selection, sequences
+from varseq_tf.ops.aliases import LossLike, MetricLike, Nested
 from varseq_tf.ops.alignment import Flat
 from varseq_tf.ops.sequences import Batch
 
@@ -25,12 +26,12 @@ _totals: contextvars.ContextVar[list[tf.Tensor] | None] = contextvars.ContextVar
 class Output(NamedTuple):
     name: str
     loss: SequenceLoss | None
-    y_true: Any
+    y_true: Nested
     y_pred: Batch
-    weight: Any
+    weight: tf.Tensor | None
 
 
-def output_names(model: keras.Model, y_pred: Any) -> list[str]:
+def output_names(model: keras.Model, y_pred: Nested) -> list[str]:
     paths = ["/".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(y_pred)]
     declared = getattr(model, "output_names", None)
     return list(declared) if declared and not isinstance(y_pred, dict) else paths
@@ -74,7 +75,7 @@ class Objective:
     def losses(self, names: Sequence[str]) -> list[SequenceLoss | None]:
         return for_each_output(self._losses, names, "losses")
 
-    def outputs(self, model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> list[Output]:
+    def outputs(self, model: keras.Model, y: Nested, y_pred: Nested, sample_weight: Nested) -> list[Output]:
         names = output_names(model, y_pred)
         losses = self.losses(names)
         wanted = [loss is not None for loss in losses]
@@ -144,11 +145,11 @@ class Objective:
         return found
 
 
-def _as_sequence_loss(loss: Any) -> SequenceLoss | None:
+def _as_sequence_loss(loss: LossLike | None) -> SequenceLoss | None:
     return loss if loss is None or isinstance(loss, SequenceLoss) else ctc.for_keras_loss(loss) or Bare(loss)
 
 
-def _metrics_of(metrics: Any, index: int, outputs: Sequence[Output]) -> list[Any]:
+def _metrics_of(metrics: Any, index: int, outputs: Sequence[Output]) -> list[MetricLike]:
     if len(outputs) > 1 and isinstance(metrics, dict) and set(metrics) <= {output.name for output in outputs}:
         metrics = metrics.get(outputs[index].name)
     elif isinstance(metrics, list | tuple) and len(metrics) == len(outputs) > 1:
@@ -156,13 +157,13 @@ def _metrics_of(metrics: Any, index: int, outputs: Sequence[Output]) -> list[Any
     return [metric for metric in keras.tree.flatten(metrics) if metric is not None]
 
 
-def _want_whole_rows(metrics: list[Any], loss: SequenceLoss | None) -> bool:
+def _want_whole_rows(metrics: list[MetricLike], loss: SequenceLoss | None) -> bool:
     """Keras gives all the metrics of an output the same tensors: whole rows, or else single steps."""
     if isinstance(loss, ctc.CTC):
         builtin = [own for own in metrics if isinstance(own, str) or keras_names.is_builtin(type(own))]
         if builtin:
             raise ValueError(
-                f"The metrics {builtin} need a label at each step, which CTC has not. Use "
+                f"The metrics {builtin} need a label at each step, which CTC does not have. Use "
                 "vs.metrics.ErrorRate()."
             )
         return True
@@ -177,7 +178,7 @@ def _want_whole_rows(metrics: list[Any], loss: SequenceLoss | None) -> bool:
 
 
 def check_heads(plan: Plan, outputs: Sequence[Output]) -> None:
-    """Raises if a loss lies behind a CRF that no loss trains: a decoded path has no gradient."""
+    """Raises if a loss comes after a CRF that no loss trains: a decoded path has no gradient."""
     trained = [source.head for o in outputs if o.loss is not None and (source := heads.source_of(o.y_pred))]
     for output, tensor in zip(outputs, plan.outputs, strict=False):
         for site in plan.sources(tensor) if output.loss is not None else ():

@@ -1,7 +1,7 @@
 """`predict` for data in memory: no pipeline, one traced function, and flat tensors."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -11,6 +11,8 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names, keras_training, tensorflow_names
 from varseq_tf.data import buffers, components
 from varseq_tf.models import feeds, loops, programs, reading
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 # After this many shapes of dense input, a model that declares none is traced for any size of step axis.
 _MOST_SHAPES = 2
@@ -35,11 +37,11 @@ class Column(NamedTuple):
 class Rows(NamedTuple):
     size: int
     columns: list[Column]
-    specs: Any  # in the structure that `predict_step` takes
-    key: Any  # stands for the specs
+    specs: Nested  # in the structure that `predict_step` takes
+    key: Hashable  # stands for the specs
 
 
-def read(model: keras.Model, x: Any) -> Rows | None:
+def read(model: keras.Model, x: Nested) -> Rows | None:
     """None for data, such as a sparse tensor, that only Keras's own loop can read."""
     graph = keras_names.graph_of(model)
     if graph is not None and (rows := _plain_rows(graph, x)):
@@ -60,7 +62,7 @@ def read(model: keras.Model, x: Any) -> Rows | None:
     return Rows(count, columns, specs, repr(specs))
 
 
-def _plain_rows(graph: Any, x: Any) -> Rows | None:
+def _plain_rows(graph: keras.Function, x: Nested) -> Rows | None:
     """The commonest case with nothing to convert or check: a list of float arrays for one input of steps."""
     declared = graph.inputs[0]
     if type(x) is not list or not x or len(graph.inputs) > 1 or isinstance(graph.input, dict):
@@ -87,9 +89,9 @@ def _as_declared(spec: tf.TypeSpec, declared: keras.KerasTensor | None) -> tf.Ty
     )
 
 
-def predict(model: Any, rows: Rows, batch_size: int, options: dict[str, Any]) -> Any:
+def predict(model: keras.Model, rows: Rows, batch_size: int, options: dict[str, Any]) -> Nested:
     starts = range(0, rows.size, batch_size)[: options["steps"] or None]
-    batches: Iterator[Any] = (on_batch(model, rows, start, start + batch_size) for start in starts)
+    batches: Iterator[Nested] = (on_batch(model, rows, start, start + batch_size) for start in starts)
     if options["callbacks"] or options["verbose"] != 0:
         batches = _with_callbacks(
             model, batches, len(starts), loops.callback_list(model, options, 1, len(starts))
@@ -100,12 +102,12 @@ def predict(model: Any, rows: Rows, batch_size: int, options: dict[str, Any]) ->
     return as_numpy(first)
 
 
-def on_batch(model: Any, rows: Rows, start: int, stop: int) -> Any:
+def on_batch(model: keras.Model, rows: Rows, start: int, stop: int) -> Nested:
     tensors = [tensor for column in rows.columns for tensor in column.cut(start, stop)]
     return _program(model, rows)(tensors)
 
 
-def _program(model: Any, rows: Rows) -> programs.Program:
+def _program(model: keras.Model, rows: Rows) -> programs.Program:
     known, specs, key = programs.attached(model.predict_function), rows.specs, rows.key
     assert known is not None
     if key not in known and len(known) >= _MOST_SHAPES and keras_names.graph_of(model) is None:
@@ -126,8 +128,8 @@ def _any_steps(spec: tf.TypeSpec) -> tf.TypeSpec:
 
 
 def _with_callbacks(
-    model: Any, batches: Iterator[Any], count: int, callbacks: keras.callbacks.CallbackList
-) -> Iterator[Any]:
+    model: keras.Model, batches: Iterator[Nested], count: int, callbacks: keras.callbacks.CallbackList
+) -> Iterator[Nested]:
     model.stop_predicting = False
     callbacks.on_predict_begin()
     for index in range(count):
@@ -140,7 +142,7 @@ def _with_callbacks(
     callbacks.on_predict_end()
 
 
-def _joined(parts: tuple[Any, ...]) -> Any:
+def _joined(parts: tuple[Batch, ...]) -> Batch | np.ndarray | None:
     if (
         isinstance(parts[0], tf.Tensor)
         and parts[0].shape.rank
@@ -150,7 +152,7 @@ def _joined(parts: tuple[Any, ...]) -> Any:
     return None if parts[0] is None else keras_training.join_batches(list(parts))
 
 
-def as_numpy(outputs: Any) -> Any:
+def as_numpy(outputs: Nested) -> Nested:
     if isinstance(outputs, tf.Tensor):
         return outputs.numpy()
     return keras.tree.map_structure(lambda t: t.numpy() if isinstance(t, tf.Tensor) else t, outputs)

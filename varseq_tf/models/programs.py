@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.models.feeds import Feed
+from varseq_tf.ops.aliases import Nested
 
 # How long a call may go on starting steps. Until it returns, the progress bar and Ctrl-C must wait.
 _SECONDS = 0.1
@@ -16,18 +17,18 @@ _SECONDS = 0.1
 class Program:
     """A function traced for `specs`, and called on their flat tensors."""
 
-    def __init__(self, function: Callable[..., Any], specs: Sequence[Any]) -> None:
+    def __init__(self, function: Callable[..., Nested], specs: Sequence[Nested]) -> None:
         # Not on TensorFlow's single-threaded executor: there each nested loop or branch blocks a thread of
         # the pool, and the process hangs when they run out.
         self._function = tf.function(function, autograph=False)
         self._traced = self._function.get_concrete_function(*specs)
 
-    def __call__(self, tensors: list[tf.Tensor]) -> Any:
+    def __call__(self, tensors: list[tf.Tensor]) -> Nested:
         return tensorflow_names.call_flat(self._traced, tensors)
 
 
 class Programs:
-    """Those that stand in for one of Keras's traced functions. They are dropped when it is."""
+    """The programs that replace one of Keras's traced functions. They are discarded together with it."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Program] = {}
@@ -51,20 +52,20 @@ def attach(function: Any) -> None:
     function._varseq_programs = Programs()
 
 
-def attached(function: Any) -> Programs | None:
+def attached(function: object) -> Programs | None:
     """None if the user has put a function of their own in Keras's place."""
     return getattr(function, "__dict__", {}).get("_varseq_programs")
 
 
-def many_steps(feed: Feed, step: Callable[[Any], Any], results: Callable[[], Any] | None) -> Program:
+def many_steps(feed: Feed, step: Callable[[Nested], Nested], results: Callable[[], Nested] | None) -> Program:
     """Takes the feed's arguments, a position and a limit. Returns (new position, more to read, logs).
 
     The logs are `results()` after the last step, or else what that step returned.
     """
     one_step, read, batch_spec = tf.function(step), feed.read, feed.batch_spec
-    timed = not tensorflow_names.is_deterministic()  # TensorFlow then refuses to tell the time.
+    timed = not tensorflow_names.is_deterministic()  # In that mode `tf.timestamp` raises.
 
-    def run(arguments: Any, start: tf.Tensor, limit: tf.Tensor) -> Any:
+    def run(arguments: Nested, start: tf.Tensor, limit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, Nested]:
         traced = one_step.get_concrete_function(batch_spec)
         shapes = [t.shape for t in _tensors(traced.structured_outputs)]
         nothing = [
@@ -73,7 +74,9 @@ def many_steps(feed: Feed, step: Callable[[Any], Any], results: Callable[[], Any
         ]
         deadline = tf.timestamp() + _SECONDS if timed else None
 
-        def body(position: tf.Tensor, _: tf.Tensor, __: tf.Tensor, logs: list[tf.Tensor]) -> Any:
+        def body(
+            position: tf.Tensor, _: tf.Tensor, __: tf.Tensor, logs: list[tf.Tensor]
+        ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, list[tf.Tensor]]:
             position, more, logs = read(
                 arguments,
                 position,
@@ -112,5 +115,5 @@ def many_steps(feed: Feed, step: Callable[[Any], Any], results: Callable[[], Any
     return Program(run, [feed.argument_spec, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int64)])
 
 
-def _tensors(structure: Any) -> list[tf.Tensor]:
+def _tensors(structure: Nested) -> list[tf.Tensor]:
     return [tensor for tensor in tf.nest.flatten(structure, expand_composites=True) if tensor is not None]

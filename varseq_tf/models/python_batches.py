@@ -12,13 +12,17 @@ from varseq_tf._compat import keras_names, keras_training, tensorflow_names
 from varseq_tf.graph import calls
 from varseq_tf.models import class_weights, reading
 from varseq_tf.ops import checks
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 
-def is_one(x: Any) -> bool:
+def is_one(x: object) -> bool:
     return isinstance(x, keras.utils.PyDataset) or inspect.isgenerator(x)
 
 
-def adapter(model: keras.Model, x: Any, *, shuffle: bool, class_weight: Any, read_ahead: bool) -> Any:
+def adapter(
+    model: keras.Model, x: Any, *, shuffle: bool, class_weight: dict[int, float] | None, read_ahead: bool
+) -> Any:
     """What Keras takes in place of `x`."""
     is_dataset = isinstance(x, keras.utils.PyDataset)
     if is_dataset:
@@ -29,7 +33,7 @@ def adapter(model: keras.Model, x: Any, *, shuffle: bool, class_weight: Any, rea
         raise ValueError(f"Expected at least one batch, but the {type(x).__name__} gave none.")
     as_tuples = _holds_separate_tensors(model, _parts(first[0]))
 
-    def read(batch: Any) -> tuple[Any, ...]:
+    def read(batch: Nested) -> tuple[Nested, ...]:
         parts = [tuple(part) if flag else part for part, flag in zip(_parts(batch), as_tuples, strict=True)]
         data = reading.tensors(model, *parts)
         data = class_weights.weighed(model, data, class_weight) if class_weight else data
@@ -37,14 +41,14 @@ def adapter(model: keras.Model, x: Any, *, shuffle: bool, class_weight: Any, rea
 
     signature = _with_any_width(model, _signature([read(batch) for batch in first]))
 
-    def convert(batch: Any) -> Any:
+    def convert(batch: Nested) -> Nested:
         return keras.tree.map_structure(_conformed, read(batch), signature)
 
     if is_dataset:
         return keras_training.ConvertedPyDataset(x, convert, signature, shuffle)
     batches = map(convert, itertools.chain(first, x))
 
-    def generate() -> Iterator[Any]:
+    def generate() -> Iterator[Nested]:
         return batches
 
     # Each validation makes a new iterator, and what the last had read ahead would be lost.
@@ -54,17 +58,19 @@ def adapter(model: keras.Model, x: Any, *, shuffle: bool, class_weight: Any, rea
     return dataset.prefetch(2) if read_ahead else dataset
 
 
-def _parts(batch: Any) -> tuple[Any, Any, Any]:
+def _parts(batch: Nested) -> tuple[Nested, Nested, Nested]:
     """A tuple is (x, y, sample_weight), and so is a short list, as in Keras."""
     is_parts = isinstance(batch, tuple) or (isinstance(batch, list) and len(batch) <= 3)
-    parts: tuple[Any, Any, Any] = keras.utils.unpack_x_y_sample_weight(tuple(batch) if is_parts else (batch,))
+    parts: tuple[Nested, Nested, Nested] = keras.utils.unpack_x_y_sample_weight(
+        tuple(batch) if is_parts else (batch,)
+    )
     return parts
 
 
-def _holds_separate_tensors(model: keras.Model, parts: tuple[Any, ...]) -> list[bool]:
-    """A subclassed model does not say whether a list of arrays is rows or separate tensors. The sizes do."""
+def _holds_separate_tensors(model: keras.Model, parts: tuple[Nested, ...]) -> list[bool]:
+    """Which parts are lists of separate tensors, not of rows. For a subclassed model the sizes decide."""
 
-    def sizes(part: Any) -> set[int | None]:
+    def sizes(part: Nested) -> set[int | None]:
         items = part if isinstance(part, list) else keras.tree.flatten(part)
         return {
             item.shape[0] if len(getattr(item, "shape", ())) else None for item in items if item is not None
@@ -76,27 +82,31 @@ def _holds_separate_tensors(model: keras.Model, parts: tuple[Any, ...]) -> list[
     return [isinstance(part, list) and len(rows) == 1 and None not in rows for part in parts]
 
 
-def _signature(batches: list[Any]) -> Any:
-    """Sizes on which the first batches agree are taken as fixed, save the number of rows."""
+def _signature(batches: list[Nested]) -> Nested:
+    """Sizes on which the first batches agree are taken as fixed, except the number of rows."""
 
-    def spec(*tensors: Any) -> tf.TypeSpec:
+    def spec(*tensors: Batch) -> tf.TypeSpec:
         if tensors[0] is None:
             return tensorflow_names.NONE_SPEC
         # A batch of empty rows says nothing of types or features.
-        telling = [t for t in tensors if not isinstance(t, tf.RaggedTensor) or tf.size(t) > 0] or tensors
-        sizes = zip(*(tensor.shape[1:] for tensor in telling), strict=True)
+        informative = [t for t in tensors if not isinstance(t, tf.RaggedTensor) or tf.size(t) > 0] or tensors
+        sizes = zip(*(tensor.shape[1:] for tensor in informative), strict=True)
         shape = [None, *(own[0] if len(set(own)) == 1 else None for own in sizes)]
-        dtype = next((tensor.dtype for tensor in telling if tensor.dtype.is_floating), telling[0].dtype)
-        if isinstance(telling[0], tf.RaggedTensor):
-            return tf.RaggedTensorSpec(shape, dtype, telling[0].ragged_rank, telling[0].row_splits.dtype)
-        return (tf.SparseTensorSpec if isinstance(telling[0], tf.SparseTensor) else tf.TensorSpec)(
+        dtype = next(
+            (tensor.dtype for tensor in informative if tensor.dtype.is_floating), informative[0].dtype
+        )
+        if isinstance(informative[0], tf.RaggedTensor):
+            return tf.RaggedTensorSpec(
+                shape, dtype, informative[0].ragged_rank, informative[0].row_splits.dtype
+            )
+        return (tf.SparseTensorSpec if isinstance(informative[0], tf.SparseTensor) else tf.TensorSpec)(
             shape, dtype
         )
 
     return keras.tree.map_structure(spec, *batches)
 
 
-def _with_any_width(model: keras.Model, signature: tuple[Any, ...]) -> tuple[Any, ...]:
+def _with_any_width(model: keras.Model, signature: tuple[Nested, ...]) -> tuple[Nested, ...]:
     """Padded batches may differ in width even if the first two do not, wherever the model takes any."""
     graph = keras_names.graph_of(model)
     if graph is None:
@@ -114,7 +124,7 @@ def _with_any_width(model: keras.Model, signature: tuple[Any, ...]) -> tuple[Any
     return tuple(keras.tree.map_structure(loosen, signature))
 
 
-def _conformed(tensor: Any, spec: tf.TypeSpec) -> Any:
+def _conformed(tensor: Batch | None, spec: tf.TypeSpec) -> Batch | None:
     if isinstance(tensor, tf.RaggedTensor) and isinstance(spec, tf.RaggedTensorSpec) and tf.size(tensor) == 0:
         return tensor.with_flat_values(tf.zeros([0, *spec.shape[spec.ragged_rank + 1 :]], spec.dtype))
     if tensor is None or tensor.dtype == spec.dtype:

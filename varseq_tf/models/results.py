@@ -1,28 +1,30 @@
 """What a model's steps return, in forms that Keras can gather over batches and workers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.ops import sequences
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 
-def logs(values: dict[str, Any]) -> dict[str, Any]:
+def logs(values: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     """Keras averages the logs of several workers along an axis that scalars lack."""
     across_workers = tensorflow_names.has_other_workers() and tf.distribute.has_strategy()
     return {name: tf.expand_dims(value, 0) for name, value in values.items()} if across_workers else values
 
 
 class _Parts(NamedTuple):
-    """A ragged prediction as plain tensors, which alone can be gathered from several workers."""
+    """A ragged prediction as plain tensors, since only those can be gathered from several workers."""
 
-    values: Any
-    lengths: Any
+    values: tf.Tensor
+    lengths: tuple[tf.Tensor, ...]
 
 
-def prediction(output: Any) -> Any:
+def prediction(output: Batch) -> Batch | _Parts:
     if sequences.has_lengths(output):
         output = sequences.to_ragged(output)
         if tensorflow_names.has_other_workers():
@@ -30,8 +32,8 @@ def prediction(output: Any) -> Any:
     return output
 
 
-def reassemble(outputs: Any) -> Any:
-    def join(node: Any) -> Any:
+def reassemble(outputs: Nested) -> Nested:
+    def join(node: object) -> tf.RaggedTensor | None:
         return tf.RaggedTensor.from_nested_row_lengths(*node) if isinstance(node, _Parts) else None
 
     return keras.tree.traverse(join, outputs)

@@ -1,19 +1,19 @@
 """A model on one chunk of its sequences at a time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf.graph import stepping
 from varseq_tf.models import reading
+from varseq_tf.ops.aliases import Nested
 
 
 @tf.autograph.experimental.do_not_convert
 def step(
-    model: keras.Model, x: Any, states: Sequence[tf.Tensor] | None = None
-) -> tuple[Any, list[tf.Tensor]]:
+    model: keras.Model, x: Nested, states: Sequence[tf.Tensor] | None = None
+) -> tuple[Nested, list[tf.Tensor]]:
     """The outputs for the next steps of each row, and the states to pass with the steps after those.
 
     >>> model = vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.GRU(4)])

@@ -1,7 +1,7 @@
 """One step of training or testing."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
@@ -11,28 +11,29 @@ from varseq_tf.engines import adam
 from varseq_tf.graph import sites
 from varseq_tf.layers import statistics
 from varseq_tf.ops import replicas, sequences
+from varseq_tf.ops.aliases import Nested
 
 
-def row_count(*structures: Any) -> tf.Tensor:
+def row_count(*structures: Nested) -> tf.Tensor:
     return sequences.row_count(next(t for t in keras.tree.flatten(structures) if t is not None), tf.int32)
 
 
-def step(model: Any, data: Any, *, training: bool) -> dict[str, Any]:
+def step(model: keras.Model, data: Nested, *, training: bool) -> dict[str, tf.Tensor]:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     # Someone may compile this step with XLA or save it, so it keeps to TensorFlow's own operations.
     y_pred = _run(model, x, y, sample_weight, training, fused=False)
-    logs: dict[str, Any] = model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+    logs: dict[str, tf.Tensor] = model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
     return logs
 
 
-def step_without_logs(model: Any, data: Any, *, training: bool) -> None:
+def step_without_logs(model: keras.Model, data: Nested, *, training: bool) -> None:
     """Among many steps in one call, only the last one's running means are ever read."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     update_metrics(model, y, _run(model, x, y, sample_weight, training, fused=True), sample_weight)
 
 
-def is_standard(model: Any, mode: str) -> bool:
-    """Whether a step is ours from start to end, so that `step_without_logs` may stand in for it."""
+def is_standard(model: keras.Model, mode: str) -> bool:
+    """Whether the user overrides no part of a step, so that `step_without_logs` may replace it."""
     methods = (getattr(model, f"{mode}_step"), model.compute_metrics)
     return all(
         getattr(getattr(own, "__func__", None), "__module__", "") == "varseq_tf.models.model"
@@ -40,7 +41,7 @@ def is_standard(model: Any, mode: str) -> bool:
     )
 
 
-def update_metrics(model: Any, y: Any, y_pred: Any, sample_weight: Any) -> None:
+def update_metrics(model: keras.Model, y: Nested, y_pred: Nested, sample_weight: Nested) -> None:
     if (metrics := keras_training.compiled_metrics(model)) is None:
         return
     flat = model._objective.for_metrics(model._objective.outputs(model, y, y_pred, sample_weight))
@@ -48,16 +49,20 @@ def update_metrics(model: Any, y: Any, y_pred: Any, sample_weight: Any) -> None:
     metrics.update_state(y, y_pred, None if sample_weight is None else weights)
 
 
-def _run(model: Any, x: Any, y: Any, sample_weight: Any, training: bool, *, fused: bool) -> Any:
-    def forward() -> tuple[Any, tf.Tensor]:
+def _run(
+    model: keras.Model, x: Nested, y: Nested, sample_weight: Nested, training: bool, *, fused: bool
+) -> Nested:
+    def forward() -> tuple[Nested, tf.Tensor]:
         y_pred = model(x, training=training) if keras_names.takes(model, "training") else model(x)
         return y_pred, model._tracked_loss(x, y, y_pred, sample_weight, training)
 
     return _train(model, forward, x, fused) if training else forward()[0]
 
 
-def _train(model: Any, forward: Any, x: Any, fused: bool) -> Any:
-    # With no graph, nothing stands between a replica that has no rows and its BatchNormalization.
+def _train(
+    model: keras.Model, forward: Callable[[], tuple[Nested, tf.Tensor]], x: Nested, fused: bool
+) -> Nested:
+    # A model with no graph has no routes to keep BatchNormalization finite on a replica with no rows.
     exposed = (
         statistics.normalizers(model) if replicas.are_several() and sites.graph_of(model) is None else []
     )

@@ -1,7 +1,6 @@
-"""The epoch mean of the loss, in which every step weighs alike whatever its batch."""
+"""The epoch mean of the loss, in which every step has the same weight whatever its batch."""
 
 import enum
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -15,14 +14,14 @@ class Extra(enum.Enum):
 
 
 class _Mean(keras.metrics.Metric):
-    """In float64, which a long epoch cannot outgrow, and in one variable, which is one update a step."""
+    """A running mean. It sums in float64 to stay exact over a long epoch, and in one variable for speed."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name="part")
         self._sums = self.add_variable(shape=(2,), initializer="zeros", dtype="float64", name="sums")
         self.name = name  # An output's name may hold a "/", which a variable's may not.
 
-    def update_state(self, value: tf.Tensor, count: Any = 1) -> None:
+    def update_state(self, value: tf.Tensor, count: tf.Tensor | int = 1) -> None:
         value, count = tf.cast(value, tf.float64), tf.cast(count, tf.float64)
         self._sums.assign_add(tf.stack([tf.math.multiply_no_nan(value, count), count]))
 
@@ -35,10 +34,10 @@ class LossTracker(keras.metrics.Mean):
 
     def __init__(self) -> None:
         super().__init__(name="loss")
-        self._parts: dict[str | Extra, tuple[_Mean, Any]]
+        self._parts: dict[str | Extra, tuple[_Mean, float]]
         object.__setattr__(self, "_parts", {})  # untracked, since Keras would sort its keys
 
-    def add(self, key: str | Extra, value: tf.Tensor, count: tf.Tensor, weight: Any = 1.0) -> None:
+    def add(self, key: str | Extra, value: tf.Tensor, count: tf.Tensor, weight: float = 1.0) -> None:
         """Counts one batch of the loss of an output, which `key` names, or of another part."""
         if key not in self._parts:
             self._parts[key] = (_Mean(f"{key}_loss" if isinstance(key, str) else key.value), weight)

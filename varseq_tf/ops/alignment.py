@@ -1,11 +1,12 @@
 """Lines labels and weights up with the real steps of an output."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from varseq_tf.ops import checks, host, segments, sequences
-from varseq_tf.ops.sequences import Sequences
+from varseq_tf.ops.aliases import Nested, TensorLike
+from varseq_tf.ops.sequences import Batch, Sequences
 
 STEPS_HINT = "For a label at each step, use return_sequences=True."
 
@@ -13,13 +14,13 @@ STEPS_HINT = "For a label at each step, use return_sequences=True."
 class Flat(NamedTuple):
     """One entry for each real step, or for each row if the output has no steps."""
 
-    y_true: Any
-    y_pred: Any
-    weight: Any
+    y_true: Nested
+    y_pred: Batch
+    weight: tf.Tensor | None
     has_steps: bool = False
 
 
-def flatten(y_true: Any, y_pred: Any, weight: Any = None, *, sparse: bool = False) -> Flat:
+def flatten(y_true: Nested, y_pred: Batch, weight: TensorLike | None = None, *, sparse: bool = False) -> Flat:
     """Labels may be ragged or padded, and weights for each sequence or each step.
 
     `sparse` says that a label is the number of a class.
@@ -37,9 +38,9 @@ def flatten(y_true: Any, y_pred: Any, weight: Any = None, *, sparse: bool = Fals
     return Flat(y_true, steps.values[:, None] if steps.values.shape.rank == 1 else steps.values, weight, True)
 
 
-def per_step(labels: Any, steps: Sequences, name: str) -> Any:
+def per_step(labels: TensorLike, steps: Sequences, name: str) -> Batch:
     """The flat labels of the real steps, once their lengths have been checked row by row."""
-    labels = _tensor(labels)
+    labels = as_tensor(labels)
     if labels.shape.rank < 2:
         raise ValueError(
             f"The output has a value at each step, so expected {name} of shape [rows, steps, ...], got "
@@ -68,9 +69,9 @@ def _from_padded(labels: tf.Tensor, steps: Sequences, name: str) -> tf.Tensor:
     return values if steps.positions is None or not steps.is_ragged else tf.gather(values, steps.positions)
 
 
-def whole_rows(labels: Any, steps: Sequences) -> Any:
+def whole_rows(labels: TensorLike, steps: Sequences) -> Batch:
     """Labels for a loss on whole rows: with their own lengths, or the output's, or one for each row."""
-    labels = _tensor(labels)
+    labels = as_tensor(labels)
     if sequences.has_lengths(labels):
         return _same_rows(sequences.to_ragged(labels), steps.rows, "labels")
     if labels.shape[1:].num_elements() == 1:
@@ -79,7 +80,7 @@ def whole_rows(labels: Any, steps: Sequences) -> Any:
 
 
 def _places_of_mask(mask: tf.Tensor, lengths: tf.Tensor, right_padded: tf.Tensor, name: str) -> tf.Tensor:
-    """The mask itself. For labels of another width, the first steps, if the mask has them there."""
+    """Where the real labels lie: at the mask, or first in each row if they are padded to another width."""
     shapes = tf.shape(mask), tf.shape(right_padded)
     same_width = shapes[0][1] == shapes[1][1]
     fits = same_width | tf.reduce_all(mask == tf.sequence_mask(lengths, tf.shape(mask, tf.int64)[1]))
@@ -89,7 +90,7 @@ def _places_of_mask(mask: tf.Tensor, lengths: tf.Tensor, right_padded: tf.Tensor
 
 
 def _on_the_expected_side(labels: tf.Tensor, places: tf.Tensor, lengths: tf.Tensor, name: str) -> tf.Tensor:
-    """Padding is one value over and over. Raises if that holds on the other side, and not where expected."""
+    """Raises if the labels look padded on the other side. Padding is recognised as one repeated value."""
     if labels.dtype == tf.string:
         return labels
     values = tf.cast(labels, tf.float64)
@@ -108,11 +109,12 @@ def _on_the_expected_side(labels: tf.Tensor, places: tf.Tensor, lengths: tf.Tens
     return checks.require(labels, is_padding_outside(places) | ~elsewhere, message)
 
 
-def _tensor(value: Any) -> Any:
+def as_tensor(value: TensorLike) -> Batch:
+    """A tensor is returned as it is, so that it may be ragged and keeps its mask."""
     return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
 
 
-def _same_rows(labels: Any, rows: tf.Tensor, name: str) -> Any:
+def _same_rows(labels: Batch, rows: tf.Tensor, name: str) -> Batch:
     got = sequences.row_count(labels, tf.int32)
     return checks.require_equal(labels, rows, got, f"Expected {name} for {{}} rows, got {{}}.")
 
@@ -126,8 +128,8 @@ def _same_lengths(labels: tf.RaggedTensor, expected: tf.Tensor, name: str) -> tf
 
 
 @host.pinned
-def _step_weights(weight: Any, steps: Sequences) -> Any:
-    weight = _tensor(weight)
+def _step_weights(weight: TensorLike, steps: Sequences) -> Batch:
+    weight = as_tensor(weight)
     if isinstance(weight, tf.RaggedTensor) or weight.shape[1:].num_elements() != 1:
         return per_step(weight, steps, "weights")
     if weight.shape.rank == 0:
@@ -136,10 +138,10 @@ def _step_weights(weight: Any, steps: Sequences) -> Any:
     return tf.gather(weight, segments.row_ids(steps.row_splits))
 
 
-def _beside_dense(y_true: Any, y_pred: Any, weight: Any, sparse: bool) -> Flat:
+def _beside_dense(y_true: Nested, y_pred: Batch, weight: TensorLike | None, sparse: bool) -> Flat:
     """An output with no lengths is all real, so ragged labels and weights must fill it."""
 
-    def dense(tensor: Any, name: str, single: bool) -> Any:
+    def dense(tensor: Nested, name: str, single: bool) -> Nested:
         if not isinstance(tensor, tf.RaggedTensor):
             return tensor
         # A column given as a list, [[0], [2]], arrives ragged.
@@ -158,10 +160,10 @@ def _beside_dense(y_true: Any, y_pred: Any, weight: Any, sparse: bool) -> Flat:
         padded = tensor.to_tensor(shape=[None, width, *[None] * (tensor.shape.rank - 2)])
         return tf.ensure_shape(padded, [None, 1 if is_column else y_pred.shape[1], *tensor.shape[2:]])
 
-    y_pred = _tensor(y_pred)
+    y_pred = as_tensor(y_pred)
     weight = dense(weight, "weights", single=True)
-    if weight is not None and y_pred.shape.rank == 3 and _tensor(weight).shape.rank == 1:
-        weight = _tensor(weight)[:, None]
+    if weight is not None and y_pred.shape.rank == 3 and as_tensor(weight).shape.rank == 1:
+        weight = as_tensor(weight)[:, None]
     if hasattr(y_true, "__array__") or (isinstance(y_true, list) and not any(map(tf.is_tensor, y_true))):
-        y_true = _tensor(y_true)
+        y_true = as_tensor(y_true)
     return Flat(dense(y_true, "labels", single=sparse), y_pred, weight)

@@ -1,17 +1,18 @@
 """Each query's weighted mean of its own row's values.
 
-Rows of like length are padded and run together, so memory follows the sum of each row's queries x keys.
+Rows of similar length are padded and run together, so memory follows the sum of each row's queries x keys.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from varseq_tf.ops import basic, by_length, segments
 
-# A turn of the loop costs about as much as this many more steps in each row, so short rows share a group.
+# One iteration of the loop costs about as much as this many more steps in each row, so short rows share a
+# group.
 _TURN = 32
 _FORBIDDEN = -1e30  # not minus infinity, which would give NaN to a query with no keys
 
@@ -49,21 +50,23 @@ class _Padded(NamedTuple):
         return [tf.reshape(own, [rows, self.heads, width, *own.shape[1:]]) for own in flat]
 
 
-def attend(queries: Side, keys: Side, rules: Rules, *, with_weights: bool) -> tuple[tf.Tensor, Any]:
+def attend(
+    queries: Side, keys: Side, rules: Rules, *, with_weights: bool
+) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
     """The contexts `[query steps, heads, features]`, and the weights `[rows, heads, (queries), (keys)]`."""
     lengths = [segments.lengths_of(side.row_splits) for side in (queries, keys)]
     if basic.is_needed(queries.row_splits):
         return _in_one_group(queries, keys, rules, with_weights)
     order, counts = _groups(*lengths)
     starts, groups = segments.splits_of(counts), tf.size(counts)
-    asking, answering = (_padded(side, order, starts) for side in (queries, keys))
+    query_side, key_side = (_padded(side, order, starts) for side in (queries, keys))
     values = keys.tensors[1]
     _, heads, features = values.shape
 
-    def body(group: tf.Tensor, arrays: list[tf.TensorArray]) -> Any:
+    def body(group: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
         rows, count = order[starts[group] : starts[group + 1]], counts[group]
-        asked, answered = asking.read(group, count), answering.read(group, count)
-        query, key, value = asked[0], answered[0], answered[1]
+        query_parts, key_parts = query_side.read(group, count), key_side.read(group, count)
+        query, key, value = query_parts[0], key_parts[0], key_parts[1]
         is_query, is_key = (
             tf.sequence_mask(tf.gather(own, rows), tf.shape(padded, tf.int64)[2])
             for own, padded in zip(lengths, (query, key), strict=True)
@@ -71,7 +74,7 @@ def attend(queries: Side, keys: Side, rules: Rules, *, with_weights: bool) -> tu
         allowed = (
             None
             if rules.allowed is None
-            else _part_of(rules.allowed, rows, asked[-1][:, 0], answered[-1][:, 0])
+            else _part_of(rules.allowed, rows, query_parts[-1][:, 0], key_parts[-1][:, 0])
         )
         weights = _weights(rules.score(query, key), is_key, allowed, rules, rows)
         # Padded values are zeros, so a query with no keys has a zero context.
@@ -90,13 +93,15 @@ def attend(queries: Side, keys: Side, rules: Rules, *, with_weights: bool) -> tu
         (tf.constant(0), empty),
         parallel_iterations=1,
     )
-    contexts = tf.reshape(segments.take(arrays[0].concat(), asking.slots), [-1, heads, features])
+    contexts = tf.reshape(segments.take(arrays[0].concat(), query_side.slots), [-1, heads, features])
     if not with_weights:
         return contexts, None
     return contexts, _tables(arrays[1].concat(), heads, lengths, order)
 
 
-def _in_one_group(queries: Side, keys: Side, rules: Rules, with_weights: bool) -> tuple[tf.Tensor, Any]:
+def _in_one_group(
+    queries: Side, keys: Side, rules: Rules, with_weights: bool
+) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
     """For ONNX and LiteRT, which have no loop over pieces of different shapes."""
 
     def padded(values: tf.Tensor, side: Side) -> tf.Tensor:
@@ -122,7 +127,7 @@ def _real_weights(weights: tf.Tensor, is_query: tf.Tensor, is_key: tf.Tensor) ->
 
 
 def _tables(weights: tf.Tensor, heads: int, lengths: list[tf.Tensor], order: tf.Tensor) -> tf.RaggedTensor:
-    """From the flat weights of the rows in `order`."""
+    """The ragged weights `[rows, heads, (queries), (keys)]`, from the flat ones of the rows in `order`."""
     sizes = tf.gather(tf.stack([tf.ones_like(lengths[0]) * heads, *lengths], 1), order)
     blocks = by_length.Rows(basic.with_shape(weights, [None]), sizes, (heads, None, None))
     return by_length.in_input_order(blocks, order, tf.size(order, tf.int64))
@@ -143,7 +148,7 @@ def _padded(side: Side, order: tf.Tensor, starts: tf.Tensor) -> _Padded:
     lengths, group = segments.lengths_of(side.row_splits), segments.row_ids(starts)
     widths = tf.maximum(tf.math.segment_max(tf.gather(lengths, order), group), 1)
     heads = side.tensors[0].shape[1]
-    # Each head's steps lie together, which spares the loop its transposes.
+    # Each head's steps lie together, so the loop needs no transposes.
     splits = segments.splits_of(tf.gather(widths, group) * heads)
     first, width = (
         segments.put(own, order, tf.size(order)) for own in (splits[:-1], tf.gather(widths, group))

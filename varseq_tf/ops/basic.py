@@ -1,17 +1,16 @@
 """Index arithmetic in the operators that ONNX and LiteRT have: no ragged ops, searches or segment sums.
 
-It works on the grid of rows x longest, which a request in those formats has paid for already.
+It works on a padded grid of rows x longest row. A request in those formats is already that large.
 """
-
-from typing import Any
 
 import tensorflow as tf
 
 from varseq_tf.ops import targets
+from varseq_tf.ops.aliases import Shape
 
 
 def is_needed(row_splits: tf.Tensor) -> bool:
-    """Any export of exactly one row counts, since it may be on its way to LiteRT."""
+    """Whether to use this module. Any export of exactly one row does, since it may be converted to LiteRT."""
     target = targets.current()
     return target.is_converted or (target.exporting and is_one_row(row_splits))
 
@@ -20,14 +19,14 @@ def is_one_row(row_splits: tf.Tensor) -> bool:
     return bool(row_splits.shape[0] == 2)
 
 
-def quotient(count: Any, divisor: int) -> Any:
+def quotient(count: tf.Tensor, divisor: int) -> tf.Tensor:
     """`//` on a number of steps. LiteRT lacks it for int64."""
     if not targets.current().may_be_litert or not tf.is_tensor(count):
         return count // divisor
     return tf.cast(tf.cast(count, tf.int32) // divisor, count.dtype)
 
 
-def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+def with_shape(tensor: tf.Tensor, shape: Shape) -> tf.Tensor:
     """`tf.ensure_shape`, which LiteRT lacks."""
     if not targets.current().may_be_litert:
         return tf.ensure_shape(tensor, shape)
@@ -50,7 +49,7 @@ def places(row_splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def width(row_splits: tf.Tensor) -> tf.Tensor:
-    """Of the grid. It has at least one column, since many operators fail on none."""
+    """The grid's number of columns: at least one, since many operators fail on none."""
     return tf.maximum(longest(row_splits[1:] - row_splits[:-1]), 1)
 
 
@@ -58,14 +57,19 @@ def is_real(row_splits: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
     return tf.range(columns) < tf.expand_dims(row_splits[1:] - row_splits[:-1], 1)
 
 
-def with_filler(values: tf.Tensor, fill: Any) -> tf.Tensor:
+def with_filler(values: tf.Tensor, fill: float) -> tf.Tensor:
     """One more step at the end, for a gather to read where there is nothing."""
     shape = tf.concat([[1], tf.shape(values)[1:]], 0)
     return tf.concat([values, tf.fill(shape, tf.cast(fill, values.dtype))], 0)
 
 
 def pad(
-    values: tf.Tensor, row_splits: tf.Tensor, columns: Any, fill: Any = 0, *, time_major: bool = False
+    values: tf.Tensor,
+    row_splits: tf.Tensor,
+    columns: tf.Tensor | int,
+    fill: tf.Tensor | float = 0,
+    *,
+    time_major: bool = False,
 ) -> tf.Tensor:
     """`[rows, columns, ...]` from the steps `[N, ...]`."""
     columns = tf.cast(columns, row_splits.dtype)
@@ -85,7 +89,7 @@ def unpad(padded: tf.Tensor, row_splits: tf.Tensor, *, time_major: bool = False)
     return tf.gather(steps, outer * tf.shape(padded, row_splits.dtype)[1] + inner)
 
 
-def to_tensor(ragged: tf.RaggedTensor, columns: Any, fill: Any) -> tf.Tensor:
+def to_tensor(ragged: tf.RaggedTensor, columns: tf.Tensor | int | None, fill: tf.Tensor | float) -> tf.Tensor:
     """`RaggedTensor.to_tensor`. `columns` may give the size of the second axis."""
     values, row_splits = ragged.values, ragged.row_splits
     if isinstance(values, tf.RaggedTensor):

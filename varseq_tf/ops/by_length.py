@@ -6,13 +6,14 @@ shape for each row.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, segments, sequences, targets
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 from varseq_tf.ops.trials import Function
 
@@ -32,7 +33,7 @@ class Recipe(NamedTuple):
     """What must be known of the function before a graph's loop can be written."""
 
     name: str
-    structure: Any  # of the outputs
+    structure: Nested  # of the outputs
     outputs: list[Output]
     shortest: int = 1  # Shorter rows are not run. They give zeros, or no steps.
     alone: bool = False  # whether each row is run by itself
@@ -48,7 +49,7 @@ class Rows(NamedTuple):
 
 def run(
     function: Function, inputs: Sequence[Batch], recipe: Recipe, widths: Sequence[int | None] = ()
-) -> Any:
+) -> Nested:
     """Each input is ragged, masked, or has one entry for each row.
 
     An output with steps comes in the form of the first input that has lengths. If that is padded, `widths`
@@ -149,7 +150,9 @@ def _loop(
     ]
     total = tf.size(counts)
 
-    def body(index: tf.Tensor, arrays: list[tuple[tf.TensorArray, tf.TensorArray]]) -> Any:
+    def body(
+        index: tf.Tensor, arrays: list[tuple[tf.TensorArray, tf.TensorArray]]
+    ) -> tuple[tf.Tensor, list[tuple[tf.TensorArray, tf.TensorArray]]]:
         count, arguments = tf.gather(counts, index), []
         for rows, shape, piece in zip(given, shapes, pieces, strict=True):
             values = piece.read(index)
@@ -177,7 +180,7 @@ def _loop(
     ]
 
 
-def array_like(like: tf.Tensor, size: Any, *, grows: bool = False) -> tf.TensorArray:
+def array_like(like: tf.Tensor, size: tf.Tensor | int, *, grows: bool = False) -> tf.TensorArray:
     shape = tf.TensorShape([None, *like.shape[1:]])
     return tf.TensorArray(
         like.dtype, size, dynamic_size=grows, infer_shape=False, element_shape=shape, clear_after_read=False
@@ -188,7 +191,7 @@ def split(values: tf.Tensor, sizes: tf.Tensor) -> tf.TensorArray:
     return array_like(values, tf.size(sizes)).split(values, sizes)
 
 
-def _write(arrays: Any, index: tf.Tensor, tensors: Any) -> Any:
+def _write(arrays: Nested, index: tf.Tensor, tensors: Nested) -> Nested:
     return tf.nest.map_structure(lambda array, tensor: array.write(index, tensor), arrays, tensors)
 
 
@@ -206,7 +209,7 @@ def _flattened(result: tf.Tensor, output: Output, count: tf.Tensor, name: str) -
         "Make positions and the like inside the layer that adds them to the steps."
     )
     shape = checks.require(shape, (shape[0] == count) | (shape[0] == 1), message, count, shape)
-    # One entry for all the rows is how a layer gives them positions, for example.
+    # A layer may return a single entry for all the rows, such as position vectors. It is broadcast.
     shape = tf.concat([[count], shape[1:]], 0)
     values = tf.reshape(tf.broadcast_to(result, shape), [-1, *output.shape[output.varying :]])
     sizes = tf.tile(shape[None, 1 : 1 + output.varying], [count, 1])

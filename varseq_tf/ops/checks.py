@@ -1,20 +1,22 @@
 """Checks that raise at once where they can, and otherwise when the graph runs."""
 
 import numbers
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
 
 from varseq_tf.ops import basic, host, onnx_nodes, targets
 
+_Guarded = TypeVar("_Guarded")  # a tensor, or a structure of them
 
-def positive_integer(name: str, value: Any) -> int:
+
+def positive_integer(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"Expected `{name}` to be a whole number of 1 or more, got {value!r}.")
     return int(value)
 
 
-def require(guarded: Any, condition: tf.Tensor, message: str, *details: Any) -> Any:
+def require(guarded: _Guarded, condition: tf.Tensor, message: str, *details: tf.Tensor | int) -> _Guarded:
     """Returns `guarded` if the condition holds, or fails with `message`, its `{}` filled from `details`.
 
     The failure is a ValueError when run eagerly. In a graph it is a `tf.errors.InvalidArgumentError`,
@@ -34,7 +36,7 @@ def require(guarded: Any, condition: tf.Tensor, message: str, *details: Any) -> 
         return tf.nest.map_structure(host.identity, guarded, expand_composites=True)
 
 
-def _require_by_index(guarded: Any, condition: tf.Tensor, message: str) -> Any:
+def _require_by_index(guarded: _Guarded, condition: tf.Tensor, message: str) -> _Guarded:
     """ONNX and LiteRT have no assertions, but both refuse an index that is out of range."""
     table, index = tf.zeros([1], tf.int32), tf.cast(~tf.convert_to_tensor(condition), tf.int32)
     if targets.current().format == "onnx":
@@ -51,14 +53,14 @@ def _require_by_index(guarded: Any, condition: tf.Tensor, message: str) -> Any:
     return tf.nest.map_structure(after_the_check, guarded, expand_composites=True)
 
 
-def require_equal(guarded: Any, expected: tf.Tensor, got: tf.Tensor, message: str) -> Any:
+def require_equal(guarded: _Guarded, expected: tf.Tensor, got: tf.Tensor, message: str) -> _Guarded:
     """As `require`, for two sizes or two shapes of one rank, which are also the details."""
     with host.scope():
         same = tf.reduce_all(expected == got)
     return require(guarded, same, message, expected, got)
 
 
-def require_rows(guarded: Any, good: tf.Tensor, message: str, *columns: tf.Tensor) -> Any:
+def require_rows(guarded: _Guarded, good: tf.Tensor, message: str, *columns: tf.Tensor) -> _Guarded:
     """As `require`, for all rows. The details are the first bad row and its entry in each column."""
     with host.scope():
         condition = tf.reduce_all(good)
@@ -76,7 +78,9 @@ def same_rows(tensor: tf.Tensor, rows: tf.Tensor, name: str) -> tf.Tensor:
 
 
 @host.pinned
-def exact_cast(tensor: Any, dtype: tf.DType, name: str, remedy: str) -> Any:
+def exact_cast(
+    tensor: tf.Tensor | tf.RaggedTensor, dtype: tf.DType, name: str, remedy: str
+) -> tf.Tensor | tf.RaggedTensor:
     """`tf.cast` of a dense or ragged tensor, which fails if it would change a value."""
     if tensor.dtype == dtype:
         return tensor

@@ -4,7 +4,7 @@ Those want padded, time-major scores with the blank last, and fail on a batch th
 """
 
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -17,7 +17,7 @@ class _Padded(NamedTuple):
     lengths: tf.Tensor  # int32
 
 
-def checked_blank(blank: Any) -> int:
+def checked_blank(blank: object) -> int:
     if isinstance(blank, bool) or not isinstance(blank, numbers.Integral):
         raise ValueError(f"Expected `blank` to be the number of a class, such as 0 or -1, got {blank!r}.")
     return int(blank)
@@ -57,8 +57,10 @@ def read_labels(labels: Batch, blank: int | None) -> tf.RaggedTensor:
     return checks.exact_cast(ragged, tf.int32, "the labels", "Labels are the numbers of classes.")
 
 
-def checked_labels(labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int, read: tf.Tensor) -> Any:
-    """Raises unless each row that is to be `read` has labels that its scores can spell."""
+def checked_labels(
+    labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int, read: tf.Tensor
+) -> tf.RaggedTensor:
+    """Raises unless each row that is to be `read` has labels in range, and enough steps for them."""
     classes, rows = scores.shape[2], segments.row_ids(labels.row_splits)
 
     def count(flags: tf.Tensor) -> tf.Tensor:
@@ -86,9 +88,9 @@ def losses(labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int) -> tf.T
     """Each row's negative log-likelihood, in float64. The labels must have been checked."""
     # The op takes the logarithm of a softmax, which in float32 is infinite for a score 100 below the best.
     scores = tf.cast(scores, tf.float64)
-    spelt = tf.where(labels.row_lengths() > 0)[:, 0]
-    own = segments.take_rows(labels, spelt)
-    padded = _padded(_rows(scores, spelt), blank)
+    labelled = tf.where(labels.row_lengths() > 0)[:, 0]
+    own = segments.take_rows(labels, labelled)
+    padded = _padded(_rows(scores, labelled), blank)
     values = own.values - tf.cast(own.values > blank, tf.int32)
     sparse = tf.RaggedTensor.from_row_splits(
         tf.pad(values, [[0, 1]]), tf.concat([own.row_splits, own.row_splits[-1:] + 1], 0), validate=False
@@ -100,11 +102,11 @@ def losses(labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int) -> tf.T
         sequence_length=padded.lengths,
     )
     # With no labels there is one path: all blanks.
-    unspelt = tf.where(labels.row_lengths() == 0)[:, 0]
-    silent = _rows(scores, unspelt)
-    blanks = tf.reduce_logsumexp(silent.values, 1) - silent.values[:, blank]
-    totals = tf.concat([found[:-1], segments.sum_rows(blanks, silent.row_splits)], 0)
-    return segments.put(totals, tf.concat([spelt, unspelt], 0), labels.nrows())
+    unlabelled = tf.where(labels.row_lengths() == 0)[:, 0]
+    empty = _rows(scores, unlabelled)
+    blanks = tf.reduce_logsumexp(empty.values, 1) - empty.values[:, blank]
+    totals = tf.concat([found[:-1], segments.sum_rows(blanks, empty.row_splits)], 0)
+    return segments.put(totals, tf.concat([labelled, unlabelled], 0), labels.nrows())
 
 
 def greedy(scores: tf.RaggedTensor, blank: int) -> tf.RaggedTensor:

@@ -22,7 +22,7 @@ class Source(NamedTuple):
 
 
 def attach(outputs: Batch, source: Source | None) -> Batch:
-    """An attribute, as Keras's masks are: it is all that reaches a loss in a plain model or a user's loop."""
+    """Sets `source` as an attribute, like a mask: nothing else reaches a loss in a user's own loop."""
     if source is not None:
         outputs._varseq_source = source
     return outputs

@@ -10,7 +10,7 @@ Take the shape of a tensor of values before entering `scope`: inside, the whole 
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
 
@@ -25,7 +25,7 @@ def has_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU")) and not targets.current().exporting
 
 
-def scope() -> contextlib.AbstractContextManager[Any]:
+def scope() -> contextlib.AbstractContextManager[object]:
     """Operations made inside run on the host. With no GPU it does nothing."""
     return tf.device("/device:CPU:0") if has_gpu() else contextlib.nullcontext()
 

@@ -1,12 +1,12 @@
 """The lengths route for one dense row, as LiteRT takes it: there is no loop, but short rows need care."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf.ops import basic, targets
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.by_length import Output, Recipe
 from varseq_tf.ops.trials import Function
 
@@ -15,7 +15,7 @@ def is_wanted() -> bool:
     return targets.current().format == "litert"
 
 
-def run(function: Function, inputs: Sequence[tf.Tensor], recipe: Recipe) -> Any:
+def run(function: Function, inputs: Sequence[tf.Tensor], recipe: Recipe) -> Nested:
     """A row that is too short to run is lengthened, and then gives zeros or no steps."""
     sizes = [tf.reduce_prod([tf.shape(x)[axis] for axis in axes]) for x in inputs if (axes := _varying(x))]
     if not sizes or not recipe.shortest:

@@ -1,6 +1,6 @@
 """Puts one of ONNX's own operators into a TensorFlow trace, for `serving/onnx_graph` to fill in.
 
-It travels as a call of a Python function that does not exist, since that op takes any inputs and a text.
+In the trace it is a call of a Python function that does not exist: that op takes any inputs and a string.
 """
 
 import json
@@ -20,7 +20,7 @@ class Operator(NamedTuple):
 
 
 def node(
-    kind: str, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.TensorSpec], **attributes: Any
+    kind: str, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.TensorSpec], **attributes: object
 ) -> list[tf.Tensor]:
     token = _MARK + json.dumps(Operator(kind, attributes, [own.shape.as_list() for own in outputs]))
     results = tf.raw_ops.PyFuncStateless(input=list(inputs), token=token, Tout=[own.dtype for own in outputs])
@@ -35,7 +35,7 @@ def read(token: str) -> Operator | None:
 
 
 def declare_shapes(graph: tf.compat.v1.GraphDef) -> None:
-    """Freezing a graph loses them, and TensorFlow cannot infer them."""
+    """Writes the output shapes into these nodes: freezing a graph loses them, and they cannot be inferred."""
     for own in graph.node:
         if own.op == CARRIER and (found := read(own.attr["token"].s.decode())):
             shapes = own.attr["_output_shapes"].list.shape
@@ -44,9 +44,10 @@ def declare_shapes(graph: tf.compat.v1.GraphDef) -> None:
 
 
 def offer_grid(values: tf.Tensor, row_splits: tf.Tensor, grid: tf.Tensor) -> None:
-    """Notes that the steps `values` also lie in `[time, rows, ...]`, with at least one of each, amid junk.
+    """Records that `values` also exist padded, as `grid`: `[time, rows, ...]`, with any numbers as padding.
 
-    A recurrent node takes that form, so reading it there saves two copies. Whichever is not read is dropped.
+    The grid has at least one step and one row. ONNX's recurrent nodes take that form, so reading the grid
+    saves two copies. The form that is not read is dropped from the graph.
     """
     values._varseq_grid = (row_splits, grid)
 

@@ -73,7 +73,8 @@ def _output(result: tf.Tensor, declared: tuple[int | None, ...]) -> Output:
         got = str(tuple(shape)).replace(str(_ROWS), "rows")
         raise Unfit(f"does not keep the rows apart on its first axis: its output has shape {got}.")
     mask = keras_names.get_mask(result)
-    return Output(tuple(shape[1:]), result.dtype, mask.shape.rank if sequences.has_lengths(result) else 0)
+    mask_rank = mask.shape.rank if mask is not None and sequences.has_lengths(result) else 0
+    return Output(tuple(shape[1:]), result.dtype, mask_rank)
 
 
 def _works_on_nothing(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> bool:

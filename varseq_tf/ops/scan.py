@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from varseq_tf.ops import basic, segments
+from varseq_tf.ops.aliases import Shape
 
 # (inputs [n, ...], states [n, ...] each) -> (outputs [n, ...], new states)
 Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[tf.Tensor, list[tf.Tensor]]]
+# (steps done, states, the array that collects the outputs if they are wanted)
+_LoopVariables = tuple[tf.Tensor, list[tf.Tensor], list[tf.TensorArray]]
 
 
 class Scanned(NamedTuple):
@@ -23,7 +26,7 @@ def scan(
     row_splits: tf.Tensor,
     states: list[tf.Tensor],
     *,
-    output_shape: Any = None,
+    output_shape: Shape | None = None,
     reverse: bool = False,
     exporting: bool,
     project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values,
@@ -43,9 +46,9 @@ def scan(
     lengths = tf.gather(lengths, order)
     starts = tf.gather(row_splits, order)
     rows = tf.size(lengths, tf.int64)
-    # A turn of a graph's loop costs more than a small cell. With a gradient, unrolling gains nothing.
+    # One iteration of a graph's loop costs more than a small cell. With a gradient, unrolling gains nothing.
     per_turn = 4 if exporting else 1
-    # Steps over no rows fill the last turn of the loop, and give an all-empty batch's results their shapes.
+    # Extra steps with no rows fill the last iteration, and give an all-empty batch's results their shapes.
     times = tf.range(((tf.maximum(tf.reduce_max(lengths), 1) - 1) // per_turn + 1) * per_turn)
     ended = tf.searchsorted(lengths, times, side="right", out_type=tf.int64)
     sizes = tf.stack([segments.lengths_of(tf.pad(ended, [[1, 0]])), rows - ended], axis=1)
@@ -67,13 +70,13 @@ def scan(
 
 
 def _one_row(
-    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Any, reverse: bool
+    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Shape | None, reverse: bool
 ) -> Scanned:
     """For an export of exactly one row: LiteRT converts a loop only if all its shapes are fixed."""
     count = tf.shape(inputs)[0]
     states = [tf.reshape(state, [1, *state.shape[1:]]) for state in states]
 
-    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> Any:
+    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
         time = count - 1 - done if reverse else done
         outputs, states = step(tf.gather(inputs, [time]), states)
         return done + 1, list(states), [array.write(time, outputs[0]) for array in arrays]
@@ -90,14 +93,14 @@ def _padded(
     inputs: tf.Tensor,
     row_splits: tf.Tensor,
     states: list[tf.Tensor],
-    output_shape: Any,
+    output_shape: Shape | None,
     reverse: bool,
 ) -> Scanned:
     """For ONNX, whose loops collect outputs of one shape only: every row takes every step."""
     lengths, width = segments.lengths_of(row_splits), basic.width(row_splits)
     padded, count = basic.pad(inputs, row_splits, width, time_major=True), tf.cast(width, tf.int32)
 
-    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> Any:
+    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
         time = tf.cast(count - 1 - done if reverse else done, tf.int64)
         outputs, new = step(tf.gather(padded, time), states)
         states = [segments.where_rows(time < lengths, *pair) for pair in zip(new, states, strict=True)]
@@ -113,13 +116,17 @@ def _padded(
     return Scanned(basic.unpad(outputs, row_splits, time_major=True), states)
 
 
-def _advance(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], size: tf.Tensor) -> Any:
+def _advance(
+    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], size: tf.Tensor
+) -> tuple[tf.Tensor, list[tf.Tensor], tuple[tf.Tensor, ...]]:
     ended, live = zip(*(tf.split(state, size, num=2) for state in states), strict=True)
     outputs, states = step(inputs, list(live))
     return outputs, list(states), ended
 
 
-def _eager_loop(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: Any, output_shape: Any) -> Any:
+def _eager_loop(
+    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: tf.Tensor, output_shape: Shape | None
+) -> tuple[tf.Tensor | None, list[tf.Tensor]]:
     """Python lists, since an eager tensor list is copied whole at each change."""
     outputs, finals = [], []
     sizes = sizes.numpy()
@@ -133,15 +140,22 @@ def _eager_loop(step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: A
 
 
 def _graph_loop(
-    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: Any, output_shape: Any, per_turn: int
-) -> Any:
+    step: Step,
+    inputs: tf.Tensor,
+    states: list[tf.Tensor],
+    sizes: tf.Tensor,
+    output_shape: Shape | None,
+    per_turn: int,
+) -> tuple[tf.Tensor | None, list[tf.Tensor]]:
     """Pops and pushes only: reading a tensor list by index has a gradient as long as the list."""
     specs = [tf.TensorSpec([None, *state.shape[1:]], state.dtype) for state in states]
     if output_shape is not None:
         specs.append(tf.TensorSpec([None, *output_shape], states[0].dtype))
     input_spec = tf.TensorSpec([None, *inputs.shape[1:]], inputs.dtype)
 
-    def body(turn: tf.Tensor, pending: tf.Tensor, states: list[tf.Tensor], lists: list[tf.Tensor]) -> Any:
+    def body(
+        turn: tf.Tensor, pending: tf.Tensor, states: list[tf.Tensor], lists: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor], list[tf.Tensor]]:
         for size in tf.unstack(tf.gather(turns, turn)):
             pending, step_inputs = tf.raw_ops.TensorListPopBack(
                 input_handle=pending, element_shape=_shape(input_spec), element_dtype=inputs.dtype

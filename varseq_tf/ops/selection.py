@@ -1,12 +1,13 @@
 """Leaves out the labels that must never be read: those of weight 0, and those of an ignored class."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import host, segments
+from varseq_tf.ops.aliases import TensorLike
 from varseq_tf.ops.alignment import Flat
 
 
@@ -51,7 +52,7 @@ def keep(flat: Flat, chosen: tf.Tensor | None) -> Flat:
         return flat
     indices = segments.true_positions(chosen)
 
-    def take(tensor: Any) -> Any:
+    def take(tensor: TensorLike | None) -> tf.Tensor | None:
         if tensor is None or not (tensor := tf.convert_to_tensor(tensor)).shape.rank:
             return tensor
         result = keras_names.map_with_logits(lambda own: segments.take(own, indices), tensor)
@@ -89,7 +90,7 @@ def for_metrics(flat: Flat, ignored_class: int | None) -> Flat:
     return keep(flat, read)
 
 
-def _varies_inside(weight: Any) -> bool:
+def _varies_inside(weight: TensorLike | None) -> bool:
     return weight is not None and tf.convert_to_tensor(weight).shape[1:].num_elements() != 1
 
 

@@ -1,12 +1,13 @@
 """Turns ragged or masked input into flat values and row splits, and back."""
 
 import dataclasses
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import basic, checks, host, segments, targets
+from varseq_tf.ops.aliases import Shape
 
 Batch: TypeAlias = tf.Tensor | tf.RaggedTensor
 
@@ -86,7 +87,7 @@ class Sequences:
         return Sequences(ragged.values, ragged.row_splits, mask, mask, positions).restore(ragged.values)
 
 
-def from_input(inputs: Any, mask: Any = None) -> Sequences:
+def from_input(inputs: Batch, mask: Batch | None = None) -> Sequences:
     """Takes a ragged tensor, or a padded one with an optional mask. Masked values are never read."""
     mask = keras_names.get_mask(inputs) if mask is None else mask
     if inputs.shape.rank is None or inputs.shape.rank < 2:
@@ -129,36 +130,36 @@ def outer_steps(inputs: Batch, mask: Batch | None = None) -> Sequences:
 
 
 def without_mask(tensor: Batch) -> Batch:
-    """A new object for the same numbers. A mask is an attribute, which all who hold the object would see."""
+    """The same numbers in a new object. The mask is an attribute, so removing it would affect other users."""
     return tensor.with_values(tensor.values) if isinstance(tensor, tf.RaggedTensor) else host.identity(tensor)
 
 
-def depth(tensor: Any) -> int:
+def depth(tensor: Batch) -> int:
     """How many axes after the first have padding or different lengths: 0, 1, or more if nested."""
     mask = keras_names.get_mask(tensor)
     masked = 0 if mask is None else mask.shape.rank - 1
     return max(masked, ragged_rank(tensor.shape) if isinstance(tensor, tf.RaggedTensor) else 0)
 
 
-def ragged_rank(shape: Any) -> int:
+def ragged_rank(shape: Shape) -> int:
     """Every axis up to the last of unknown size is ragged."""
     return max([1, *(axis for axis, size in enumerate(shape) if size is None)])
 
 
-def row_count(tensor: Any, dtype: tf.DType = tf.int64) -> tf.Tensor:
+def row_count(tensor: Batch, dtype: tf.DType = tf.int64) -> tf.Tensor:
     """The size of the first axis, ragged or not."""
     shape = None if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor, dtype)
     with host.scope():
         return tensor.nrows(dtype) if shape is None else shape[0]
 
 
-def has_lengths(tensor: Any) -> bool:
+def has_lengths(tensor: Batch) -> bool:
     """Whether the tensor says which of its steps are real: it is ragged, or has a mask over steps."""
     mask = keras_names.get_mask(tensor)
     return isinstance(tensor, tf.RaggedTensor) or (mask is not None and mask.shape.rank > 1)
 
 
-def to_ragged(tensor: Any) -> tf.RaggedTensor:
+def to_ragged(tensor: Batch) -> tf.RaggedTensor:
     """The real steps of a ragged or masked tensor, at every level that its mask covers."""
     mask = keras_names.get_mask(tensor)
     if mask is not None and mask.shape.rank > 2:
@@ -166,7 +167,7 @@ def to_ragged(tensor: Any) -> tf.RaggedTensor:
     return from_input(tensor).to_ragged()
 
 
-def real_steps(tensor: Any) -> Any:
+def real_steps(tensor: Batch) -> Batch:
     """A tensor that has lengths as a ragged one with no mask, and any other as it is."""
     mask = keras_names.get_mask(tensor)
     if mask is None and isinstance(tensor, tf.RaggedTensor) and tensor.row_splits.dtype == tf.int64:
@@ -176,7 +177,9 @@ def real_steps(tensor: Any) -> Any:
     return to_ragged(tensor) if has_lengths(tensor) else tensor
 
 
-def pad(ragged: tf.RaggedTensor, width: Any = None, value: Any = None) -> tf.Tensor:
+def pad(
+    ragged: tf.RaggedTensor, width: tf.Tensor | int | None = None, value: tf.Tensor | float | None = None
+) -> tf.Tensor:
     """The rows padded on the right, to `width` or the longest, with their mask attached."""
     if width is None and targets.current().limits_padding:
         ragged = within_padding_limit(ragged)
@@ -184,7 +187,9 @@ def pad(ragged: tf.RaggedTensor, width: Any = None, value: Any = None) -> tf.Ten
     return keras_names.with_mask(to_tensor(ragged, width, value), to_tensor(real, width))
 
 
-def to_tensor(ragged: tf.RaggedTensor, width: Any = None, value: Any = None) -> tf.Tensor:
+def to_tensor(
+    ragged: tf.RaggedTensor, width: tf.Tensor | int | None = None, value: tf.Tensor | float | None = None
+) -> tf.Tensor:
     """As `pad`, with no mask."""
     if basic.is_needed(ragged.row_splits) and ragged.dtype != tf.string:
         padded = basic.to_tensor(ragged, width, 0 if value is None else value)
@@ -210,7 +215,7 @@ def within_padding_limit(ragged: tf.RaggedTensor) -> tf.RaggedTensor:
     return checks.require(ragged, is_batch | (padded <= 2**18 + 64 * sent), message, padded, sent)
 
 
-def _all_steps(tensor: Any) -> Any:
+def _all_steps(tensor: Batch) -> Batch:
     if isinstance(tensor, tf.RaggedTensor):
         return dense_if_uniform(tensor.values)
     shape = tf.shape(tensor, tf.int64)
@@ -219,14 +224,14 @@ def _all_steps(tensor: Any) -> Any:
     return basic.with_shape(tf.reshape(tensor, shape), [None, *tensor.shape[2:]])
 
 
-def dense_if_uniform(values: Any) -> Any:
+def dense_if_uniform(values: Batch) -> Batch:
     """Parsers and ragged ops sometimes leave a feature axis as a partition of one fixed size."""
     if isinstance(values, tf.RaggedTensor) and values.shape[1:].is_fully_defined():
         return tf.reshape(values.flat_values, [values.nrows(), *values.shape[1:]])
     return values
 
 
-def _checked_mask(mask: Any, inputs: Any) -> Any:
+def _checked_mask(mask: Batch, inputs: Batch) -> Batch:
     remedy = "Give a mask with one entry for each step, or ragged input and no mask."
     if isinstance(mask, tf.RaggedTensor) != isinstance(inputs, tf.RaggedTensor):
         raise ValueError(

@@ -2,13 +2,13 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, host, segments, sequences
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch, Sequences
 from varseq_tf.ops.trials import Function
 
@@ -20,7 +20,9 @@ class Role(enum.Enum):
     ROWS = enum.auto()  # an entry for each row, which is repeated to its steps
 
 
-def run(function: Function, inputs: Sequence[Batch], roles: Sequence[Role], *, name: str, moved: bool) -> Any:
+def run(
+    function: Function, inputs: Sequence[Batch], roles: Sequence[Role], *, name: str, moved: bool
+) -> Nested:
     """Gives `function` the flat values `[N, ...]`, and returns its outputs in the form of the inputs.
 
     Steps are paired by their position, and a step counts if it is real in any input, as in Keras. If some
@@ -53,7 +55,7 @@ def _by_position(inputs: list[Batch], name: str) -> tuple[Sequences, list[Batch]
     inputs = [first, *(_on_same_places(tensor, first, name) for tensor in others)]
     present = list({id(mask): mask for mask in masks if mask is not None}.values())
     union = None
-    # Ragged input with no mask is all real. Padded input with none has just lost it.
+    # Ragged input with no mask is all real. Padded input with no mask has lost it, and follows the others.
     if present and not (isinstance(first, tf.RaggedTensor) and any(mask is None for mask in masks)):
         union = present[0]
         for mask in present[1:]:

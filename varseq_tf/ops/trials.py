@@ -2,17 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.ops import sequences
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
 # From the flat list of a call's tensors to its outputs, in any structure.
-Function = Callable[[list[Batch]], Any]
+Function = Callable[[list[Batch]], Nested]
 
 
 class Spec(NamedTuple):
@@ -36,7 +37,7 @@ class Spec(NamedTuple):
 
 class Trial(NamedTuple):
     inputs: list[Batch]
-    outputs: Any
+    outputs: Nested
     graph: tf.Graph
     adds_loss: bool
     changes_state: bool  # other than that of its random numbers

@@ -1,8 +1,8 @@
 """Writes a LiteRT file for one row at a time, and checks it in LiteRT's interpreter."""
 
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from varseq_tf.ops import targets
@@ -35,7 +35,7 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
         tf.saved_model.save(holder(signatures.model), between, signatures={"serving_default": function})
         draft.write_bytes(tf.lite.TFLiteConverter.from_saved_model(between).convert())
 
-    def run(**request: Any) -> Any:
+    def run(**request: tf.Tensor) -> dict[str, np.ndarray]:
         return runner(**{name: tensor.numpy() for name, tensor in request.items()})
 
     with refusals.during("in LiteRT"):

@@ -1,7 +1,9 @@
 """Writes an ONNX file, and checks it in ONNX Runtime."""
 
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+import tensorflow as tf
 
 from varseq_tf.ops import targets
 from varseq_tf.serving import atomic, onnx_graph, trial
@@ -37,7 +39,7 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised, and need not be printed too.
 
-    def run(**request: Any) -> dict[str, Any]:
+    def run(**request: tf.Tensor) -> dict[str, np.ndarray]:
         replies = session.run(None, {name: tensor.numpy() for name, tensor in request.items()})
         reply = {output.name: own for output, own in zip(session.get_outputs(), replies, strict=True)}
         return reply | {name: reply[new] for name, new in renamed.items()}

@@ -16,7 +16,7 @@ OPSET = 18
 _INT32, _INT64, _BOOL = 6, 7, 9  # in ONNX's list of types
 
 
-def convert(function: Any) -> Any:
+def convert(function: tf.types.experimental.PolymorphicFunction) -> Any:
     """Calls the stages of tf2onnx one by one.
 
     `tf2onnx.convert` mistakes captured constants for inputs, and its rewriting of transposes and reshapes
@@ -84,7 +84,7 @@ def _quiet(name: str) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _own_operator(messages: dict[str, str], _: Any, node: Any, *__: Any) -> None:
+def _own_operator(messages: dict[str, str], _: object, node: Any, *__: object) -> None:
     found = onnx_nodes.read(node.get_attr_str("token"))
     for name in list(node.attr):
         del node.attr[name]
@@ -96,13 +96,13 @@ def _own_operator(messages: dict[str, str], _: Any, node: Any, *__: Any) -> None
             node.set_attr(name, value)
 
 
-def _reshape(graph: Any, node: Any, *_: Any) -> None:
+def _reshape(graph: Any, node: Any, *_: object) -> None:
     """ONNX reads a size of 0 as "the same as before" unless it is told otherwise."""
     graph.insert_new_node_on_input(node, "Cast", node.input[1], input_index=1, to=_INT64)
     node.set_attr("allowzero", 1)
 
 
-def _where(graph: Any, node: Any, *_: Any) -> None:
+def _where(graph: Any, node: Any, *_: object) -> None:
     """tf2onnx multiplies by the condition, which lets a NaN through from the side that is not chosen."""
     node.type, (result,) = "Where", node.output
     if graph.get_dtype(result) == _BOOL:  # ONNX Runtime chooses only between numbers.
@@ -113,7 +113,7 @@ def _where(graph: Any, node: Any, *_: Any) -> None:
         graph.set_dtype(cast.output[0], _BOOL)
 
 
-def _erfc(graph: Any, node: Any, *_: Any) -> None:
+def _erfc(graph: Any, node: Any, *_: object) -> None:
     """For `gelu`. ONNX has only erf."""
     one = np.ones([], needed("onnx", "onnx").helper.tensor_dtype_to_np_dtype(graph.get_dtype(node.input[0])))
     erf = graph.make_node("Erf", node.input).output[0]
@@ -121,7 +121,7 @@ def _erfc(graph: Any, node: Any, *_: Any) -> None:
     graph.replace_inputs(node, [graph.make_const(f"{node.name}_one", one).output[0], erf])
 
 
-def _as_it_is(_: Any, node: Any, *__: Any) -> None:
+def _as_it_is(_: object, node: Any, *__: object) -> None:
     """tf2onnx casts whole numbers to float32 for these, which changes the large ones."""
     node.type = _SAME[node.type]
 

@@ -1,7 +1,7 @@
 """A model's inputs and outputs as a server names them."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -9,6 +9,8 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.layers import base
 from varseq_tf.ops import sequences
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 
 class Port(NamedTuple):
@@ -23,11 +25,11 @@ class Port(NamedTuple):
         return int(getattr(self.spec, "ragged_rank", 0))
 
     @property
-    def features(self) -> list[Any]:
+    def features(self) -> list[int | None]:
         return list(self.spec.shape[self.depth + 1 :])
 
 
-def input_specs(model: keras.Model, input_signature: Any) -> Any:
+def input_specs(model: keras.Model, input_signature: Nested) -> Nested:
     """The specs of the model's inputs, in their structure. Every sequence is ragged."""
     graph = keras_names.graph_of(model)
     if input_signature is not None:
@@ -67,7 +69,7 @@ def _guess(model: keras.Model, shape: tuple[int | None, ...]) -> keras.KerasTens
     return keras.KerasTensor(shape, "int32" if embeds and shape[-1] is None else model.input_dtype)
 
 
-def _spec(declared: Any) -> tf.TypeSpec:
+def _spec(declared: keras.KerasTensor | tf.TypeSpec) -> tf.TypeSpec:
     shape, dtype = [None, *declared.shape[1:]], tf.as_dtype(declared.dtype)
     dtype = _wire_dtype(dtype)
     if shape[1:2] != [None] and not getattr(declared, "ragged", False):
@@ -85,17 +87,17 @@ def _wire_dtype(dtype: tf.DType) -> tf.DType:
     return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
-def for_wire(output: Any) -> Any:
+def for_wire(output: Batch) -> Batch:
     return tf.cast(output, _wire_dtype(output.dtype))
 
 
-def inputs(model: keras.Model, specs: Any) -> list[Port]:
+def inputs(model: keras.Model, specs: Nested) -> list[Port]:
     graph = keras_names.graph_of(model)
     layers = _producers(graph.inputs) if graph is not None else None
     return list(map(Port, prefixes(specs, layers, "input"), keras.tree.flatten(specs)))
 
 
-def output_prefixes(model: keras.Model, outputs: Any) -> list[str]:
+def output_prefixes(model: keras.Model, outputs: Nested) -> list[str]:
     graph = keras_names.graph_of(model)
     layers = _producers(graph.outputs) if graph is not None else None
     return prefixes(outputs, layers, "output")
@@ -105,7 +107,7 @@ def _producers(tensors: list[keras.KerasTensor]) -> list[keras.Operation]:
     return [call.operation for tensor in tensors if (call := keras_names.producer(tensor))]
 
 
-def prefixes(structure: Any, layers: list[Any] | None, kind: str) -> list[str]:
+def prefixes(structure: Nested, layers: list[keras.Operation] | None, kind: str) -> list[str]:
     """Empty for the only input or output. Otherwise its key in a dict, or the name of its layer."""
     paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
     if len(paths) == 1:

@@ -3,8 +3,8 @@
 import contextlib
 import importlib
 import re
+import types
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,6 +12,8 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.graph.sites import Site
 from varseq_tf.ops import targets
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.sequences import Batch
 
 
 class Refusal(ValueError):
@@ -25,7 +27,7 @@ class Refusals:
         self._model, self._format = model, format_name
         self._titles: list[str] = []
 
-    def visit(self, site: Site, values: list[Any], proceed: Callable[[], Any]) -> Any:
+    def visit(self, site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
         title = site.call.title
         self._titles.append(title)
         # Checked on the way in, so that it is the first layer to read text that is named.
@@ -86,7 +88,7 @@ def _reason(problem: targets.Unconvertible) -> str:
     return str(problem).rpartition("\x1b[1m")[2].partition("\x1b[0m")[0]
 
 
-def needed(module: str, extra: str) -> Any:
+def needed(module: str, extra: str) -> types.ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:

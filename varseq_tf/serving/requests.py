@@ -3,11 +3,10 @@
 Memory depends only on the size of what was sent, never on a length that the request claims.
 """
 
-from typing import Any
-
 import tensorflow as tf
 
 from varseq_tf.ops import checks, onnx_nodes, segments, targets
+from varseq_tf.ops.sequences import Batch
 from varseq_tf.serving.ports import Port
 
 Request = dict[str, tf.Tensor]
@@ -22,7 +21,7 @@ def specs(port: Port, *, padded: bool) -> list[tf.TensorSpec]:
     return [
         tf.TensorSpec([None] * leading + port.features, port.spec.dtype, port.prefix + name),
         *(
-            tf.TensorSpec([None] * (1 + level * padded), tf.int64, port.prefix + _LENGTHS[level])
+            tf.TensorSpec([None] * (1 + level if padded else 1), tf.int64, port.prefix + _LENGTHS[level])
             for level in range(port.depth)
         ),
     ]
@@ -33,7 +32,7 @@ def shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     rank = spec.shape.rank
     got = tf.raw_ops.Shape(input=tensor, out_type=tf.int64)
     leading = tf.pad(got, [[0, rank]])[:rank]
-    # Arithmetic, since one tf.where takes as long as all the rest.
+    # Done by arithmetic, since one tf.where would take as long as the rest of this function.
     shape = leading * [int(size is None) for size in spec.shape] + [size or 0 for size in spec.shape]
     is_empty = tf.reduce_any(got == 0) & tf.reduce_any(shape == 0)
     fits = (tf.reduce_sum(tf.ones_like(got)) == rank) & tf.reduce_all(leading == shape)
@@ -43,7 +42,7 @@ def shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     return tensor
 
 
-def from_padded(port: Port, request: Request) -> Any:
+def from_padded(port: Port, request: Request) -> Batch:
     if port.depth == 0:
         return request[f"{port.prefix}inputs"]
     padded = request[f"{port.prefix}sequences"]
@@ -86,7 +85,7 @@ def _time_first(padded: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.
     )
 
 
-def from_flat(port: Port, request: Request) -> Any:
+def from_flat(port: Port, request: Request) -> Batch:
     if port.depth == 0:
         return request[f"{port.prefix}inputs"]
     result, source = request[f"{port.prefix}values"], f"{port.prefix}values"
@@ -99,7 +98,7 @@ def from_flat(port: Port, request: Request) -> Any:
     return result
 
 
-def from_examples(port: Port, examples: tf.Tensor) -> Any:
+def from_examples(port: Port, examples: tf.Tensor) -> Batch:
     """Each tf.Example holds one row: its values flat, and for a nested input its `inner_lengths`."""
     dtype, key, inner = port.spec.dtype, f"{port.prefix}values", f"{port.prefix}inner_lengths"
     stored = tf.float32 if dtype.is_floating else tf.string if dtype == tf.string else tf.int64
@@ -111,7 +110,7 @@ def from_examples(port: Port, examples: tf.Tensor) -> Any:
         examples, {n: tf.io.RaggedFeature(t, row_splits_dtype=tf.int64) for n, t in names.items()}
     )
     flat, size = parsed[key], tf.TensorShape(port.features).num_elements()
-    # A misspelt key would otherwise pass for an empty sequence.
+    # A misspelt key would otherwise be read as an empty sequence.
     stray = (flat.row_lengths() == 0) & ~tf.strings.regex_full_match(examples, _with_key_or_empty(key))
     flat = checks.require_rows(flat, ~stray, f"Example {{}} has no feature `{key}`.")
     message = (

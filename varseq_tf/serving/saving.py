@@ -1,10 +1,10 @@
 """`vs.export`: writes a draft, has it checked, and moves it into place."""
 
 import os
-from typing import Any
 
 import keras
 
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.serving import atomic, litert, onnx
 from varseq_tf.serving.saved_model import writing
 from varseq_tf.serving.signatures import Signatures
@@ -16,7 +16,7 @@ def export(
     model: keras.Model,
     path: str | os.PathLike[str],
     *,
-    input_signature: Any = None,
+    input_signature: Nested = None,
     format: str = "saved_model",
     engine: str = "portable",
     stream: bool = False,

@@ -1,11 +1,11 @@
-"""What an export answers: `serving_default`, `ragged`, `examples`, `stream`, `serve`, and one row alone."""
+"""The signatures of an export: `serving_default`, `ragged`, `examples`, `stream`, `serve`, and one row."""
 
 import copy
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,6 +13,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.graph import feeding, running, sites, stepping
 from varseq_tf.ops import checks, segments, sequences, targets
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 from varseq_tf.serving import asking, ports, requests
 from varseq_tf.serving.ports import Port
@@ -27,7 +28,7 @@ class Signature(NamedTuple):
     ask: Callable[[list[Batch]], Request]  # the request for these inputs of the model
     states: Sequence[str] = ()  # the names that are both sent and returned
 
-    def function(self, target: targets.Target) -> Any:
+    def function(self, target: targets.Target) -> tf.types.experimental.PolymorphicFunction:
         def signature(*tensors: tf.Tensor) -> Request:
             pairs = zip(self.specs, tensors, strict=True)
             with targets.using(target):
@@ -41,7 +42,7 @@ class Signature(NamedTuple):
 
 
 class Signatures:
-    def __init__(self, model: keras.Model, input_signature: Any, *, must_stream: bool = False) -> None:
+    def __init__(self, model: keras.Model, input_signature: Nested, *, must_stream: bool = False) -> None:
         feeding.refuse_dropped_masks(model)
         self.model = model
         self._visit: running.Visit | None = None
@@ -59,10 +60,10 @@ class Signatures:
         watched._visit = visit
         return watched
 
-    def serve(self, target: targets.Target) -> Any:
+    def serve(self, target: targets.Target) -> tf.types.experimental.PolymorphicFunction:
         """For Python callers: the model's inputs and outputs as they are, every sequence ragged."""
 
-        def serve(inputs: Any) -> Any:
+        def serve(inputs: Nested) -> Nested:
             with targets.using(target):
                 return self.run(keras.tree.flatten(inputs))[0]
 
@@ -137,7 +138,9 @@ class Signatures:
             request[spec.name] = tf.zeros(shape, spec.dtype)
         return request
 
-    def run(self, inputs: list[Any], states: stepping.States | None = None) -> tuple[Any, stepping.States]:
+    def run(
+        self, inputs: list[Batch], states: stepping.States | None = None
+    ) -> tuple[Nested, stepping.States]:
         """With `states`, the inputs are one chunk of a stream. An empty dict starts it."""
         if len(inputs) > 1:
             rows = tf.stack(list(map(sequences.row_count, inputs)))
@@ -163,7 +166,7 @@ class Signatures:
         inputs = [requests.from_examples(port, request["examples"]) for port in self.ports]
         return self._reply(self.run(inputs)[0], padded=True)
 
-    def _reply(self, outputs: Any, *, padded: bool, like: Sequence[tf.Tensor | None] = ()) -> Request:
+    def _reply(self, outputs: Nested, *, padded: bool, like: Sequence[tf.Tensor | None] = ()) -> Request:
         reply = {}
         prefixes = ports.output_prefixes(self.model, outputs)
         for index, (prefix, output) in enumerate(zip(prefixes, keras.tree.flatten(outputs), strict=True)):
@@ -189,7 +192,7 @@ class Signatures:
     def _state_specs(self) -> _StateSpecs:
         specs, names = {}, (f"state_{index}" for index in itertools.count())
 
-        def trace(*inputs: Any) -> None:
+        def trace(*inputs: Batch) -> None:
             for site, states in self.run(list(inputs), {})[1].items():
                 sent = map(ports.for_wire, states)
                 specs[site] = [tf.TensorSpec([None, *s.shape[1:]], s.dtype, next(names)) for s in sent]

@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -16,7 +15,9 @@ from varseq_tf.ops.sequences import Batch
 from varseq_tf.serving.requests import Request
 from varseq_tf.serving.signatures import Signature, Signatures
 
-Runtime = Callable[..., Mapping[str, Any]]  # from the named tensors of a request to those of its reply
+Runtime = Callable[
+    ..., Mapping[str, tf.Tensor | np.ndarray]
+]  # from the named tensors of a request to those of its reply
 
 # Tried in turn, since a model may need short rows for its positions, or long ones for its pooling.
 _LENGTHS = ((24, 0, 3, 11), (5, 0, 2), (2, 1), (32, 24), (512, 384))
@@ -81,7 +82,7 @@ def check(model: keras.Model, signature: Signature, trials: list[list[Batch]], r
                         continue
                     raise Failure(
                         f"The export does not give the model's numbers: its `{name}` {problem}. Run "
-                        "vs.testing.check_invariance, and look for a layer that acts otherwise when traced."
+                        "vs.testing.check_invariance, and look for a layer that acts differently when traced."
                     )
             request = request | {name: expected[name] for name in signature.states}
 
@@ -96,13 +97,13 @@ def _tolerance(model: keras.Model) -> float:
 
 
 def _is_random(signature: Signature, request: Request, name: str) -> bool:
-    """Whether the model differs from itself, as with dropout that stays on."""
+    """Whether two runs of the model differ, as with dropout that stays on."""
     with _in_this_process():
         first, *others = (signature.answer(request)[name] for _ in range(4))
     return any(_difference(own, first, 0) for own in others)
 
 
-def _difference(got: Any, expected: tf.Tensor, tolerance: float) -> str | None:
+def _difference(got: tf.Tensor | np.ndarray, expected: tf.Tensor, tolerance: float) -> str | None:
     a, b = np.asarray(got), expected.numpy()
     if a.shape != b.shape:
         return f"has shape {a.shape}, not {b.shape}"

@@ -6,5 +6,5 @@ from varseq_tf.engines.native.op import obstacle, run
 
 __all__ = ["describe", "obstacle", "run"]
 
-# At once, so that a SavedModel that holds the op loads after `import varseq_tf`.
+# Loaded on import, so that a SavedModel that holds the op loads after `import varseq_tf`.
 library.load()

@@ -15,7 +15,7 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "wide")
 
 class Library(NamedTuple):
     ops: Any
-    instruction_sets: tuple[str, ...]  # those that this CPU can run, best last but for "wide"
+    instruction_sets: tuple[str, ...]  # those that this CPU can run, from worst to best, and then "wide"
     problem: str | None = None
 
 
@@ -63,10 +63,12 @@ def threads() -> int:
     """TensorFlow's intra-op setting, within the cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     variable = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
-    setting = tf.config.threading.get_intra_op_parallelism_threads() or (variable.isdigit() and int(variable))
+    setting = tf.config.threading.get_intra_op_parallelism_threads()
+    if not setting and variable.isdigit():
+        setting = int(variable)
     return min(setting, cores) if setting > 0 else cores
 
 
 def describe() -> str:
     count = threads()
-    return f"{instruction_set()}, {count} thread{'s' * (count > 1)}"
+    return f"{instruction_set()}, {count} {'threads' if count > 1 else 'thread'}"

@@ -11,6 +11,8 @@ from varseq_tf.engines.job import SECOND_DERIVATIVES, Cell, Job, Result
 from varseq_tf.engines.native import library
 from varseq_tf.ops import host
 
+_Attributes = dict[str, int | None]
+
 # The values of the C++ enums Keep and Cell.
 _NOTHING, _CHECKPOINTS, _EVERYTHING = range(3)
 _TANH, _SIGMOID = keras.activations.tanh, keras.activations.sigmoid
@@ -54,17 +56,21 @@ def obstacle(cell: Cell, dtype: str, *, warn: bool) -> str | None:
 
 @host.pinned
 def run(job: Job) -> Result:
-    keep = _NOTHING if not job.expects_gradient else _EVERYTHING
+    expects_gradient = job.expects_gradient
+    if job.recompute and (expects_gradient or not tf.executing_eagerly()):
+        keep = _CHECKPOINTS
+    else:
+        keep = _EVERYTHING if expects_gradient else _NOTHING
     attributes = {
         "cell": _code(job.cell),
-        "keep": _CHECKPOINTS if job.recompute and (keep or not tf.executing_eagerly()) else keep,
+        "keep": keep,
         "instruction_set": library.INSTRUCTION_SETS.index(library.instruction_set()),
         "threads": library.threads(),
         "reverse": job.reverse,
     }
     if job.exporting:
         attributes |= _FOR_ANY_MACHINE
-    if tf.executing_eagerly() and keep:
+    if tf.executing_eagerly() and expects_gradient:
         sequences, *states = _run_on_tape(job, attributes)
     else:
         sequences, states, _ = _forward(_inputs(job), attributes, job.cell.states, job.return_sequences)
@@ -75,26 +81,28 @@ def run(job: Job) -> Result:
     return Result(sequences if job.return_sequences else None, list(states))
 
 
-def _inputs(job: Job) -> dict[str, Any]:
+def _inputs(job: Job) -> dict[str, tf.Tensor | list[tf.Tensor]]:
     kernels, recurrent_kernels, biases = map(list, zip(*job.weights, strict=True))
     masks = [[] if mask is None else [mask] for mask in (job.input_mask, job.recurrent_mask)]
     lists = [recurrent_kernels, kernels, biases, job.initial_states, *masks]
     return {"values": job.values, "row_splits": job.row_splits, **dict(zip(_LISTS, lists, strict=True))}
 
 
-def _forward(inputs: dict[str, Any], attributes: dict[str, Any], states: int, sequences: bool) -> Any:
+def _forward(
+    inputs: dict[str, tf.Tensor | list[tf.Tensor]], attributes: _Attributes, states: int, sequences: bool
+) -> Any:
     return library.load().ops.varseq_rnn(**inputs, **attributes, states=states, return_sequences=sequences)
 
 
 @host.pinned
 def _backward(
-    inputs: dict[str, Any],
-    attributes: dict[str, Any],
+    inputs: dict[str, tf.Tensor | list[tf.Tensor]],
+    attributes: _Attributes,
     history: tf.Tensor,
     sequences: tf.Tensor | None,
     states: list[tf.Tensor],
     input_gradient: bool,
-) -> list[Any]:
+) -> list[tf.Tensor | None]:
     """The gradients of the op's inputs, in their order."""
     if attributes["keep"] == _NOTHING:
         # A graph that was traced for inference is being differentiated after all.
@@ -109,7 +117,11 @@ def _backward(
         input_gradient=input_gradient,
     )
     gradients = [values if input_gradient else None, None, *tf.nest.flatten(lists)]
-    sources = [inputs["values"], inputs["row_splits"], *(t for name in _LISTS for t in inputs[name])]
+    sources: list[tf.Tensor] = [
+        inputs["values"],
+        inputs["row_splits"],
+        *(t for name in _LISTS for t in inputs[name]),
+    ]
     gradients += [None] * (len(sources) - len(gradients))
     for gradient, source in zip(gradients, sources, strict=True):
         if gradient is not None:
@@ -117,16 +129,16 @@ def _backward(
     return gradients
 
 
-def _run_on_tape(job: Job, attributes: dict[str, Any]) -> list[tf.Tensor]:
+def _run_on_tape(job: Job, attributes: _Attributes) -> list[tf.Tensor]:
     """Hides the history from an eager tape, which would fill a zero gradient of the same size."""
     inputs = _inputs(job)
     input_gradient = tensorflow_names.is_watched([job.values])
 
     @tf.custom_gradient
-    def apply(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
+    def apply(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor | None]]]:
         sequences, states, history = _forward(inputs, attributes, job.cell.states, job.return_sequences)
 
-        def gradient(sequences: tf.Tensor, *states: tf.Tensor) -> list[Any]:
+        def gradient(sequences: tf.Tensor, *states: tf.Tensor) -> list[tf.Tensor | None]:
             given = sequences if job.return_sequences else None
             return _backward(inputs, attributes, history, given, list(states), input_gradient)
 
@@ -137,7 +149,9 @@ def _run_on_tape(job: Job, attributes: dict[str, Any]) -> list[tf.Tensor]:
 
 @tf.RegisterGradient("VarseqRnn")
 @host.pinned
-def _gradient(op: Any, sequences: Any, *rest: Any) -> list[Any]:
+def _gradient(
+    op: tf.Operation, sequences: tf.Tensor | None, *rest: tf.Tensor | None
+) -> list[tf.Tensor | None]:
     tensors = iter(op.inputs)
     inputs = {"values": next(tensors), "row_splits": next(tensors)}
     inputs |= {name: [next(tensors) for _ in range(op.get_attr(size))] for name, size in _LISTS.items()}
@@ -149,5 +163,5 @@ def _gradient(op: Any, sequences: Any, *rest: Any) -> list[Any]:
 
 
 @tf.RegisterGradient("VarseqRnnGrad")
-def _second_gradient(*_: Any) -> None:
+def _second_gradient(*_: object) -> None:
     raise NotImplementedError(SECOND_DERIVATIVES.format("native"))

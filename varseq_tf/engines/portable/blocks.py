@@ -1,6 +1,6 @@
 """An exported LSTM on `BlockLSTMV2`, one of TensorFlow's own ops, which takes many steps in a call.
 
-It spares a loop's cost for each step, but multiplies the inputs step by step, and knows no lengths. So:
+It avoids a loop's cost for each step, but multiplies the inputs step by step, and takes no lengths. So:
 
 - A few rows are padded, and take one call.
 - Many rows of a narrow layer are sorted longest first, and time is cut into blocks. Each block holds only the
@@ -9,21 +9,20 @@ It spares a loop's cost for each step, but multiplies the inputs step by step, a
 """
 
 import dataclasses
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from varseq_tf.engines.job import Cell, Job, Result, side_by_side
+from varseq_tf.engines.job import Cell, Engine, Job, Result, side_by_side
 from varseq_tf.engines.portable import cells
 from varseq_tf.ops import by_length, segments
 
 _FEW_ROWS = 4
 _NARROW = 40_000  # weights, for one direction
-# A turn of the loop costs about as much as this many multiplications, so less padding is not worth a turn.
+# One iteration costs about as much as this many multiplications, so less padding is not worth another.
 _TURN = 4_000_000
 # The op keeps seven tensors of [steps, rows, units]. This many entries in each bounds its memory.
-_MOST = 2**17
+_MOST_ENTRIES = 2**17
 
 
 def can_serve(cell: Cell, dtype: str) -> bool:
@@ -34,7 +33,7 @@ def can_serve(cell: Cell, dtype: str) -> bool:
 
 
 def run(job: Job) -> Result:
-    def each_direction(function: Any) -> Result:
+    def each_direction(function: Engine) -> Result:
         return side_by_side([function(direction) for direction in job.directions()])
 
     def narrow() -> Result:
@@ -73,7 +72,7 @@ def _in_one_call(job: Job) -> Result:
     starts, ends = job.row_splits[:-1], job.row_splits[1:]
     lengths = ends - starts
     times = tf.expand_dims(tf.range(tf.reduce_max(lengths)), 1)
-    # A row that has ended reads steps of other rows, and what comes of them is not used.
+    # A row that has ended reads steps of other rows, and its results from them are not used.
     positions = tf.maximum(ends - 1 - times, 0) if job.reverse else tf.minimum(starts + times, ends[-1] - 1)
     history = _block(job, _kernel(job), positions, job.initial_states)
     lasts = tf.stack([tf.maximum(lengths - 1, 0), tf.range(tf.size(lengths, tf.int64))], 1)
@@ -107,12 +106,14 @@ def _in_blocks(job: Job) -> Result:
     firsts = tf.gather(job.row_splits[1:] - 1 if job.reverse else job.row_splits, order)
     longest, free = segments.longest(lengths), max(1, _TURN // kernel.shape.num_elements())
 
-    def body(turn: tf.Tensor, start: tf.Tensor, states: list[tf.Tensor], arrays: list[Any]) -> Any:
+    def body(
+        turn: tf.Tensor, start: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]
+    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor], list[tf.TensorArray]]:
         live = tf.reduce_sum(tf.cast(sorted_lengths > start, tf.int64))
         left = sorted_lengths[:live] - start
-        # The block ends when a quarter of its rows have.
+        # The block ends when a quarter of its rows have ended.
         steps = tf.maximum(left[live * 3 // 4], free // live)
-        steps = tf.minimum(tf.minimum(steps, left[0]), _MOST // units // live + 1)
+        steps = tf.minimum(tf.minimum(steps, left[0]), _MOST_ENTRIES // units // live + 1)
         times, lasts = tf.expand_dims(tf.range(steps), 1), tf.minimum(left, steps) - 1
         # A row that has ended reads its last step again.
         offsets = start + tf.minimum(times, lasts)

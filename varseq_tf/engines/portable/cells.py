@@ -35,7 +35,7 @@ def _run_direction(job: Job) -> Result:
         values *= tf.gather(job.input_mask, segments.row_ids(job.row_splits))
 
     def step(inputs: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        # The dropout mask rides along as a state, so that it shrinks with the live rows.
+        # The dropout mask is carried as a state, so that it shrinks with the rows still running.
         states, mask = carried[: cell.states], carried[cell.states :]
         states = update(inputs, states[0] * mask[0] if mask else states[0], states)
         return states[0], states + mask

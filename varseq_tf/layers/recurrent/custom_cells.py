@@ -1,7 +1,6 @@
 """Runs any Keras cell on the portable loop."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -9,11 +8,14 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.ops import basic, segments, targets
+from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.scan import scan
 from varseq_tf.ops.sequences import Sequences
 
 
-def run(layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], training: bool) -> Pass:
+def run(
+    layers: Sequence[keras.Layer], steps: Sequences, initial_states: Sequence[Nested], training: bool
+) -> Pass:
     (layer,), (states,) = layers, initial_states
     layer.choose_engine()  # It raises if an engine was named that cannot run this cell.
     cell, reverse = layer.cell, layer.go_backwards
@@ -31,7 +33,7 @@ def run(layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], 
             # Keras 3.15's `add` fails on no rows. The cell must run even so, for its gradients to be zeros.
             outputs, carried = step(_one_row(inputs), list(map(_one_row, carried)))
             return outputs[:0], [state[:0] for state in carried]
-        # The masks ride along as states, so that they shrink with the live rows.
+        # The masks are carried as states, so that they shrink with the rows still running.
         live_states, live_masks = carried[: len(flat_states)], carried[len(flat_states) :]
         remaining = iter(live_masks)
         for owner, pair in zip(dropout_cells, masks, strict=True):
@@ -62,7 +64,7 @@ def run(layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], 
     return Pass(outputs, last, [keras.tree.pack_sequence_as(states, finals[: len(flat_states)])])
 
 
-def emitted_state(cell: Any, inputs: tf.TensorSpec, states: Any) -> int | None:
+def emitted_state(cell: keras.Layer, inputs: tf.TensorSpec, states: Nested) -> int | None:
     """Which of the flat states the cell also returns as its output, if any. One trial step shows it."""
     found: list[int] = []
 
@@ -76,7 +78,7 @@ def emitted_state(cell: Any, inputs: tf.TensorSpec, states: Any) -> int | None:
     return found[0] if found else None
 
 
-def output_shape_of(cell: Any, input_shape: Any, state_shape: Any) -> tuple[int, ...]:
+def output_shape_of(cell: keras.Layer, input_shape: Shape, state_shape: Shape) -> tuple[int | None, ...]:
     """The shape of one step of one row. A convolutional cell declares only its channels."""
     size = getattr(cell, "output_size", None) or state_shape[-1]
     return (*state_shape[:-1], size) if len(input_shape) > 1 else (size,)
@@ -86,11 +88,13 @@ def _one_row(empty: tf.Tensor) -> tf.Tensor:
     return tf.concat([empty, tf.ones([1, *empty.shape[1:]], empty.dtype)], 0)
 
 
-def _is_stack(cell: Any) -> bool:
+def _is_stack(cell: keras.Layer) -> bool:
     return isinstance(cell, keras.layers.StackedRNNCells)
 
 
-def _draw_dropout(cell: Any, ones: tf.Tensor, states: Any) -> tuple[list[Any], list[Any]]:
+def _draw_dropout(
+    cell: keras.Layer, ones: tf.Tensor, states: Nested
+) -> tuple[list[keras.Layer], list[Nested]]:
     """The cells that use Keras's dropout, and for each its input and recurrent masks for all rows."""
     if _is_stack(cell):
         cells, masks = [], []

@@ -1,7 +1,7 @@
 """Turns Keras's own LSTM, GRU and SimpleRNN cells into a job for an engine."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import keras
 import tensorflow as tf
@@ -9,6 +9,7 @@ import tensorflow as tf
 from varseq_tf import engines
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.ops import targets
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Sequences
 
 # By exact type: a subclass may compute something else.
@@ -19,7 +20,8 @@ _KINDS: dict[type, Literal["lstm", "gru", "simple"]] = {
 }
 
 
-def describe(cell: Any) -> engines.Cell | None:
+def describe(cell: keras.Layer) -> engines.Cell | None:
+    """None unless the cell is one of Keras's own."""
     kind = _KINDS.get(type(cell))
     if kind is None:
         return None
@@ -31,7 +33,9 @@ def working_dtype(layer: keras.Layer) -> str:
     return engines.working_dtype(layer.compute_dtype)
 
 
-def run(layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], training: bool) -> Pass:
+def run(
+    layers: Sequence[keras.Layer], steps: Sequences, initial_states: Sequence[Nested], training: bool
+) -> Pass:
     first = layers[0]
     first._check_features(steps.source.shape, first.cell.kernel.shape[0])
     choice = first.choose_engine()
@@ -41,7 +45,11 @@ def run(layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], 
 
 
 def make_job(
-    layers: Sequence[Any], steps: Sequences, initial_states: Sequence[Any], training: bool, dtype: str
+    layers: Sequence[keras.Layer],
+    steps: Sequences,
+    initial_states: Sequence[Nested],
+    training: bool,
+    dtype: str,
 ) -> engines.Job:
     """One job for one layer, or for the two directions of a bidirectional one."""
     first = layers[0]
@@ -76,10 +84,10 @@ def make_job(
     )
 
 
-def _weights(layer: Any, cell: engines.Cell, dtype: str, training: bool) -> engines.Weights:
+def _weights(layer: keras.Layer, cell: engines.Cell, dtype: str, training: bool) -> engines.Weights:
     kernel, recurrent_kernel, bias = layer.cell.kernel, layer.cell.recurrent_kernel, layer.cell.bias
     if bias is None:
-        bias = tf.zeros([2] * cell.reset_after + [kernel.shape[1]], dtype)
+        bias = tf.zeros([2, kernel.shape[1]] if cell.reset_after else [kernel.shape[1]], dtype)
     weights = engines.Weights(
         *(tf.cast(tf.convert_to_tensor(w), dtype) for w in (kernel, recurrent_kernel, bias))
     )
@@ -90,5 +98,5 @@ def _weights(layer: Any, cell: engines.Cell, dtype: str, training: bool) -> engi
     return weights
 
 
-def _drop(tensor: tf.Tensor, rate: float, layer: Any) -> tf.Tensor:
+def _drop(tensor: tf.Tensor, rate: float, layer: keras.Layer) -> tf.Tensor:
     return keras.random.dropout(tensor, rate, seed=layer.cell.seed_generator) if 0 < rate < 1 else tensor

@@ -13,6 +13,7 @@ from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states
 from varseq_tf.layers.recurrent import custom_cells, keras_cells
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.ops import checks, segments, targets
+from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
 from varseq_tf.ops.sequences import Batch, Sequences
 
 
@@ -87,20 +88,24 @@ class Recurrent(SequenceLayer):
             target=targets.current(),
         )
 
-    def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
+    def build(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> None:
         if keras_cells.describe(self.cell):
             self._check_features(sequences_shape)
         super().build(sequences_shape)
 
     def call(
-        self, sequences: Batch, initial_state: Any = None, mask: Batch | None = None, training: bool = False
-    ) -> Any:
+        self,
+        sequences: Batch,
+        initial_state: Nested = None,
+        mask: Batch | None = None,
+        training: bool = False,
+    ) -> Nested:
         return self._apply(sequences, mask, training=training, initial_state=initial_state)
 
-    def _compute(self, steps: Sequences, training: bool | None, initial_state: Any = None) -> Any:
+    def _compute(self, steps: Sequences, training: bool | None, initial_state: Nested = None) -> Nested:
         return self._results(run([self], steps, [initial_state], bool(training)), steps)
 
-    def _results(self, result: Pass, steps: Sequences) -> Any:
+    def _results(self, result: Pass, steps: Sequences) -> Nested:
         output = self._output(result, steps)
         return (output, *result.states[0]) if self.return_state else output
 
@@ -117,9 +122,9 @@ class Recurrent(SequenceLayer):
         return super()._can_stream() and not self.go_backwards and not learnt_start
 
     def _stream(
-        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, initial: Any = None
+        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, initial: Nested = None
     ) -> Chunk:
-        """With an `initial` state, a last state says which rows have started, since all start as zeros."""
+        """With `initial`, one extra state marks the rows that have started, since a stream starts at zero."""
         with self._reading_chunk(inputs) as steps:
             structure = self.get_initial_state(steps.rows)
             zeros = keras.tree.flatten(structure)
@@ -146,7 +151,7 @@ class Recurrent(SequenceLayer):
             after = [*keras.tree.flatten(result.states), last][: len(before)] + list(map(tf.ones_like, flags))
             return Chunk(self._finish(self._results(result, steps), steps), after, last)
 
-    def reset_state(self, rows: Any = None) -> None:
+    def reset_state(self, rows: TensorLike | None = None) -> None:
         """Zeroes a stateful layer's states: of all rows, or those given as indices or a boolean mask."""
         for state in keras.tree.flatten(self.states or []):
             if rows is None:
@@ -162,7 +167,7 @@ class Recurrent(SequenceLayer):
             zeros = tf.zeros([tf.shape(indices)[0], *state.shape[1:]], state.dtype)
             state.assign(tf.tensor_scatter_nd_update(state.value, indices, zeros))
 
-    def _initial_state(self, given: Any, steps: Sequences) -> Any:
+    def _initial_state(self, given: Nested, steps: Sequences) -> Nested:
         """The states to start from, checked, in the cell's structure. None stands for zeros."""
         if given is None and self.stateful and targets.current().keeps_state:
             given = self.states
@@ -180,7 +185,7 @@ class Recurrent(SequenceLayer):
             )
         return keras.tree.pack_sequence_as(default, list(map(self._checked_state, states, templates)))
 
-    def _checked_state(self, state: Any, template: tf.Tensor) -> tf.Tensor:
+    def _checked_state(self, state: TensorLike, template: tf.Tensor) -> tf.Tensor:
         state = tf.convert_to_tensor(state)
         message = f"Layer '{self.name}' expected a state of shape {{}}, one row for each sequence, got {{}}."
         if self.stateful:
@@ -190,12 +195,12 @@ class Recurrent(SequenceLayer):
         state = checks.require_equal(state, tf.shape(template), tf.shape(state), message)
         return state if keras_cells.describe(self.cell) else tf.cast(state, template.dtype)
 
-    def _keep_states(self, states: list[Any]) -> None:
+    def _keep_states(self, states: list[Nested]) -> None:
         if self.stateful and targets.current().keeps_state:
             for variable, state in zip(*map(keras.tree.flatten, (self.states, states)), strict=True):
                 variable.assign(tf.cast(state, variable.dtype))
 
-    def _output_spec(self, inputs: keras.KerasTensor) -> Any:
+    def _output_spec(self, inputs: keras.KerasTensor) -> Nested:
         rows = inputs.shape[0]
         states = keras.tree.map_structure(
             lambda state: keras.KerasTensor((rows, *state.shape[1:]), self.compute_dtype),
@@ -207,18 +212,20 @@ class Recurrent(SequenceLayer):
         output = keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged and self.return_sequences)
         return (output, *states) if self.return_state else output
 
-    def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
+    def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> Nested:
         return keras.tree.map_structure(
             lambda tensor: tensor.shape, self._output_spec(keras.KerasTensor(sequences_shape))
         )
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         # Neither `engine` nor `use_cudnn` is saved, so that a file loads on any machine.
         config = {key: value for key, value in super().get_config().items() if key != "use_cudnn"}
         return {**config, "recompute": self.recompute, "weight_dropout": self.weight_dropout}
 
 
-def run(layers: Sequence[Recurrent], steps: Sequences, initial_states: Sequence[Any], training: bool) -> Pass:
+def run(
+    layers: Sequence[Recurrent], steps: Sequences, initial_states: Sequence[Nested], training: bool
+) -> Pass:
     """Runs one layer, or two directions of the same cell at once, their outputs side by side."""
     first = layers[0]
     initial = [

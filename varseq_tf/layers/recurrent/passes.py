@@ -1,8 +1,10 @@
 """What one run over the steps gives, whichever kind of cell made it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
+
+from varseq_tf.ops.aliases import Nested
 
 
 class Pass(NamedTuple):
@@ -10,4 +12,4 @@ class Pass(NamedTuple):
 
     sequences: tf.Tensor | None  # [N, ...], each at the position of its input step; None if not wanted
     last: tf.Tensor  # [B, ...]: each row's last output, which need not be one of the states
-    states: list[Any]  # for each direction, in the structure of the cell's states
+    states: list[Nested]  # for each direction, in the structure of the cell's states

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.layers.base import register
+from varseq_tf.ops.aliases import Config, Shape
 
 
 @register
@@ -18,7 +19,7 @@ class ProjectedLSTMCell(keras.layers.LSTMCell):
         super().__init__(units, use_bias=use_bias, dropout=dropout, **kwargs)
         self.output_size, self.state_size = output_size, [output_size, units]
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         gates = 4 * self.units
         self.kernel = self.add_weight(name="kernel", shape=(input_shape[-1], gates))
         self.recurrent_kernel = self.add_weight(name="recurrent_kernel", shape=(self.output_size, gates))
@@ -27,7 +28,9 @@ class ProjectedLSTMCell(keras.layers.LSTMCell):
         )
         self.projection = self.add_weight(name="projection", shape=(self.units, self.output_size))
 
-    def call(self, inputs: tf.Tensor, states: list[tf.Tensor], training: bool = False) -> Any:
+    def call(
+        self, inputs: tf.Tensor, states: list[tf.Tensor], training: bool = False
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         hidden, cell = states
         if training and self.dropout:
             inputs = inputs * self.get_dropout_mask(inputs)
@@ -37,7 +40,7 @@ class ProjectedLSTMCell(keras.layers.LSTMCell):
         hidden = keras.ops.matmul(tf.sigmoid(o) * tf.tanh(cell), self.projection)
         return hidden, [hidden, cell]
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = super().get_config()
         kept = ("name", "trainable", "dtype", "units", "use_bias", "dropout", "seed")
         return {**{key: config[key] for key in kept if key in config}, "output_size": self.output_size}

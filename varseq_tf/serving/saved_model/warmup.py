@@ -10,7 +10,7 @@ from varseq_tf.serving.requests import Request
 from varseq_tf.serving.signatures import Signature
 
 _FOLDER, _FILE = "assets.extra", "tf_serving_warmup_requests"
-# In the place of the model's name, which the server does not read here. It tells our file from a user's.
+# Goes in the field for the model's name, which the server ignores here. It tells our file from a user's.
 _MARK = b"written by varseq_tf"
 
 

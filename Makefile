@@ -42,7 +42,8 @@ lint: $(call with,lint)
 	$(BIN)/mypy
 
 docs: $(call with,docs)
-	$(BIN)/mkdocs build --strict
+	@# Signatures are formatted by ruff, which must be on the PATH.
+	PATH="$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
 bench: $(call with,bench)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -36,7 +36,8 @@ _METHOD = """\
   not timed.
 - Times are medians, in milliseconds unless stated. A ratio is the fastest other library's time over ours,
   unless stated. On shared virtual cores, expect a ratio to move by a fifth from run to run, and by more
-  between processors.
+  between processors. Each table is a run of its own, so compare times only within one.
+- The first table compares with each library by itself, so its figures can exceed the ratios below.
 
 To measure your own machine, install `".[bench]"` and run the command under a table. The names and EWT data
 are not in the repository: `examples/surnames.py` and `examples/tagger.py` say where to get them. Set

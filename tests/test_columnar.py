@@ -116,7 +116,7 @@ def test_take_keeps_the_structure_and_the_kind_of_each_part():
 @pytest.mark.parametrize(
     ("data", "indices", "message"),
     [
-        (ROWS, [5], "5 sequences, got 5"),
+        (ROWS, [5], "below 5, got 5"),
         (ROWS, 1, r"pass \[index\]"),
         (ROWS, [0.5], "whole numbers"),
         (ROWS, [True], "each of the 5 rows"),

@@ -193,7 +193,7 @@ def test_only_a_file_of_the_same_format_is_replaced(target, tmp_path):
 )
 def test_a_missing_extra_is_named(target, module, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"varseq_tf\[{target}\]"):
+    with pytest.raises(ImportError, match=rf"pip install '\.\[{target}\]'"):
         runtimes.export(tagger(), tmp_path / "model", target)
     assert not os.listdir(tmp_path)
 

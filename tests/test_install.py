@@ -36,10 +36,17 @@ def source(tmp_path):
     return folder
 
 
-def use(folder):
+def use(folder, *first):
     # With -S, no editable install of the checkout can answer the import.
     return python(
-        "-S", "-c", SCRIPT, folder / "site", *site.getsitepackages(), cwd=folder, CUDA_VISIBLE_DEVICES=""
+        "-S",
+        "-c",
+        SCRIPT,
+        *first,
+        folder / "site",
+        *site.getsitepackages(),
+        cwd=folder,
+        CUDA_VISIBLE_DEVICES="",
     )
 
 
@@ -55,6 +62,10 @@ def test_a_wheel_built_from_a_git_url_runs_native(source, tmp_path):
     assert "native engine, because" in done.stdout and "RuntimeWarning" not in done.stderr
     assert all(word in done.stdout for word in ("TensorFlow", "Keras", "instruction sets  baseline"))
     assert (tmp_path / "site" / "varseq_tf" / "py.typed").exists()
+    in_the_clone = use(tmp_path, source).stdout
+    assert (
+        "native engine, because" in in_the_clone and f"native library    {tmp_path / 'site'}" in in_the_clone
+    )
 
 
 @pytest.mark.slow

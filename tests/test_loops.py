@@ -287,6 +287,12 @@ def test_predict_warns_of_shuffled_batches():
         embedded(vs.Sequential).predict(vs.data.batches([[1, 2], [3]], shuffle=True), verbose=0)
 
 
+def test_predict_warns_of_a_bucketed_stream():
+    stream = tf.data.Dataset.from_tensor_slices([3, 1]).map(tf.range)
+    with pytest.warns(UserWarning, match="grouped by length.*ragged_batch"):
+        embedded(vs.Sequential).predict(vs.data.bucket_by_sequence_length(stream).prefetch(1), verbose=0)
+
+
 def test_predict_on_a_batch_of_no_rows():
     model = embedded(vs.Sequential)
     assert model.predict_on_batch([]).shape == (0, *model.output_shape[1:])

@@ -263,6 +263,33 @@ def test_predictions_for_other_rows_are_refused(predictions, message):
         vs.data.from_frame(small(), **NAMES).align(predictions)
 
 
+def test_a_mask_from_groupby_is_matched_by_id():
+    frame = small()
+    data, is_long = vs.data.from_frame(frame, **NAMES), frame.groupby("id").size() > 2
+    assert data.take(is_long).ids.tolist() == data.take([1, 0]).take(is_long).ids.tolist() == ["b"]
+
+
+def test_the_ids_are_never_read_as_weights():
+    data = vs.data.from_frame(small(id=[7, 3, 7, 3, 7], ill=[1, 0, 1, 0, 1]), **NAMES, label_column="ill")
+    model = vs.Sequential([keras.Input((None, 1), ragged=True), vs.layers.GRU(1)])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"got the ids.*data.sample_weight"):
+        model.fit(data.x, data.y, validation_data=data.take([1]))
+    with pytest.raises(ValueError, match="got the ids"):
+        vs.data.batches(*data)
+    for call in (model.fit, model.predict):
+        with pytest.raises(ValueError, match="whole result of from_frame"):
+            call(data)
+        with pytest.raises(ValueError, match="got a table"):
+            call(small())
+    assert next(iter(vs.data.batches(data.x, data.ids)))[1].numpy().tolist() == [7, 3]
+
+
+def test_a_column_of_lists_is_sent_to_ragged():
+    with pytest.raises(ValueError, match=r"'heat' holds lists.*vs.ragged"):
+        vs.data.from_frame(small(heat=[[1.0]] * 5), **NAMES)
+
+
 def test_an_index_with_repeats_is_warned_of():
     data = vs.data.from_frame(small().set_axis([0, 1, 2, 0, 1]), **NAMES)
     with pytest.warns(UserWarning, match="reset_index"):

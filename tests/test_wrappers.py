@@ -163,3 +163,30 @@ def test_the_package_needs_none_of_the_table_libraries():
     )
     done = python("-c", script, check=False)
     assert "[[2, 3]]" in done.stdout and "pip install scikit-learn" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "column", [pd.Series, lambda rows: pd.Series([np.array([*row, None], object)[:-1] for row in rows])]
+)
+def test_the_function_gets_a_column_as_a_list_of_arrays(column):
+    def check(X, y):
+        all_close(X, rows)
+        raise InterruptedError
+
+    rows = X[1:]
+    with pytest.raises(InterruptedError):
+        SKLearnClassifier(check).fit(column(X).iloc[1:], LABELS[1:])
+
+
+@pytest.mark.slow
+def test_balanced_class_weights():
+    def probabilities(weights):
+        classifier = SKLearnClassifier(build, fit_kwargs=FIT | {"class_weight": weights})
+        return classifier.fit(X[:4], LABELS[:4]).predict_proba(X)
+
+    close(probabilities("balanced"), probabilities({"walk": 2 / 3, "run": 4 / 3, "sit": 4 / 3}))
+
+
+def test_a_nested_parameter_is_told_how_to_search():
+    with pytest.raises(ValueError, match=r"whole dicts.*'model_kwargs': \[{'units'"):
+        SKLearnClassifier(build).set_params(model__units=3)

@@ -25,7 +25,7 @@ def report() -> str:
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "native engine": library.problem or native.describe(),
         "native library": "none" if library.problem else native.library.file(),
-        "instruction sets": ", ".join(library.instruction_sets) or "none",
+        "instruction sets": ", ".join(name for name in library.instruction_sets if name != "wide") or "none",
         "cudnn engine": cudnn_state,
         "portable engine": "available",
     }

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_training
-from varseq_tf.data import components, taking
+from varseq_tf.data import columnar, components, conversion, taking
 from varseq_tf.models import Model
 
 __all__ = ["SKLearnClassifier", "SKLearnRegressor"]
@@ -30,6 +30,16 @@ class _OnSequences:
 
         return BaseEstimator.__sklearn_clone__(self)
 
+    def set_params(self, **params: Any) -> Self:
+        for name in params:
+            if "__" in name:
+                raise ValueError(
+                    f"Expected a parameter of the wrapper itself, got {name!r}. Search over whole dicts, as "
+                    f"in {{'model_kwargs': [{{{name.partition('__')[2]!r}: ...}}, ...]}}."
+                )
+        super().set_params(**params)  # type: ignore[misc]
+        return self
+
     def _goes_on(self) -> bool:
         return self.warm_start and hasattr(self, "model_")
 
@@ -39,7 +49,7 @@ class _OnSequences:
         if isinstance(self.model, keras.Model):
             model = self.model if self.warm_start else copy.deepcopy(self.model)
         else:
-            model = self.model(X=X, y=y, **(self.model_kwargs or {}))
+            model = self.model(X=_as_list(X), y=y, **(self.model_kwargs or {}))
         if not getattr(model, "compiled", False):
             raise ValueError(
                 f"Expected `model` to be or to return a compiled Keras model, got {model!r:.80}. Call "
@@ -81,16 +91,18 @@ class SKLearnClassifier(_OnSequences, keras.wrappers.SKLearnClassifier):
 
     Args:
         model: A function that returns a compiled model. It is called as `model(X=X, y=y, **model_kwargs)`,
-            with `y` one-hot. Or a compiled model, a copy of which each `fit` trains.
+            with `y` one-hot. Or a compiled model, a copy of which each `fit` trains. The copy starts
+            from the model's weights, so give cross-validation an untrained one.
         warm_start: Whether `fit` goes on with the model that it trained before.
         model_kwargs: More arguments for that function.
-        fit_kwargs: Arguments for the model's `fit`. The keys of a `class_weight` are labels.
+        fit_kwargs: Arguments for the model's `fit`. A `class_weight` has labels as keys, or is "balanced".
     """
 
     classes_: np.ndarray
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **kwargs: Any) -> Self:
         """`X` holds a sequence, or a dict of inputs, for each label. `kwargs` go to the model's `fit`."""
+        from sklearn.utils.class_weight import compute_class_weight
         from sklearn.utils.multiclass import check_classification_targets
         from sklearn.utils.validation import column_or_1d
 
@@ -114,6 +126,9 @@ class SKLearnClassifier(_OnSequences, keras.wrappers.SKLearnClassifier):
 
         options = _options(self.fit_kwargs, kwargs, sample_weight)
         if weights := options.get("class_weight"):
+            if isinstance(weights, str):  # "balanced", as elsewhere in scikit-learn
+                values = compute_class_weight(weights, classes=np.unique(y), y=y)
+                weights = dict(zip(np.unique(y).tolist(), values.tolist(), strict=True))
             options["class_weight"] = dict(
                 zip(self._codes(list(weights)).tolist(), weights.values(), strict=True)
             )
@@ -208,6 +223,16 @@ class SKLearnRegressor(_OnSequences, keras.wrappers.SKLearnRegressor):
 def _options(stored: dict[str, Any] | None, given: dict[str, Any], sample_weight: Any) -> dict[str, Any]:
     weights = {} if sample_weight is None else {"sample_weight": np.asarray(sample_weight)}
     return {**(stored or {}), **given, **weights}
+
+
+def _as_list(X: Any) -> Any:
+    """So that `X[0]` is the first sequence, whatever a column's index and its way of nesting."""
+    if not (hasattr(X, "iloc") or columnar.is_column(X)) or not components.is_ragged(X):
+        return X
+    try:
+        return list(conversion.from_items(X, "X").numpy())
+    except ValueError:  # Sequences of sequences, or a fault that `fit` will name.
+        return list(X)
 
 
 def _inputs(model: keras.Model, X: Any) -> Any:

@@ -13,5 +13,6 @@ class Docstrings(griffe.Extension):
             return
         # Markdown would read `>>>` as three levels of quotation.
         text = _EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+        text = re.sub(r" +# doctest: .*", "", text)
         # Keras's name for the arguments of `call`. What follows the colon becomes the section's title.
         obj.docstring.value = text.replace("\nCall arguments:\n", "\nArgs: Call arguments:\n")

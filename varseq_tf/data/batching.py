@@ -28,9 +28,10 @@ def batches(
     [([[1, 2, 3], [4]], [0, 1]), ([[5, 6]], [0])]
 
     Args:
-        x, y, sample_weight: A tuple or dict is structure, a list of arrays or lists is ragged, and so is an
-            Arrow or Polars column of lists. A numeric array or a list of scalars is dense. Floats become
-            float32; tensors keep their dtype. A tuple `x` with no `y` is yielded as `(x,)`, as Keras expects.
+        x, y, sample_weight: A list of arrays or lists is ragged, and so is an Arrow or Polars column of
+            lists. A numeric array or a list of scalars is dense. A tuple or dict groups several of these.
+            Floats become float32; tensors keep their dtype. A tuple `x` with no `y` is yielded as `(x,)`, as
+            Keras expects.
         batch_size: The most rows in a batch; 32 if neither size is given.
         max_tokens: The most rows x longest row in a batch. A longer row gets a batch of its own.
         shuffle: Whether batches and their order change with each epoch. If not, the input order is kept.

@@ -1,5 +1,6 @@
 """The parts of a data set, (x, y, sample_weight), each of any structure."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,19 @@ import tensorflow as tf
 
 from varseq_tf.data import buffers, columnar, conversion
 from varseq_tf.ops import segments, sequences
+
+# `from_frame` gives (x, y, ids), which unpacks just as (x, y, sample_weight) does.
+_table_ids: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def mark_as_ids(ids: np.ndarray) -> np.ndarray:
+    _table_ids[id(ids)] = ids
+    return ids
+
+
+def is_table_data(value: object) -> bool:
+    """Whether this is a whole result of `from_frame`."""
+    return isinstance(value, tuple) and len(value) == 3 and id(value[2]) in _table_ids
 
 
 def is_ragged(value: Any) -> bool:
@@ -24,7 +38,12 @@ def is_ragged(value: Any) -> bool:
 
 
 def convert(value: Any, name: str) -> Any:
-    """Tuples and dicts are structure. Tensors are kept as they are."""
+    """Tuples and dicts keep their structure. Tensors are kept as they are."""
+    if name == "sample_weight" and id(value) in _table_ids:
+        raise ValueError(
+            "Expected sample weights, got the ids of from_frame, whose result unpacks as (x, y, ids). Pass "
+            "data.x, data.y and data.sample_weight."
+        )
     if isinstance(value, tuple):
         return tuple(convert(item, f"{name}[{index}]") for index, item in enumerate(value))
     if isinstance(value, Mapping):

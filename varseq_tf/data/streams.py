@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ _plain = tf.autograph.experimental.do_not_convert
 _MOST_BUCKETS = 32
 # Past the boundaries, and wherever they lie far apart, each bucket is this much wider than the last.
 _GROWTH = 1.2
+_bucketed: weakref.WeakSet[tf.data.Dataset] = weakref.WeakSet()
 
 
 @buffers.on_host
@@ -77,7 +79,15 @@ def bucket_by_sequence_length(
         ),
         window_size_func=_plain(rows),
     )
-    return tensorflow_names.keeping_features(batched)
+    batched = tensorflow_names.keeping_features(batched)
+    _bucketed.add(batched)
+    return batched
+
+
+def is_bucketed(dataset: object) -> bool:
+    """Whether this was made from the dataset of `bucket_by_sequence_length`."""
+    ancestors = tensorflow_names.ancestors(dataset) if isinstance(dataset, tf.data.Dataset) else []
+    return any(own in _bucketed for own in ancestors)
 
 
 def _checked(boundaries: Sequence[int]) -> list[int]:

@@ -48,7 +48,7 @@ def row_numbers(indices: Any, count: int) -> np.ndarray:
         return np.flatnonzero(rows)
     if (outside := (rows < -count) | (rows >= count)).any():
         raise ValueError(
-            f"Expected indices of the {count} sequences, got {rows[outside][0]}. They count sequences from "
+            f"Expected indices below {count}, got {rows[outside][0]}. They count the sequences from "
             "0, and are neither ids nor rows of a table."
         )
     rows = rows.astype(np.int64)

@@ -30,9 +30,10 @@ _KEEP_FEATURES = (
 class FinalState(SequenceLayer):
     """Each row's last step, from the per-step outputs of a recurrent layer. Zeros for an empty row.
 
-    The backward half of a bidirectional layer ends at the first step. At the last it has seen one step:
+    The backward half of a bidirectional layer finishes at a row's first step, so it is read there. Here the
+    features count the steps that each half has seen, the backward one with a minus sign:
 
-    >>> outputs = vs.ragged([[[1.0, -3.0], [2.0, -2.0], [3.0, -1.0]]])  # steps seen: forward, -backward
+    >>> outputs = vs.ragged([[[1.0, -3.0], [2.0, -2.0], [3.0, -1.0]]])
     >>> vs.layers.FinalState(bidirectional=False)(outputs).numpy()
     array([[ 3., -1.]], dtype=float32)
     >>> vs.layers.FinalState(bidirectional=True)(outputs).numpy()

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
-from varseq_tf.data import batching, components
+from varseq_tf.data import batching, components, streams
 from varseq_tf.data import plans as batch_plans
 from varseq_tf.graph import plans, running, sites
 from varseq_tf.layers import SequenceLayer
@@ -165,6 +165,12 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
             warnings.warn(
                 "These batches are shuffled, so the predictions are not in the order of the rows. Pass the "
                 "rows themselves, or batches with shuffle=False.",
+                stacklevel=2,
+            )
+        elif streams.is_bucketed(x):
+            warnings.warn(
+                "These batches are grouped by length, so the predictions are not in the order of the rows. "
+                "To keep it, batch the stream with its own ragged_batch.",
                 stacklevel=2,
             )
         x = arguments.for_keras(x)

@@ -26,6 +26,8 @@ def inputs(model: keras.Model, x: Any) -> Any:
         return components.convert(x, "x")
     declared, plan = graph.inputs, plans.plan_of(model)
     assert plan is not None
+    if components.is_table_data(x) and len(declared) != len(x):
+        raise ValueError("Expected inputs, got the whole result of from_frame. Pass its `x`, and its `y`.")
     if isinstance(x, dict):
         named = graph.input if isinstance(graph.input, dict) else {tensor.name: tensor for tensor in declared}
         return {key: _input(plan, value, named.get(key), f"x[{key!r}]") for key, value in x.items()}
@@ -108,7 +110,15 @@ def _converted(value: Any, declared: keras.KerasTensor, takes_ids: bool, name: s
     )
     value = list(value) if isinstance(value, tuple) else value
     if not (calls.is_sequence(declared) and components.is_ragged(value)):
-        return _with_all_axes(conversion.dense(value, name, dtype), declared, name)
+        try:
+            return _with_all_axes(conversion.dense(value, name, dtype), declared, name)
+        except ValueError as error:
+            if not (calls.is_sequence(declared) and hasattr(value, "columns")):
+                raise
+            raise ValueError(
+                f"Expected {name} as a batch of sequences, got a table. Pass its column of lists. If it has "
+                "one row for each step, use vs.data.from_frame."
+            ) from error
     ragged = conversion.from_items(value, name, dtype, ragged_rank=sequences.ragged_rank(declared.shape))
     features = tuple(declared.shape[ragged.ragged_rank + 1 :])
     if tf.size(ragged.flat_values) == 0 and ragged.flat_values.shape.rank == 1:

@@ -94,5 +94,5 @@ def needed(module: str, extra: str) -> types.ModuleType:
     except ImportError as error:
         raise ImportError(
             f"This export needs {module}, which does not import ({error}). "
-            f"Run: pip install 'varseq_tf[{extra}]'"
+            f"Install varseq_tf with its extra. In its folder, run: pip install '.[{extra}]'"
         ) from error

@@ -79,6 +79,10 @@ def as_numbers(column: pd.Series, remedy: str) -> np.ndarray:
     if values.dtype.kind not in "biuf":
         import pandas as pd
 
+        if len(values) and isinstance(values[0], list | np.ndarray):
+            refuse(
+                column, seen, "holds lists", "If each is a sequence, pass the column to vs.ragged instead."
+            )
         is_number = np.array([isinstance(value, numbers.Number | np.bool_) for value in values], bool)
         is_text = ~is_number | (values.dtype.kind != "O")
         unreadable = is_text & pd.isna(pd.to_numeric(values, errors="coerce"))

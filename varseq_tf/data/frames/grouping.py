@@ -109,5 +109,8 @@ def _sort_by_time(grouping: Grouping, column: pd.Series) -> None:
         inner = by_time[np.argsort(sequences[by_time], kind="stable")]
         order[block], moments[block] = order[block][inner], moments[block][inner]
     follows[1:] &= moments[1:] == moments[:-1]
-    remedy = "Drop the repeats with drop_duplicates, or aggregate them."
+    remedy = (
+        "If they belong to different sequences, add a column to `id_column`. If not, drop the repeats with "
+        "drop_duplicates, or aggregate them."
+    )
     columns.refuse(column, grouping.in_table(follows), "repeats a time within one id", remedy)

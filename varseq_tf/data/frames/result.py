@@ -48,11 +48,14 @@ class FrameData(_Fields):
         """Some of the sequences, with their labels, weights, ids and places in the table.
 
         Args:
-            indices: Numbers of sequences, counted from 0, in any order; a boolean mask; or a slice.
+            indices: Numbers of sequences, counted from 0, in any order; a boolean mask; or a slice. A mask
+                that is indexed by the id columns, as one from `groupby` is, is matched by id.
         """
+        if self._grouping is not None and _is_mask_by_id(indices, self._grouping):
+            indices = indices.loc[self._grouping.ids]
         rows = taking.row_numbers(indices, len(self.ids))
         x, y, ids, weights = taking.take((*self, self.sample_weight), rows)
-        data = self._replace(x=x, y=y, ids=ids)
+        data = self._replace(x=x, y=y, ids=components.mark_as_ids(ids))
         data.sample_weight = weights
         data._grouping = None if self._grouping is None else self._grouping.take(rows)
         return data
@@ -89,9 +92,16 @@ class FrameData(_Fields):
 def make(
     x: Any, y: Any, weights: tf.RaggedTensor | None, names: list[Hashable], grouping: Grouping
 ) -> FrameData:
-    data = FrameData(x, y, np.asarray(grouping.ids))
+    data = FrameData(x, y, components.mark_as_ids(np.asarray(grouping.ids)))
     data.sample_weight, data.feature_names, data._grouping = weights, names, grouping
     return data
+
+
+def _is_mask_by_id(indices: Any, grouping: Grouping) -> bool:
+    import pandas as pd
+
+    is_mask = isinstance(indices, pd.Series) and indices.dtype.kind == "b"
+    return is_mask and indices.index.names == grouping.ids.names
 
 
 def _one_output(predictions: Any) -> Any:

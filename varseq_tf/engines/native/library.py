@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.metadata
 import importlib.resources
 import os
 import warnings
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 # In the order of the C++ enum. "wide" is for tests: the shapes of "avx512", on any CPU.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "wide")
+_NAME = "libvarseq_ops.so"
 
 
 class Library(NamedTuple):
@@ -20,7 +22,12 @@ class Library(NamedTuple):
 
 
 def file() -> str:
-    return str(importlib.resources.files("varseq_tf.engines.native") / "libvarseq_ops.so")
+    beside = str(importlib.resources.files("varseq_tf.engines.native") / _NAME)
+    if os.path.isfile(beside):
+        return beside
+    # In a clone's folder Python imports the sources there, but the library is in the installed copy.
+    installed = next(iter(importlib.metadata.distributions(name="varseq_tf")), None)
+    return beside if installed is None else str(installed.locate_file(f"varseq_tf/engines/native/{_NAME}"))
 
 
 @functools.cache

@@ -32,9 +32,9 @@ test-slow: $(call with,test)
 test-extra: $(call with,test)
 	$(BIN)/pytest -n $(JOBS) -m extra $(ARGS)
 
-# The tests on the lower bounds in pyproject.toml.
+# The tests on the lower bounds in pyproject.toml. That TensorFlow needs NumPy 1, which pyarrow 26 refuses.
 oldest:
-	$(MAKE) test VENV=build/oldest EXTRA=test-core PINS="tensorflow==2.16.1 keras==3.15.0"
+	$(MAKE) test VENV=build/oldest EXTRA=test-core PINS="tensorflow==2.16.1 keras==3.15.0 'pyarrow<26'"
 
 lint: $(call with,lint)
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from helpers import all_close, close, draw, draw_ids, randomize, slow
 from keras import layers as builtin
+from packaging.version import Version
 
 import varseq_tf as vs
 from varseq_tf import layers as ours
@@ -29,6 +30,16 @@ def traced_step(layer, *specs):
         return tape.gradient(getattr(output, "values", output), [values, *layer.trainable_weights])
 
     return tf.function(step, autograph=False).get_concrete_function(*specs)
+
+
+def waits_of(function):
+    """Less those that an older TensorFlow adds: its gradient of a gather casts a shape on the GPU."""
+    older = Version(tf.__version__) < Version("2.22")
+    return [
+        op.type
+        for op in placement.waits(function)
+        if not (older and op.type == "StridedSlice" and op.inputs[0].op.type == "Cast")
+    ]
 
 
 def op_types(function):
@@ -124,7 +135,7 @@ def test_a_step_makes_as_many_cudnn_calls_as_keras_and_no_waits(gpu_host, kind, 
         layer = getattr(module, kind)(4, return_sequences=True)
         function = traced_step(layer if directions == 1 else module.Bidirectional(layer), *specs)
         types = op_types(function)
-        return types.count("CudnnRNNV3"), types.count("CudnnRNNBackpropV3"), len(placement.waits(function))
+        return types.count("CudnnRNNV3"), types.count("CudnnRNNBackpropV3"), len(waits_of(function))
 
     *calls, waits = calls_and_waits(builtin, *PADDED)
     assert calls == [directions] * 2 and waits >= 4 * directions
@@ -174,7 +185,7 @@ def waits_of_training(kind, layers, batch):
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"], jit_compile=False)
     model.optimizer.build(model.trainable_variables)
     function = tf.function(model.train_step, autograph=False).get_concrete_function(batch)
-    return [op.type for op in placement.waits(function)]
+    return waits_of(function)
 
 
 def batch_of(form):

@@ -269,6 +269,11 @@ def test_a_mask_from_groupby_is_matched_by_id():
     assert data.take(is_long).ids.tolist() == data.take([1, 0]).take(is_long).ids.tolist() == ["b"]
 
 
+def test_take_keeps_ids_that_were_replaced_by_a_list():
+    data = vs.data.from_frame(small(), **NAMES)._replace(ids=["first", "second"])
+    assert data.take([1]).ids == ["second"]
+
+
 def test_the_ids_are_never_read_as_weights():
     data = vs.data.from_frame(small(id=[7, 3, 7, 3, 7], ill=[1, 0, 1, 0, 1]), **NAMES, label_column="ill")
     model = vs.Sequential([keras.Input((None, 1), ragged=True), vs.layers.GRU(1)])

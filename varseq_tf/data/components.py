@@ -15,7 +15,8 @@ _table_ids: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDict
 
 
 def mark_as_ids(ids: np.ndarray) -> np.ndarray:
-    _table_ids[id(ids)] = ids
+    if isinstance(ids, np.ndarray):  # `_replace` may have put a list there, which has no weak reference
+        _table_ids[id(ids)] = ids
     return ids
 
 

@@ -127,8 +127,9 @@ class SKLearnClassifier(_OnSequences, keras.wrappers.SKLearnClassifier):
         options = _options(self.fit_kwargs, kwargs, sample_weight)
         if weights := options.get("class_weight"):
             if isinstance(weights, str):  # "balanced", as elsewhere in scikit-learn
-                values = compute_class_weight(weights, classes=np.unique(y), y=y)
-                weights = dict(zip(np.unique(y).tolist(), values.tolist(), strict=True))
+                present = np.unique(y)  # after a warm start, maybe not all of `classes_`
+                values = compute_class_weight(weights, classes=present, y=y)
+                weights = dict(zip(present.tolist(), values.tolist(), strict=True))
             options["class_weight"] = dict(
                 zip(self._codes(list(weights)).tolist(), weights.values(), strict=True)
             )

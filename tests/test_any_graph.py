@@ -132,7 +132,7 @@ def random_graph(seed, depth=3):
     return function, random.integers(2, 7, 4).tolist(), ["right", "left", "holes"][random.integers(3)]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 16)), *map(extra, range(16, 40))])
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 10)), *map(extra, range(10, 40))])
 def test_random_graphs(seed):
     function, lengths, padding = random_graph(seed)
     check(function, lengths, FORMS, padding)

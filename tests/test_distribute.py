@@ -5,13 +5,14 @@ import os
 import socket
 import subprocess
 import sys
+from itertools import product
 
 import distributed_job as job
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import all_close, close, draw, randomize
+from helpers import all_close, close, draw, extra, randomize
 
 import varseq_tf as vs
 
@@ -31,9 +32,16 @@ def strategy():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
-@pytest.mark.parametrize("labels", ["steps", "rows"])
-@pytest.mark.parametrize("features", ["floats", "ids"])
-@pytest.mark.parametrize("train", [job.with_fit, job.with_tape])
+@pytest.mark.parametrize(
+    ("train", "features", "labels"),
+    [
+        *product([job.with_tape], ["floats", "ids"], ["steps", "rows"]),
+        *product([job.with_fit], ["floats", "ids"], ["rows"]),
+        # The tests of shuffled epochs and of two workers fit these as well.
+        extra(job.with_fit, "ids", "steps"),
+        extra(job.with_fit, "floats", "steps"),
+    ],
+)
 def test_two_virtual_cpus(strategy, train, features, labels):
     all_close(*(plain(train(own, features, labels)) for own in (strategy, ALONE)), 1e-4)
 

@@ -54,6 +54,16 @@ def cases(names):
     ]
 
 
+def layer_cases():
+    """Only recurrent layers have an engine. For the others, Conv1D shows that the choice does no harm."""
+    native = {"LSTM", "GRU", "SimpleRNN", "RNN", "Bidirectional", "FinalState", "Conv1D"}
+    return [
+        extra(name, target) if target == "native" and name not in native else (name, target)
+        for name in catalogue.LAYERS
+        for target in runtimes.TARGETS
+    ]
+
+
 def streaming(served, model, path):
     if served.target in ("onnx", "litert"):
         return runtimes.export(model, path, served.target, stream=True)
@@ -62,8 +72,7 @@ def streaming(served, model, path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", runtimes.TARGETS)
-@pytest.mark.parametrize("name", catalogue.LAYERS)
+@pytest.mark.parametrize(("name", "target"), layer_cases())
 def test_a_layer_gives_its_numbers_or_is_refused_by_name(name, target, tmp_path):
     model, path = randomize(catalogue.model(name)), tmp_path / "model"
     if reason := catalogue.REFUSED.get((name, target)):

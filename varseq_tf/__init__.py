@@ -13,8 +13,8 @@ from varseq_tf.inspection import explain, layer_outputs
 from varseq_tf.interop.padded import from_keras
 from varseq_tf.interop.pytorch import from_torch
 from varseq_tf.models import Model, Sequential
-from varseq_tf.models.stepping import step
 from varseq_tf.serving import export
+from varseq_tf.streaming import step
 
 __version__ = "0.1.0"
 

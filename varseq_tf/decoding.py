@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from varseq_tf.data import components
-from varseq_tf.ops import checks, ctc, segments
+from varseq_tf.ops import checks, ctc_paths, segments
 from varseq_tf.ops.aliases import TensorLike
 
 
@@ -21,7 +21,9 @@ def ctc_decode(scores: TensorLike, *, beam_width: int = 1, blank: int = 0) -> tf
         blank: The class that stands for no label. -1 is the last.
     """
     width = checks.positive_integer("beam_width", beam_width)
-    scores, blank = ctc.read_scores(components.convert(scores, "scores"), ctc.checked_blank(blank))
+    scores, blank = ctc_paths.read_scores(
+        components.convert(scores, "scores"), ctc_paths.checked_blank(blank)
+    )
     # The logarithm of a probability may be minus infinity, but not for every class.
     unusable = tf.reduce_any(tf.math.is_nan(scores.values), 1) | tf.math.is_inf(
         tf.reduce_max(scores.values, 1)
@@ -29,4 +31,4 @@ def ctc_decode(scores: TensorLike, *, beam_width: int = 1, blank: int = 0) -> tf
     bad = segments.sum_rows(tf.cast(unusable, tf.int64), scores.row_splits)
     message = "Expected scores that are numbers, but row {} has NaN or infinity at {} of its steps."
     scores = checks.require_rows(scores, bad == 0, message, bad)
-    return ctc.greedy(scores, blank) if width == 1 else ctc.beam_search(scores, blank, width)
+    return ctc_paths.greedy(scores, blank) if width == 1 else ctc_paths.beam_search(scores, blank, width)

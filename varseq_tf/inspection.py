@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import choice, feeding, plans, routes, running, sites
+from varseq_tf.graph import feeding, plans, route_choice, routes, running, sites
 from varseq_tf.graph.sites import Site
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.models import reading
@@ -110,12 +110,14 @@ def _routes(model: keras.Model) -> Iterator[str]:
         title = f"{site.operation.name} ({type(site.operation).__name__})"
         try:
             route = site.expected_route()
-        except choice.NoRoute as error:
+        except route_choice.NoRoute as error:
             yield f"{title}: will fail on rows of different lengths. {error}"
             continue
         if route is not None:
             is_slow = isinstance(route, routes.Lengths | routes.Masked)
-            faster = f" {name} is faster." if is_slow and (name := choice.faster_layer(route.call)) else ""
+            faster = (
+                f" {name} is faster." if is_slow and (name := route_choice.faster_layer(route.call)) else ""
+            )
             certain = site.marks_its_own_padding or any(own and own.certain for own in site.known)
             when = "" if certain else " when it gets lists, ragged input or a mask"
             yield f"{title}: {route.name} route{when}, because {route.reason}.{faster}"

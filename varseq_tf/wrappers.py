@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_training
-from varseq_tf.data import columnar, components, conversion, taking
+from varseq_tf.data import arrow, components, conversion, taking
 from varseq_tf.models import Model
 
 __all__ = ["SKLearnClassifier", "SKLearnRegressor"]
@@ -228,7 +228,7 @@ def _options(stored: dict[str, Any] | None, given: dict[str, Any], sample_weight
 
 def _as_list(X: Any) -> Any:
     """So that `X[0]` is the first sequence, whatever a column's index and its way of nesting."""
-    if not (hasattr(X, "iloc") or columnar.is_column(X)) or not components.is_ragged(X):
+    if not (hasattr(X, "iloc") or arrow.is_column(X)) or not components.is_ragged(X):
         return X
     try:
         return list(conversion.from_items(X, "X").numpy())

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf.data import components, plans
+from varseq_tf.data import batch_plans, components
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
 
@@ -63,7 +63,7 @@ def source(
 ) -> Source:
     element, rows = components.prepare(*data)
     lengths = components.lengths(element, rows)
-    plan = plans.make(
+    plan = batch_plans.make(
         lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=drop_remainder
     )
     return Source(element, plan, Shuffler(seed) if shuffle else None)

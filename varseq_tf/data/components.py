@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import buffers, columnar, conversion
+from varseq_tf.data import arrow, buffers, conversion
 from varseq_tf.ops import segments, sequences
 
 # `from_frame` gives (x, y, ids), which unpacks just as (x, y, sample_weight) does.
@@ -27,8 +27,8 @@ def is_table_data(value: object) -> bool:
 
 def is_ragged(value: Any) -> bool:
     """A list, object array or column of arrays or lists is ragged; one of scalars or text is not."""
-    if columnar.is_column(value):
-        return columnar.holds_lists(value)
+    if arrow.is_column(value):
+        return arrow.holds_lists(value)
     if not isinstance(value, list):
         if getattr(value, "ndim", None) != 1 or np.asarray(value).dtype != object:
             return False

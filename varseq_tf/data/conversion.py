@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import buffers, columnar, naming
+from varseq_tf.data import arrow, buffers, naming
 from varseq_tf.ops import checks, sequences
 
 
@@ -63,8 +63,8 @@ def ragged(
 def dense(value: Any, name: str, dtype: Any = None) -> tf.Tensor:
     if tf.is_tensor(value):
         return _cast(value, dtype)
-    if columnar.is_column(value):
-        return _tensor(columnar.read(value, name, 0, as_float32=dtype is None)[0], name, dtype, owned=True)
+    if arrow.is_column(value):
+        return _tensor(arrow.read(value, name, 0, as_float32=dtype is None)[0], name, dtype, owned=True)
     _refuse_masked(value)
     try:
         array = _array(value) if isinstance(value, list | tuple) else np.asarray(value)
@@ -77,12 +77,12 @@ def dense(value: Any, name: str, dtype: Any = None) -> tf.Tensor:
 def from_items(
     items: Any, name: str, dtype: Any = None, *, time_axis: int = 0, ragged_rank: int = 1
 ) -> tf.RaggedTensor:
-    if columnar.is_column(items) and time_axis == 0:
-        values, row_splits = columnar.read(items, name, ragged_rank, as_float32=dtype is None)
+    if arrow.is_column(items) and time_axis == 0:
+        values, row_splits = arrow.read(items, name, ragged_rank, as_float32=dtype is None)
         tensor = _tensor(values, name, dtype, owned=True)
         return tf.RaggedTensor.from_nested_row_splits(tensor, row_splits, validate=False)
-    if columnar.is_column(items):
-        items = columnar.as_lists(items, name)
+    if arrow.is_column(items):
+        items = arrow.as_lists(items, name)
     if (
         isinstance(items, str | bytes | Mapping | set)
         or not isinstance(items, Iterable)

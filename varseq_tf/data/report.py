@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import components, plans
+from varseq_tf.data import batch_plans, components
 
 
 def describe(
@@ -57,7 +57,9 @@ def describe(
 def _padding(
     lengths: np.ndarray, batch_size: int | None, max_tokens: int | None, *, shuffle: bool, bucket: bool
 ) -> float:
-    plan = plans.make(lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=False)
+    plan = batch_plans.make(
+        lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=False
+    )
     longest = np.maximum.reduceat(
         lengths[plan.batches(tf.constant([0, 0]) if shuffle else None).values.numpy()], plan.splits[:-1]
     )

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.data import buffers, components
-from varseq_tf.data.plans import Plan
+from varseq_tf.data.batch_plans import Plan
 from varseq_tf.data.shuffling import Shuffler
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.data import buffers, checkpointable, plans
+from varseq_tf.data import batch_plans, buffers, checkpointable
 from varseq_tf.ops import checks, sequences
 
 _plain = tf.autograph.experimental.do_not_convert
@@ -51,7 +51,7 @@ def bucket_by_sequence_length(
             f"Expected a tf.data.Dataset, got a {type(dataset).__name__}. For data in memory, use "
             "vs.data.batches."
         )
-    batch_size, max_tokens = plans.check_sizes(batch_size, max_tokens)
+    batch_size, max_tokens = batch_plans.check_sizes(batch_size, max_tokens)
     checks.positive_integer("sample_size", sample_size)
     is_tuple = type(dataset.element_spec) is tuple
     measured = dataset.map(_plain(lambda *parts: _measure(parts if is_tuple else parts[0])))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import buffers, columnar, components
+from varseq_tf.data import arrow, buffers, components
 from varseq_tf.ops import segments, sequences
 
 
@@ -58,7 +58,7 @@ def row_numbers(indices: Any, count: int) -> np.ndarray:
 def _count(part: Any, name: str) -> int:
     if tf.is_tensor(part) and part.shape.rank:
         return int(sequences.row_count(part))
-    if isinstance(part, list | range) or columnar.is_column(part) or len(getattr(part, "shape", ())):
+    if isinstance(part, list | range) or arrow.is_column(part) or len(getattr(part, "shape", ())):
         return len(part)
     raise ValueError(
         f"Expected {name} as a list, array, tensor or column with one entry for each sequence, got a "

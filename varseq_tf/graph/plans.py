@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import keras
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, choice, routes
+from varseq_tf.graph import calls, route_choice, routes
 from varseq_tf.graph.calls import Call, Form
 from varseq_tf.graph.sites import Known, Site
 from varseq_tf.ops import sequences
@@ -73,7 +73,7 @@ def warn_if_slow(route: routes.Route) -> None:
     if not isinstance(route, routes.Lengths | routes.Masked) or layer in _warned:
         return
     _warned.add(layer)
-    if faster := choice.faster_layer(route.call):
+    if faster := route_choice.faster_layer(route.call):
         how = "once for each length in a batch" if isinstance(route, routes.Lengths) else "on padding"
         warnings.warn(
             f"{route.call.title} is exact but slow: it runs {how}. {faster} is faster.", stacklevel=2

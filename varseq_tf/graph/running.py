@@ -6,8 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, plans, routes, sites
-from varseq_tf.graph import inputs as model_inputs
+from varseq_tf.graph import calls, entry, plans, routes, sites
 from varseq_tf.graph.plans import Plan
 from varseq_tf.graph.sites import Site
 from varseq_tf.layers import base, statistics
@@ -49,13 +48,13 @@ class _Run:
     ) -> Nested:
         graph = keras_names.graph_of(model)
         assert graph is not None
-        values = model_inputs.standardized(graph, plan, inputs, mask)
+        values = entry.standardized(graph, plan, inputs, mask)
         if routed and targets.current().loses_lengths:
             for value, declared in zip(values, plan.inputs, strict=True):
                 if declared.ragged and not sequences.has_lengths(value) and value.shape[0] != 1:
                     raise base.dense_export_error(model)
         for value, declared in zip(values, plan.inputs, strict=True) if routed else ():
-            model_inputs.warn_if_padded(plan, declared, value)
+            entry.warn_if_padded(plan, declared, value)
         tensors = dict(zip(map(id, plan.inputs), values, strict=True))
         for site in plan.sites:
             outputs = self.site(site, [tensors[id(tensor)] for tensor in site.call.inputs], training, routed)

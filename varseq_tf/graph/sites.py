@@ -10,12 +10,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import choice, routes
+from varseq_tf.graph import route_choice, routes
 from varseq_tf.graph.calls import Call, Form
 from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, time_distributed
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.layers.windows import Windowed
-from varseq_tf.ops import sequences, trials
+from varseq_tf.layers.sliding import Windowed
+from varseq_tf.ops import sequences, tracing
 from varseq_tf.ops.aliases import Nested
 
 if TYPE_CHECKING:
@@ -100,12 +100,17 @@ class Site:
     def marks_its_own_padding(self) -> bool:
         """Whether this is a user's layer whose `compute_mask` finds the padding in its own input."""
         layer, inputs = self.operation, self.call.inputs
-        if not choice.is_users(layer) or choice.takes_mask(layer) or self.inner or len(inputs) != 1:
+        if (
+            not route_choice.is_users(layer)
+            or route_choice.takes_mask(layer)
+            or self.inner
+            or len(inputs) != 1
+        ):
             return False
         if inputs[0].shape[1:2] != (None,) or keras_names.is_builtin(type(layer).compute_mask):
             return False
-        spec = trials.Spec(inputs[0].shape, inputs[0].dtype)
-        trial = trials.run(lambda values: layer.compute_mask(values[0], None), [spec], layer)
+        spec = tracing.Spec(inputs[0].shape, inputs[0].dtype)
+        trial = tracing.run(lambda values: layer.compute_mask(values[0], None), [spec], layer)
         finds_steps = isinstance(mask := getattr(trial, "outputs", None), tf.Tensor) and mask.shape.rank == 2
         return finds_steps and self.forms == (Form(False),) and self._route_if_any() is not None
 
@@ -136,13 +141,13 @@ class Site:
 
     def _choose(self, forms: tuple[Form | None, ...], training: bool | None) -> routes.Route:
         known = [own for own in self.known if own]
-        context = choice.Context(
+        context = route_choice.Context(
             for_masks=not any(own.form.ragged for own in known),
             moved=any(own.moved for own in known),
             nested=any(own.nested for own in known),
             uses_second_output=self.uses_second_output,
         )
-        if route := choice.own_route(self.call, forms, context, training):
+        if route := route_choice.own_route(self.call, forms, context, training):
             return route
         if self.is_fixed(forms):
             return routes.FixedWidth(self.call, "the model needs rows of one fixed length, padding included")
@@ -151,8 +156,10 @@ class Site:
             ragged = (given[id(tensor)] or given[id(mask)] or Form(False)).ragged
             given[id(tensor)] = given[id(tensor)] or Form(ragged, len(mask.shape) - 1)
         try:
-            return choice.other_route(self.bare, [given[id(t)] for t in self.bare.inputs], context, training)
-        except choice.NoRoute as problem:
+            return route_choice.other_route(
+                self.bare, [given[id(t)] for t in self.bare.inputs], context, training
+            )
+        except route_choice.NoRoute as problem:
             if not self.tolerant:
                 raise
             warnings.warn(
@@ -162,7 +169,7 @@ class Site:
 
     def is_fixed(self, forms: Sequence[Form | None]) -> bool:
         """Whether the call is on padded rows of a declared width that it, or a later call, depends on."""
-        width = choice.fixed_width(self.call, forms)
+        width = route_choice.fixed_width(self.call, forms)
         return width is not None and self._depends_on(width)
 
     def _depends_on(self, width: int) -> bool:
@@ -170,7 +177,7 @@ class Site:
             stepwise = [t for t in self.call.outputs if len(t.shape) > 2 or t.shape[1:] == (width,)]
             if isinstance(self.operation, keras.layers.RNN | keras.layers.Bidirectional | SequenceLayer):
                 stepwise = [tensor for tensor in stepwise if len(tensor.shape) > 2]
-            self._needs_width = choice.needs_its_width(self.call, width) or any(
+            self._needs_width = route_choice.needs_its_width(self.call, width) or any(
                 reader._depends_on(tensor.shape[1])
                 for tensor in stepwise
                 for reader in self.readers
@@ -198,11 +205,11 @@ class Site:
         ragged = isinstance(layer, ToRagged) or (known[0].form.ragged and not isinstance(layer, ToPadded))
         moved = any(own.moved for own in known) or self._moves_steps()
         has_lengths = [True] * len(outputs)
-        if ragged and choice.is_users(layer) and type(self._route_if_any()) is routes.Own:
-            trial = choice.trial(self.call, self.forms, False, ragged=True)
+        if ragged and route_choice.is_users(layer) and type(self._route_if_any()) is routes.Own:
+            trial = route_choice.trial(self.call, self.forms, False, ragged=True)
             if not isinstance(trial, Exception):
                 has_lengths = list(map(sequences.has_lengths, keras.tree.flatten(trial.outputs)))
-        width = choice.fixed_width(self.call, self.forms)
+        width = route_choice.fixed_width(self.call, self.forms)
 
         def fact(tensor: keras.KerasTensor, has_lengths: bool) -> Known | None:
             if not has_lengths or not (None in tensor.shape[1:] or (width and len(tensor.shape) > 2)):
@@ -226,6 +233,6 @@ class Site:
         return not isinstance(self._route_if_any(), routes.Steps | routes.Masked | routes.FixedWidth)
 
     def _route_if_any(self) -> routes.Route | None:
-        with contextlib.suppress(choice.NoRoute):
+        with contextlib.suppress(route_choice.NoRoute):
             return self.expected_route()
         return None

@@ -12,9 +12,9 @@ from keras import layers
 from varseq_tf._compat import keras_names
 from varseq_tf.graph import stepwise_ops
 from varseq_tf.graph.calls import Call, Form
-from varseq_tf.ops import trials
+from varseq_tf.ops import tracing
 from varseq_tf.ops.stepwise import Role
-from varseq_tf.ops.trials import Spec
+from varseq_tf.ops.tracing import Spec
 
 MERGES = (
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average),
@@ -110,8 +110,8 @@ def _reshapes_features(layer: layers.Reshape, features: Sequence[Any]) -> bool:
     return steps == -1 and None not in features and math.prod(target) == math.prod(features)
 
 
-def _shown(function: trials.Function, specs: list[Spec], operation: keras.Operation, leading: int) -> bool:
-    trial = trials.run(function, specs, operation)
+def _shown(function: tracing.Function, specs: list[Spec], operation: keras.Operation, leading: int) -> bool:
+    trial = tracing.run(function, specs, operation)
     if isinstance(trial, Exception) or trial.changes_state:
         return False
     # The loss of an activity regularizer is rescaled afterwards. What another loss means is unknown.

@@ -6,7 +6,7 @@ import keras
 
 from varseq_tf import layers, models
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import choice, plans, sites
+from varseq_tf.graph import plans, route_choice, sites
 from varseq_tf.graph.calls import Call
 from varseq_tf.interop import comparison
 from varseq_tf.ops.aliases import Nested
@@ -139,7 +139,7 @@ class _Converter:
         if kind is keras.layers.Embedding and on_steps and layer.mask_zero:
             self.changes.append(f"{layer.name}: mask_zero is off, since every step of ragged input is real.")
             return kind.from_config({**layer.get_config(), "mask_zero": False})
-        if on_steps and (faster := choice.faster_layer(call)):
+        if on_steps and (faster := route_choice.faster_layer(call)):
             self.changes.append(f"{layer.name}: now {faster}.")
             return _ours(layer)
         return kind.from_config(layer.get_config()) if layer.weights else layer

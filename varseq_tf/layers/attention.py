@@ -12,7 +12,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states, register
-from varseq_tf.ops import attention, basic, checks, segments, sequences
+from varseq_tf.ops import basic, checks, grouped_attention, segments, sequences
 from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
@@ -188,10 +188,14 @@ class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
 
         allowed = None if options.allowed is None else self._checked_mask(options.allowed, inputs)
         query_columns, key_columns = (None if allowed is None else _columns(own) for own in inputs[:2])
-        contexts, weights = attention.attend(
-            attention.Side([queries / math.sqrt(self.key_dim)], inputs.query.row_splits, query_columns),
-            attention.Side([keys, values], inputs.value.row_splits, key_columns),
-            attention.Rules(_dot_products, drop, options.causal, self._window, allowed, options.offsets),
+        contexts, weights = grouped_attention.attend(
+            grouped_attention.Side(
+                [queries / math.sqrt(self.key_dim)], inputs.query.row_splits, query_columns
+            ),
+            grouped_attention.Side([keys, values], inputs.value.row_splits, key_columns),
+            grouped_attention.Rules(
+                _dot_products, drop, options.causal, self._window, allowed, options.offsets
+            ),
             with_weights=options.with_scores,
         )
         contexts = tf.cast(contexts, self.compute_dtype)
@@ -290,10 +294,10 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
                 return weights
             return keras.random.dropout(weights, self.dropout, seed=self.seed_generator)
 
-        contexts, weights = attention.attend(
-            attention.Side([queries], read.query.row_splits),
-            attention.Side([keys, values], read.value.row_splits),
-            attention.Rules(score, drop, options.causal, offsets=options.offsets),
+        contexts, weights = grouped_attention.attend(
+            grouped_attention.Side([queries], read.query.row_splits),
+            grouped_attention.Side([keys, values], read.value.row_splits),
+            grouped_attention.Rules(score, drop, options.causal, offsets=options.offsets),
             with_weights=options.with_scores,
         )
         output = self._finish(Steps(tf.cast(tf.squeeze(contexts, 1), self.compute_dtype)), read.query)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import register
-from varseq_tf.layers.windows import Windowed, Windows
+from varseq_tf.layers.sliding import Windowed, Windows
 from varseq_tf.ops import checks, targets
 from varseq_tf.ops.aliases import Shape
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.layers.base import register
 from varseq_tf.layers.wrapper import Wrapper
-from varseq_tf.ops import by_length, one_row, recipes, sequences, trials
+from varseq_tf.ops import by_length, one_row, recipes, sequences, tracing
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
@@ -95,7 +95,7 @@ class PerSequence(Wrapper):
         spread = isinstance(inputs, list | tuple) and keras_names.required_arguments(self.layer) > 1
         return self.layer(*inputs, **options) if spread else self.layer(inputs, **options)
 
-    def _recipe(self, function: trials.Function, tensors: list[Batch], options: object) -> by_length.Recipe:
+    def _recipe(self, function: tracing.Function, tensors: list[Batch], options: object) -> by_length.Recipe:
         specs = tuple(map(recipes.group_spec, tensors))
         key = (specs, repr(options), self.layer.trainable)
         if key not in self._recipes:

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import components
-from varseq_tf.losses.base import Part, RowLoss, register
-from varseq_tf.ops import checks, ctc, segments
+from varseq_tf.losses.sequence_loss import Part, RowLoss, register
+from varseq_tf.ops import checks, ctc_paths, segments
 from varseq_tf.ops.aliases import Config, Nested, TensorLike
 from varseq_tf.ops.sequences import Batch
 
@@ -38,7 +38,7 @@ class CTC(RowLoss):
         self, blank: int = 0, reduction: str | None = "sum_over_batch_size", name: str = "ctc"
     ) -> None:
         super().__init__(keras.losses.CTC(reduction), name)
-        self.blank = ctc.checked_blank(blank)
+        self.blank = ctc_paths.checked_blank(blank)
 
     def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
         if keras_names.has_logits(getattr(y_pred, "flat_values", y_pred)):
@@ -47,21 +47,21 @@ class CTC(RowLoss):
                 "badly. Take the activation off the last layer.",
                 stacklevel=2,
             )
-        scores, blank = ctc.read_scores(components.convert(y_pred, "y_pred"), self.blank)
+        scores, blank = ctc_paths.read_scores(components.convert(y_pred, "y_pred"), self.blank)
         count = tf.cast(scores.nrows(), tf.int32)
-        labels = ctc.read_labels(components.convert(y_true, "y_true"), blank)
+        labels = ctc_paths.read_labels(components.convert(y_true, "y_true"), blank)
         labels = checks.require_equal(
             labels, scores.nrows(), labels.nrows(), "Expected labels for {} rows, got {}."
         )
         weight = self._row_weights(weight, count)
         read = tf.ones([count], tf.bool) if weight is None else weight != 0
-        labels = ctc.checked_labels(labels, scores, blank, read)
+        labels = ctc_paths.checked_labels(labels, scores, blank, read)
         if weight is None:
-            values = ctc.losses(labels, scores, blank)
+            values = ctc_paths.losses(labels, scores, blank)
         else:
             rows = tf.where(read)[:, 0]
             kept = [segments.take_rows(own, rows) for own in (labels, scores)]
-            values = segments.put(ctc.losses(kept[0], kept[1], blank), rows, count)
+            values = segments.put(ctc_paths.losses(kept[0], kept[1], blank), rows, count)
         return self._reduced(tf.cast(values, self.dtype), weight)
 
     def get_config(self) -> Config:

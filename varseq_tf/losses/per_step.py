@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_training
 from varseq_tf.losses import probing
-from varseq_tf.losses.base import Part, SequenceLoss, refuse_text, register
+from varseq_tf.losses.sequence_loss import Part, SequenceLoss, refuse_text, register
 from varseq_tf.ops import alignment, heads, replicas, segments, selection, sequences
 from varseq_tf.ops.aliases import Nested, TensorLike
 from varseq_tf.ops.alignment import Flat

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import components
-from varseq_tf.ops import checks, ctc, sequences
+from varseq_tf.ops import checks, ctc_paths, sequences
 from varseq_tf.ops.aliases import Config, TensorLike
 
 
@@ -27,7 +27,7 @@ class ErrorRate(keras.metrics.Metric):
 
     def __init__(self, blank: int | None = 0, name: str = "error_rate") -> None:
         super().__init__(name=name)
-        self.blank = None if blank is None else ctc.checked_blank(blank)
+        self.blank = None if blank is None else ctc_paths.checked_blank(blank)
         keras_names.mark_lower_as_better(self)
         self.edits = self.add_variable((), "zeros", "float64", name="edits")
         self.labels = self.add_variable((), "zeros", "float64", name="labels")
@@ -38,14 +38,14 @@ class ErrorRate(keras.metrics.Metric):
     ) -> None:
         y_pred, blank = components.convert(y_pred, "y_pred"), self.blank
         if blank is not None:
-            scores, blank = ctc.read_scores(y_pred, blank)
-            y_pred = ctc.greedy(scores, blank)
+            scores, blank = ctc_paths.read_scores(y_pred, blank)
+            y_pred = ctc_paths.greedy(scores, blank)
         elif y_pred.shape.rank == 3 and y_pred.shape[2] != 1:
             scores = sequences.to_ragged(y_pred)
             y_pred = scores.with_values(tf.argmax(scores.values, 1))
         found, truth = (
-            ctc.read_labels(y_pred, blank),
-            ctc.read_labels(components.convert(y_true, "y_true"), blank),
+            ctc_paths.read_labels(y_pred, blank),
+            ctc_paths.read_labels(components.convert(y_true, "y_true"), blank),
         )
         truth = checks.require_equal(
             truth, found.nrows(), truth.nrows(), "Expected labels for {} rows, got {}."

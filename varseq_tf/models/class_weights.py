@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.losses.base import refuse_text
+from varseq_tf.losses.sequence_loss import refuse_text
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras.callbacks import CallbackList
 
 from varseq_tf._compat import keras_training, tensorflow_names
-from varseq_tf.models import programs, steps
+from varseq_tf.models import batch_step, programs
 from varseq_tf.models.feeds import Feed
 
 _NO_LIMIT = 2**62
@@ -82,7 +82,7 @@ def _epoch(
     first, logs, more = feed.position, {}, True
     end = min(first + (wanted or _NO_LIMIT), _NO_LIMIT if feed.count is None else feed.count)
     singly = _needs_each_batch(callbacks, mode)
-    lean = steps.is_standard(model, mode)
+    lean = batch_step.is_standard(model, mode)
     while more and (start := feed.position) < end:
         getattr(callbacks, f"on_{mode}_batch_begin")(start - first)
         limits = [tf.constant(start, tf.int64), tf.constant(start + 1 if singly else end, tf.int64)]
@@ -115,7 +115,7 @@ def _program(model: keras.Model, mode: str, feed: Feed, lean: bool) -> programs.
     def make() -> programs.Program:
         if not lean:
             return programs.many_steps(feed, getattr(model, f"{mode}_step"), None)
-        step = functools.partial(steps.step_without_logs, model, training=mode == "train")
+        step = functools.partial(batch_step.step_without_logs, model, training=mode == "train")
         return programs.many_steps(
             feed, tf.autograph.experimental.do_not_convert(step), model.get_metrics_result
         )

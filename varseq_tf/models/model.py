@@ -9,21 +9,20 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
-from varseq_tf.data import batching, components, streams
-from varseq_tf.data import plans as batch_plans
+from varseq_tf.data import batch_plans, batching, components, streams
 from varseq_tf.graph import plans, running, sites
 from varseq_tf.layers import SequenceLayer
 from varseq_tf.models import (
     arguments,
+    batch_step,
     class_weights,
+    gathering,
     loops,
     objective,
     prediction,
     programs,
     reading,
-    results,
     resuming,
-    steps,
 )
 from varseq_tf.ops.aliases import Config, Nested, TensorLike
 from varseq_tf.serving.onnx_graph import OPSET
@@ -174,7 +173,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
                 stacklevel=2,
             )
         x = arguments.for_keras(x)
-        return results.reassemble(super().predict(x, batch_size, verbose, steps, callbacks))
+        return gathering.reassemble(super().predict(x, batch_size, verbose, steps, callbacks))
 
     def train_on_batch(
         self,
@@ -196,7 +195,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     def predict_on_batch(self, x: Nested) -> Nested:
         if loops.can_run(self, "predict") and (rows := prediction.read(self, x)) is not None:
             return prediction.as_numpy(prediction.on_batch(self, rows, 0, rows.size))
-        return results.reassemble(super().predict_on_batch(reading.tensors(self, x)[0]))
+        return gathering.reassemble(super().predict_on_batch(reading.tensors(self, x)[0]))
 
     def export(
         self,
@@ -248,15 +247,15 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Nested) -> dict[str, tf.Tensor]:
-        return results.logs(steps.step(self, data, training=True))
+        return gathering.logs(batch_step.step(self, data, training=True))
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Nested) -> dict[str, tf.Tensor]:
-        return results.logs(steps.step(self, data, training=False))
+        return gathering.logs(batch_step.step(self, data, training=False))
 
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data: Nested) -> Nested:
-        return keras.tree.map_structure(results.prediction, super().predict_step(data))
+        return keras.tree.map_structure(gathering.prediction, super().predict_step(data))
 
     def compute_mask(self, inputs: object, mask: object = None) -> None:
         """The layers attach their own masks. Without this, Keras warns that the model drops them."""
@@ -272,12 +271,12 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         outputs = self._objective.outputs(self, y, y_pred, sample_weight)
         if (plan := plans.plan_of(self)) is not None:
             objective.check_heads(plan, outputs)
-        return self._objective.compute(outputs, self.losses, steps.row_count(x, y_pred))
+        return self._objective.compute(outputs, self.losses, batch_step.row_count(x, y_pred))
 
     def compute_metrics(
         self, x: Nested, y: Nested, y_pred: Nested, sample_weight: Nested = None
     ) -> dict[str, tf.Tensor]:
-        steps.update_metrics(self, y, y_pred, sample_weight)
+        batch_step.update_metrics(self, y, y_pred, sample_weight)
         return dict(self.get_metrics_result())
 
     @property
@@ -297,7 +296,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
 
         if getattr(self.compute_loss, "__func__", None) is Model.compute_loss:
             return compute()
-        return self._objective.track_override(compute, steps.row_count(x, y_pred))
+        return self._objective.track_override(compute, batch_step.row_count(x, y_pred))
 
 
 class _Graph(sites.Routed):

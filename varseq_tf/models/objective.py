@@ -11,8 +11,8 @@ from varseq_tf._compat import keras_names
 from varseq_tf.graph.plans import Plan
 from varseq_tf.layers import CRF
 from varseq_tf.losses import ctc
-from varseq_tf.losses.base import SequenceLoss
 from varseq_tf.losses.per_step import Bare
+from varseq_tf.losses.sequence_loss import SequenceLoss
 from varseq_tf.metrics import ErrorRate, PerStep
 from varseq_tf.models.tracker import Extra, LossTracker
 from varseq_tf.ops import alignment, heads, replicas, selection, sequences

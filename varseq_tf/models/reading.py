@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import buffers, components, conversion, naming
-from varseq_tf.graph import calls, plans
-from varseq_tf.graph import inputs as model_inputs
+from varseq_tf.graph import calls, entry, plans
 from varseq_tf.graph.plans import Plan
 from varseq_tf.ops import sequences
 
@@ -90,11 +89,9 @@ def _input(plan: Plan, value: Any, declared: keras.KerasTensor | None, name: str
         return components.convert(value, name)
     takes_ids = plan.takes_ids[[id(tensor) for tensor in plan.inputs].index(id(declared))]
     tensor = value if tf.is_tensor(value) else _converted(value, declared, takes_ids, name)
-    model_inputs.warn_if_padded(plan, declared, tensor)
+    entry.warn_if_padded(plan, declared, tensor)
     return (
-        tensor
-        if keras_names.get_mask(tensor) is not None
-        else model_inputs.cast_input(tensor, declared, takes_ids)
+        tensor if keras_names.get_mask(tensor) is not None else entry.cast_input(tensor, declared, takes_ids)
     )
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from varseq_tf.ops import basic, targets
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.by_length import Output, Recipe
-from varseq_tf.ops.trials import Function
+from varseq_tf.ops.tracing import Function
 
 
 def is_wanted() -> bool:

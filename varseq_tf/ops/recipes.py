@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import sequences, trials
+from varseq_tf.ops import sequences, tracing
 from varseq_tf.ops.by_length import Output, Recipe
 from varseq_tf.ops.sequences import Batch
-from varseq_tf.ops.trials import Function, Spec
+from varseq_tf.ops.tracing import Function, Spec
 
 _ROWS = 101  # A size that can be recognised in the output.
 # Operations that make something well defined out of no steps. A mean or a maximum does not.
@@ -45,7 +45,9 @@ def make(
     """`declared` has Keras's shape of each output, which may know sizes that a trace does not."""
     if getattr(operation, "stateful", False):
         raise Unfit(_KEEPS_STATE)
-    trial = trials.run(function, [spec._replace(shape=(_ROWS, *spec.shape[1:])) for spec in specs], operation)
+    trial = tracing.run(
+        function, [spec._replace(shape=(_ROWS, *spec.shape[1:])) for spec in specs], operation
+    )
     if isinstance(trial, Exception):
         raise Unfit(f"fails on rows of equal length, with no padding and no mask: {trial}") from trial
     if trial.adds_loss:
@@ -80,7 +82,7 @@ def _output(result: tf.Tensor, declared: tuple[int | None, ...]) -> Output:
 def _works_on_nothing(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> bool:
     """Whether an empty row gives something other than zeros or no steps, and may safely be run."""
     empty = [spec._replace(shape=(1, *(size or 0 for size in spec.shape[1:]))) for spec in specs]
-    trial = trials.run(function, empty, operation)
+    trial = tracing.run(function, empty, operation)
     if isinstance(trial, Exception) or all(map(_is_empty, keras.tree.flatten(trial.outputs))):
         return False
     for op in trial.graph.get_operations():

@@ -10,7 +10,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, host, segments, sequences
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch, Sequences
-from varseq_tf.ops.trials import Function
+from varseq_tf.ops.tracing import Function
 
 _UNEQUAL = "The inputs of '{name}' must have equal lengths, but row {{}} has {{}} steps and {{}}."
 

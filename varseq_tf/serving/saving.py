@@ -5,7 +5,7 @@ import os
 import keras
 
 from varseq_tf.ops.aliases import Nested
-from varseq_tf.serving import atomic, litert, onnx
+from varseq_tf.serving import atomic, litert_file, onnx_file
 from varseq_tf.serving.saved_model import writing
 from varseq_tf.serving.signatures import Signatures
 
@@ -54,7 +54,7 @@ def export(
         raise ValueError(f"Expected `engine` to be 'portable' or 'native', got {engine!r}.")
     if engine == "native" and format != "saved_model":
         raise ValueError(f"engine='native' is for a SavedModel, but the format is {format!r}. Leave it out.")
-    kind = {"saved_model": writing.KIND, "onnx": onnx.KIND, "litert": litert.KIND}[format]
+    kind = {"saved_model": writing.KIND, "onnx": onnx_file.KIND, "litert": litert_file.KIND}[format]
     target = atomic.checked_target(path, kind)
     meant = {".onnx": "onnx", ".tflite": "litert"}.get(target.suffix, format)
     if meant != format and not target.exists():
@@ -66,4 +66,4 @@ def export(
         if format == "saved_model":
             writing.write(signatures, draft, earlier=target, is_native=engine == "native")
         else:
-            (onnx if format == "onnx" else litert).write(signatures, draft, stream=stream)
+            (onnx_file if format == "onnx" else litert_file).write(signatures, draft, stream=stream)

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
-from varseq_tf.graph import feeding, running, sites, stepping
+from varseq_tf.graph import chunked, feeding, running, sites
 from varseq_tf.ops import checks, segments, sequences, targets
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
@@ -48,8 +48,8 @@ class Signatures:
         self._visit: running.Visit | None = None
         self._stepper = None
         try:
-            self._stepper = stepping.stepper(model)
-        except stepping.CannotStream:
+            self._stepper = chunked.stepper(model)
+        except chunked.CannotStream:
             if must_stream:
                 raise
         self._specs = ports.input_specs(model, input_signature)
@@ -80,7 +80,7 @@ class Signatures:
         return named if self._stepper is None else named | {"stream": self.padded(stream=True)}
 
     def padded(self, *, stream: bool) -> Signature:
-        def answer(request: Request, states: stepping.States | None) -> tuple[Request, stepping.States]:
+        def answer(request: Request, states: chunked.States | None) -> tuple[Request, chunked.States]:
             inputs = [requests.from_padded(port, request) for port in self.ports]
             # The client has sent the padding, so padding again takes no more memory than the request.
             with targets.using(dataclasses.replace(targets.current(), limits_padding=False)):
@@ -95,7 +95,7 @@ class Signatures:
         """Takes no lengths, since one row needs no padding. Nor is the reply padded."""
         specs = [requests.specs(port, padded=True)[0] for port in self.ports]
 
-        def answer(request: Request, states: stepping.States | None) -> tuple[Request, stepping.States]:
+        def answer(request: Request, states: chunked.States | None) -> tuple[Request, chunked.States]:
             inputs = [request[spec.name] for spec in specs]
             if not targets.current().is_converted:  # The check compares the file with the ragged model.
                 pairs = zip(inputs, self.ports, strict=True)
@@ -112,7 +112,7 @@ class Signatures:
     def _signature(
         self,
         specs: list[tf.TensorSpec],
-        answer: Callable[[Request, stepping.States | None], tuple[Request, stepping.States]],
+        answer: Callable[[Request, chunked.States | None], tuple[Request, chunked.States]],
         ask: Callable[[Port, Batch], Request],
         stream: bool,
     ) -> Signature:
@@ -138,16 +138,14 @@ class Signatures:
             request[spec.name] = tf.zeros(shape, spec.dtype)
         return request
 
-    def run(
-        self, inputs: list[Batch], states: stepping.States | None = None
-    ) -> tuple[Nested, stepping.States]:
+    def run(self, inputs: list[Batch], states: chunked.States | None = None) -> tuple[Nested, chunked.States]:
         """With `states`, the inputs are one chunk of a stream. An empty dict starts it."""
         if len(inputs) > 1:
             rows = tf.stack(list(map(sequences.row_count, inputs)))
             message = "Expected the same number of rows in all inputs, got {}."
             inputs = checks.require(inputs, tf.reduce_all(rows == rows[0]), message, rows)
         x = keras.tree.pack_sequence_as(self._specs, inputs)
-        new_states: stepping.States = {}
+        new_states: chunked.States = {}
         if self._stepper is not None and states is not None:
             outputs, new_states = self._stepper(self.model, x, states or None, self._visit)
         elif sites.graph_of(self.model) is not None:

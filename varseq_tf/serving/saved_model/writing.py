@@ -11,7 +11,7 @@ from varseq_tf.engines import native
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import targets
-from varseq_tf.serving import atomic, trial
+from varseq_tf.serving import atomic, verification
 from varseq_tf.serving.saved_model import warmup
 from varseq_tf.serving.signatures import Signatures
 
@@ -30,10 +30,10 @@ def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool
     root.serve = signatures.serve(target)
     tf.saved_model.save(root, str(draft), signatures={n: own.function(target) for n, own in named.items()})
     _check_ops(draft, {"VarseqRnn"} if is_native else set())
-    loaded, batches = tf.saved_model.load(str(draft)), trial.batches(signatures)
+    loaded, batches = tf.saved_model.load(str(draft)), verification.batches(signatures)
     for name, signature in named.items():
-        trial.check(signatures.model, signature, batches, loaded.signatures[name])
-    warmup.write(draft, earlier, named, trial.single_rows(signatures)[:1])
+        verification.check(signatures.model, signature, batches, loaded.signatures[name])
+    warmup.write(draft, earlier, named, verification.single_rows(signatures)[:1])
 
 
 def holder(model: keras.Model) -> tf.Module:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.engines import cudnn, native, onnx, portable
+from varseq_tf.engines import cudnn, native, onnx_rnn, portable
 from varseq_tf.engines.job import Cell, Engine
 from varseq_tf.engines.portable import blocks
 from varseq_tf.ops import host
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
     @property
     def run(self) -> Engine:
-        modules = {"native": native, "cudnn": cudnn, "portable": portable, "blocks": blocks, "onnx": onnx}
+        modules = {"native": native, "cudnn": cudnn, "portable": portable, "blocks": blocks, "onnx": onnx_rnn}
         engine: Engine = modules[self.name].run
         return engine
 
@@ -111,6 +111,6 @@ def _for_export(cell: Cell | None, dtype: str, target: Target) -> str:
         return "portable"
     if target.native and native.obstacle(cell, dtype, warn=False) is None:
         return "native"
-    if target.format == "onnx" and onnx.can_serve(cell, dtype):
+    if target.format == "onnx" and onnx_rnn.can_serve(cell, dtype):
         return "onnx"
     return "blocks" if target.format == "saved_model" and blocks.can_serve(cell, dtype) else "portable"

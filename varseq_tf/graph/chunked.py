@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import choice, plans, routes, running, sites
+from varseq_tf.graph import plans, route_choice, routes, running, sites
 from varseq_tf.graph.plans import Plan
 from varseq_tf.graph.sites import Site
 from varseq_tf.layers.attention import Attention
@@ -107,7 +107,7 @@ def stepper(model: keras.Model) -> Stepper:
             )
         try:
             _follow(plan, kinds, stateful)
-        except choice.NoRoute as problem:
+        except route_choice.NoRoute as problem:
             raise CannotStream(str(problem)) from problem
         _steppers[plan] = Stepper(stateful)
     return _steppers[plan]

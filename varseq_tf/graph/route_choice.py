@@ -12,8 +12,8 @@ from varseq_tf._compat import keras_names
 from varseq_tf.graph import ragged_trials, routes, stepwise_calls
 from varseq_tf.graph.calls import Call, Form
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.ops import recipes, trials
-from varseq_tf.ops.trials import Spec
+from varseq_tf.ops import recipes, tracing
+from varseq_tf.ops.tracing import Spec
 
 _RECURRENT = (layers.LSTM, layers.GRU, layers.SimpleRNN)
 _FASTER = {
@@ -143,14 +143,14 @@ def _spec(tensor: keras.KerasTensor, form: Form | None, *, ragged: bool, steps: 
     return Spec((None, steps, *tensor.shape[2:]), tensor.dtype, ragged, inner_mask)
 
 
-def trial(call: Call, forms: Forms, training: bool | None, *, ragged: bool) -> trials.Trial | Exception:
+def trial(call: Call, forms: Forms, training: bool | None, *, ragged: bool) -> tracing.Trial | Exception:
     """The call on ragged sequences, or on padded ones with masks."""
     specs = [_spec(tensor, form, ragged=ragged) for tensor, form in zip(call.inputs, forms, strict=True)]
     if not ragged and takes_mask(call.operation):
         specs = [
             s._replace(mask_rank=s.mask_rank or 2) if f else s for s, f in zip(specs, forms, strict=True)
         ]
-    return trials.run(lambda values: call(values, training), specs, call.operation)
+    return tracing.run(lambda values: call(values, training), specs, call.operation)
 
 
 def works(call: Call, forms: Forms, training: bool | None, *, ragged: bool) -> bool:
@@ -175,7 +175,7 @@ def needs_its_width(call: Call, width: int) -> bool:
     specs = [
         _spec(t, form, ragged=False, steps=width + 1) for t, form in zip(call.inputs, forms, strict=True)
     ]
-    longer = trials.run(lambda values: call(values, False), specs, call.operation)
+    longer = tracing.run(lambda values: call(values, False), specs, call.operation)
     if isinstance(longer, Exception):
         return True
     for got, declared in zip(keras.tree.flatten(longer.outputs), call.outputs, strict=False):

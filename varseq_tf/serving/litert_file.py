@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.ops import targets
-from varseq_tf.serving import atomic, trial
+from varseq_tf.serving import atomic, verification
 from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.saved_model.writing import holder
 from varseq_tf.serving.signatures import Signatures
@@ -40,4 +40,6 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
 
     with refusals.during("in LiteRT"):
         runner = interpreters.Interpreter(model_content=draft.read_bytes()).get_signature_runner()
-        trial.check(signatures.model, signatures.one_row(stream=stream), trial.single_rows(signatures), run)
+        verification.check(
+            signatures.model, signatures.one_row(stream=stream), verification.single_rows(signatures), run
+        )

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.ops import targets
-from varseq_tf.serving import atomic, onnx_graph, trial
+from varseq_tf.serving import atomic, onnx_graph, verification
 from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.signatures import Signature, Signatures
 
@@ -46,7 +46,9 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
 
     with refusals.during("in ONNX Runtime"):
         session = runtime.InferenceSession(str(draft), options, ["CPUExecutionProvider"])
-        trial.check(signatures.model, signatures.padded(stream=stream), trial.batches(signatures), run)
+        verification.check(
+            signatures.model, signatures.padded(stream=stream), verification.batches(signatures), run
+        )
 
 
 def _with_names(signature: Signature, renamed: dict[str, str]) -> Signature:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from varseq_tf.graph import stepping
+from varseq_tf.graph import chunked
 from varseq_tf.models import reading
 from varseq_tf.ops.aliases import Nested
 
@@ -35,7 +35,7 @@ def step(
         raise ValueError(
             f"Expected a Keras model, got a {type(model).__name__}. Wrap a layer in vs.Sequential."
         )
-    stepper, x = stepping.stepper(model), reading.inputs(model, x)
+    stepper, x = chunked.stepper(model), reading.inputs(model, x)
     keyed = None if states is None else stepper.keyed(model, x, keras.tree.flatten(states))
     outputs, new = stepper(model, x, keyed)
     return outputs, [state for own in new.values() for state in own]

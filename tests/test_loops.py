@@ -148,7 +148,7 @@ def test_steps_share_a_call_unless_a_callback_needs_each(monkeypatch, tmp_path):
         calls.clear()
         model.fit(batches(), callbacks=callbacks, verbose=1)
         assert len(calls) == expected
-    assert len(programs.attached(model.train_function)) == 1
+    assert len(model._programs["train"]) == 1
 
 
 def test_the_progress_bar_moves_and_an_interrupt_is_answered(capsys):
@@ -244,7 +244,7 @@ def test_predict_builds_no_pipeline_traces_once_and_sees_new_weights(make, monke
         expected = randomize(model, seed)(vs.ragged(rows))
         close(model.predict(rows, batch_size=4, verbose=0), expected)
         close(model.predict_on_batch(rows), expected)
-    assert len(programs.attached(model.predict_function)) == 1
+    assert len(model._programs["predict"]) == 1
     for x in (vs.ragged(ROWS), [row.tolist() for row in ROWS]):
         close(model.predict(x, batch_size=3, verbose=0), model(vs.ragged(ROWS)))
     close(model.predict(ROWS, batch_size=3, steps=2, verbose=0), model(vs.ragged(ROWS[:6])))

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from varseq_tf.data import components
+from varseq_tf.data import reader
 from varseq_tf.ops import checks, ctc_paths, segments
 from varseq_tf.ops.aliases import TensorLike
 
@@ -21,9 +21,7 @@ def ctc_decode(scores: TensorLike, *, beam_width: int = 1, blank: int = 0) -> tf
         blank: The class that stands for no label. -1 is the last.
     """
     width = checks.positive_integer("beam_width", beam_width)
-    scores, blank = ctc_paths.read_scores(
-        components.convert(scores, "scores"), ctc_paths.checked_blank(blank)
-    )
+    scores, blank = ctc_paths.read_scores(reader.read(scores, "scores"), ctc_paths.checked_blank(blank))
     # The logarithm of a probability may be minus infinity, but not for every class.
     unusable = tf.reduce_any(tf.math.is_nan(scores.values), 1) | tf.math.is_inf(
         tf.reduce_max(scores.values, 1)

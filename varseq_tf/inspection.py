@@ -6,10 +6,9 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import feeding, plans, route_choice, routes, running, sites
-from varseq_tf.graph.sites import Site
+from varseq_tf.graph import entry, feeding, plans, route_choice, routes, running
+from varseq_tf.graph.plans import Site
 from varseq_tf.layers.recurrent.layer import Recurrent
-from varseq_tf.models import reading
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
@@ -40,7 +39,7 @@ def layer_outputs(
             more than once gives a list.
         training: As in a call of the model.
     """
-    x = feeding.feed(model, reading.inputs(model, x))
+    x = feeding.feed(model, entry.inputs(model, x))
     if isinstance(model, keras.Sequential) and not model.built:
         model(x)
     graph, plan = keras_names.graph_of(model), plans.plan_of(model)
@@ -64,7 +63,7 @@ def layer_outputs(
         return outputs
 
     with keras_names.as_one_call(model):
-        running.run(model, x, training=training, routed=isinstance(model, sites.Routed), visit=visit)
+        running.run(model, x, training=training, routed=isinstance(model, plans.Routed), visit=visit)
     return {name: outputs[0] if len(outputs) == 1 else outputs for name, outputs in found.items()}
 
 
@@ -92,14 +91,14 @@ def explain(model: keras.Layer) -> str:
                 lines.append(f"{title}: will fail. {error}")
         elif isinstance(layer, keras.layers.RNN):
             lines.append(f"{title}: Keras's own layer, which runs on none of our engines.")
-    if isinstance(model, keras.Model) and not lines and not isinstance(model, sites.Routed):
+    if isinstance(model, keras.Model) and not lines and not isinstance(model, plans.Routed):
         return f"{model.name} has no recurrent layers. Only a vs.Model with a graph has routes."
     return "\n".join(lines) or f"{model.name} has no recurrent layers."
 
 
 def _routed_models(layer: keras.Layer) -> list[keras.Model]:
     """The outermost models that have routes."""
-    if isinstance(layer, sites.Routed) and sites.graph_of(layer) is not None:
+    if isinstance(layer, plans.Routed) and plans.graph_of(layer) is not None:
         return [layer]
     return [model for inner in keras_names.inner_layers(layer) for model in _routed_models(inner)]
 

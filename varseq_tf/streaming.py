@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from varseq_tf.graph import chunked
-from varseq_tf.models import reading
+from varseq_tf.graph import chunked, entry
 from varseq_tf.ops.aliases import Nested
 
 
@@ -35,7 +34,7 @@ def step(
         raise ValueError(
             f"Expected a Keras model, got a {type(model).__name__}. Wrap a layer in vs.Sequential."
         )
-    stepper, x = chunked.stepper(model), reading.inputs(model, x)
+    stepper, x = chunked.stepper(model), entry.inputs(model, x)
     keyed = None if states is None else stepper.keyed(model, x, keras.tree.flatten(states))
     outputs, new = stepper(model, x, keyed)
     return outputs, [state for own in new.values() for state in own]

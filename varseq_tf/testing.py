@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, feeding, plans, running, sites
-from varseq_tf.graph.sites import Site
-from varseq_tf.models import reading
-from varseq_tf.ops import segments, sequences, targets
+from varseq_tf.data import reader
+from varseq_tf.graph import entry, feeding, plans, running
+from varseq_tf.graph.plans import Site
+from varseq_tf.ops import hard_rows, segments, sequences, targets
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
@@ -52,10 +52,11 @@ def check_invariance(model: keras.Model, x: Nested, *, tolerance: float | None =
     only its own output is compared. A row is compared as far as the model can run it alone.
 
     Args:
-        model: keras.Model Keras model.
+        model: Any Keras model.
         x: Sequences of different lengths: a list of arrays, a RaggedTensor, or a padded array that has a
             mask or that the model masks. A tuple or dict of these for several inputs.
-        tolerance: Absolute and relative. By default 1e-4, or 3e-2 in half precision.
+        tolerance: The error allowed, both as it is and as a share of an output's largest value. By default
+            only a share: 1e-4, or 3e-2 in half precision.
     """
     if not isinstance(model, keras.Model):
         raise ValueError(
@@ -63,7 +64,7 @@ def check_invariance(model: keras.Model, x: Nested, *, tolerance: float | None =
         )
     # Keras warns of each mask that a layer drops. Stateful layers start from zeros, and keep their state.
     with warnings.catch_warnings(action="ignore"), targets.using(targets.Target(keeps_state=False)):
-        x = _as_ragged(model, reading.inputs(model, x))
+        x = _as_ragged(model, entry.inputs(model, x))
         if isinstance(model, keras.Sequential) and not model.built:
             model.build(keras.tree.map_structure(lambda tensor: (None, *tensor.shape[1:]), x))
         rows = int(sequences.row_count(keras.tree.flatten(x)[0]))
@@ -76,7 +77,9 @@ def check_invariance(model: keras.Model, x: Nested, *, tolerance: float | None =
                 comparable = _has_rows(got, rows) and _has_rows(wanted, 1)
                 if expected and comparable and (problem := _difference(got, row, wanted, tolerance)):
                     fault, remedy = _blame(together, record, expected, rows), _remedy(model)
-                    raise AssertionError(f"{fault}: row {row} {problem}. {remedy}")
+                    raise AssertionError(
+                        f"{fault}: row {row} {problem} between the batch and alone. {remedy}"
+                    )
     # A check that compared nothing at the output must not pass.
     if failure := together.failure or (all(run.failure for run in alone) and alone[0].failure):
         where = "the batch" if together.failure else "every row alone"
@@ -90,16 +93,14 @@ def _as_ragged(model: keras.Model, x: Nested) -> Nested:
         return keras.tree.map_structure(lambda t: sequences.real_steps(t), x)
 
     def convert(tensor: Batch, declared: keras.KerasTensor) -> Batch:
-        if not isinstance(tensor, tf.Tensor) or not calls.is_sequence(declared):
+        if not isinstance(tensor, tf.Tensor) or not reader.is_sequence(declared):
             return tensor
         maskers = [layer for site in plan.readers(declared) for layer in site.maskers()]
         masks = [keras_names.get_mask(tensor), *(layer.compute_mask(tensor, None) for layer in maskers)]
         return sequences.outer_steps(tensor, next((m for m in masks if m is not None), None)).to_ragged()
 
-    graph = keras_names.graph_of(model)
-    assert graph is not None
-    given = keras_names.match_inputs(graph, x)
-    return keras.tree.pack_sequence_as(graph.input, list(map(convert, given, plan.inputs)))
+    given = keras_names.match_inputs(plan.graph, x)
+    return keras.tree.pack_sequence_as(plan.graph.input, list(map(convert, given, plan.inputs)))
 
 
 def _alone(model: keras.Model, x: Nested, row: int) -> _Run:
@@ -145,8 +146,8 @@ def _run(model: keras.Model, x: Nested) -> _Run:
         return proceed() if site.inner else watch(site, title, values, proceed)
 
     try:
-        if sites.graph_of(model) is not None:
-            running.run(model, x, training=False, routed=isinstance(model, sites.Routed), visit=visit)
+        if plans.graph_of(model) is not None:
+            running.run(model, x, training=False, routed=isinstance(model, plans.Routed), visit=visit)
         else:
             watch(model, f"Model '{model.name}'", [], lambda: model(x, training=False))
     except Exception as error:  # Layers refuse input with errors of every type.
@@ -169,15 +170,8 @@ def _difference(got: Batch, row: int, wanted: Batch, tolerance: float | None) ->
     a, b = _values(got, row), _values(wanted, 0)
     if a.ndim == b.ndim > 0 and not isinstance(got, tf.RaggedTensor):
         a = a[tuple(slice(size) for size in b.shape)]  # With no mask, the real steps come first.
-    if a.shape != b.shape:
-        return f"has shape {a.shape} in the batch and {b.shape} alone"
-    if not got.dtype.is_floating:
-        return None if np.array_equal(a, b) else "has other values in the batch than alone"
-    a, b = a.astype(float), b.astype(float)
-    tolerance = (1e-4 if got.dtype.size >= 4 else 3e-2) if tolerance is None else tolerance
-    if np.allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=True):
-        return None
-    return f"differs by {np.max(np.abs(a - b)):.3g} between the batch and alone"
+    share = tolerance if tolerance is not None else 3e-2 if got.dtype.size < 4 else 1e-4
+    return hard_rows.difference(a, b, share, share / 100 if tolerance is None else tolerance)
 
 
 def _blame(run: _Run, record: _Record, alone: _Record, rows: int) -> str:
@@ -210,9 +204,9 @@ def _blame(run: _Run, record: _Record, alone: _Record, rows: int) -> str:
 
 def _remedy(model: keras.Model) -> str:
     rows = "No layer may mix rows."
-    if sites.graph_of(model) is None:
+    if plans.graph_of(model) is None:
         return f"{rows} Wrap those that read across steps, and are not ours, in vs.layers.PerSequence."
-    if isinstance(model, sites.Routed):
+    if isinstance(model, plans.Routed):
         return f"{rows} One that takes ragged input or a mask must honour it."
     return f"{rows} In a vs.Model or vs.Sequential, none sees padding."
 

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_training
-from varseq_tf.data import arrow, components, conversion, taking
+from varseq_tf.data import arrow, components, conversion, reader, taking
+from varseq_tf.graph import entry
 from varseq_tf.models import Model
 
 __all__ = ["SKLearnClassifier", "SKLearnRegressor"]
@@ -40,6 +41,29 @@ class _OnSequences:
         super().set_params(**params)  # type: ignore[misc]
         return self
 
+    def set_fit_request(self, **requests: bool | str | None) -> Self:
+        """Says which arguments scikit-learn should route to `fit`. Keras's own routes them to `score`."""
+        routing = self.get_metadata_routing()  # type: ignore[attr-defined]
+        super().set_fit_request()  # type: ignore[misc]  # It raises unless routing is on.
+        for name, alias in requests.items():
+            routing.fit.add_request(param=name, alias=alias)
+        self._metadata_request = routing
+        return self
+
+    def _checked(self, X: Any, *, fitting: bool) -> Any:
+        """An array or table of numbers is checked as by any estimator."""
+        from sklearn.utils.validation import validate_data
+
+        if isinstance(X, list) and X and all(type(row) is list and len(row) == len(X[0]) for row in X):
+            return self._checked(np.array(X), fitting=fitting) if np.isscalar(next(iter(X[0]), None)) else X
+        if not (hasattr(X, "__array__") or hasattr(X, "tocoo")) or tf.is_tensor(X) or reader.is_ragged(X):
+            return X
+        if isinstance(next(np.asarray(X).flat, None), str | bytes):
+            return X
+        # Padded rows may have any width.
+        is_fixed = not fitting and None not in getattr(self.model_, "input_shape", [0, None])[1:]
+        return validate_data(self, X, reset=not is_fixed, allow_nd=True)
+
     def _goes_on(self) -> bool:
         return self.warm_start and hasattr(self, "model_")
 
@@ -68,7 +92,11 @@ class _OnSequences:
         from sklearn.utils.validation import check_is_fitted
 
         check_is_fitted(self, "model_")
-        outputs = self.model_.predict(_inputs(self.model_, X), verbose=0)
+        outputs = self.model_.predict(_inputs(self.model_, self._checked(X, fitting=False)), verbose=0)
+        if np.isnan(outputs).any():
+            raise ValueError(
+                "The model gives NaN, so its training has diverged. Scale `X`, or lower the rate."
+            )
         return outputs[:, None] if outputs.ndim == 1 else outputs
 
 
@@ -106,13 +134,13 @@ class SKLearnClassifier(_OnSequences, keras.wrappers.SKLearnClassifier):
         from sklearn.utils.multiclass import check_classification_targets
         from sklearn.utils.validation import column_or_1d
 
-        y = column_or_1d(_targets(y))
+        X, y = self._checked(X, fitting=True), column_or_1d(_targets(y), warn=True)
         check_classification_targets(y)
         if not self._goes_on():
             self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise ValueError(
-                f"Expected at least two classes, got {self.classes_.tolist()}. Add rows of another."
+                f"Expected at least two classes, got one class: {self.classes_.tolist()}. Add another."
             )
         one_hot = np.eye(len(self.classes_), dtype=np.float32)
         model = self._model_for(X, one_hot[self._codes(y)])
@@ -199,20 +227,22 @@ class SKLearnRegressor(_OnSequences, keras.wrappers.SKLearnRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **kwargs: Any) -> Self:
         """`X` holds a sequence, or a dict of inputs, for each target. `kwargs` go to the model's `fit`."""
-        from sklearn.utils.validation import check_array
+        from sklearn.utils.validation import check_array, column_or_1d
 
         def encode(targets: Any) -> np.ndarray:
             checked = check_array(_targets(targets), ensure_2d=False, dtype=np.float64, input_name="y")
             return np.reshape(checked, (len(checked), -1))
 
-        table = encode(y)
+        X, table = self._checked(X, fitting=True), encode(y)
         model = self._model_for(X, table)
         if (width := (*_output_shape(model, X), 1)[1]) != table.shape[1]:
             raise ValueError(
                 f"Expected one output for each of the {table.shape[1]} targets, but the model gives {width}. "
                 "End it with Dense(y.shape[1])."
             )
-        self._is_scalar = np.ndim(y) == 1
+        self._is_scalar = np.asarray(y).ndim == 1
+        if table.shape[1] == 1:
+            column_or_1d(y, warn=True)  # As for any estimator, one target should not come as a column.
         return self._train(model, X, y, encode, _options(self.fit_kwargs, kwargs, sample_weight))
 
     def predict(self, X: Any) -> np.ndarray:
@@ -223,12 +253,14 @@ class SKLearnRegressor(_OnSequences, keras.wrappers.SKLearnRegressor):
 
 def _options(stored: dict[str, Any] | None, given: dict[str, Any], sample_weight: Any) -> dict[str, Any]:
     weights = {} if sample_weight is None else {"sample_weight": np.asarray(sample_weight)}
+    if any(own.size != len(own) or not own.any() for own in weights.values()):
+        raise ValueError("Expected one sample weight for each sequence, and not all of them zero.")
     return {**(stored or {}), **given, **weights}
 
 
 def _as_list(X: Any) -> Any:
     """So that `X[0]` is the first sequence, whatever a column's index and its way of nesting."""
-    if not (hasattr(X, "iloc") or arrow.is_column(X)) or not components.is_ragged(X):
+    if not (hasattr(X, "iloc") or arrow.is_column(X)) or not reader.is_ragged(X):
         return X
     try:
         return list(conversion.from_items(X, "X").numpy())
@@ -238,19 +270,29 @@ def _as_list(X: Any) -> Any:
 
 def _inputs(model: keras.Model, X: Any) -> Any:
     """scikit-learn splits `X` by rows, so several inputs come as one dict for each row."""
+    from sklearn.utils import assert_all_finite
+
     if isinstance(X, list) and X and isinstance(X[0], Mapping):
         for index, row in enumerate(X):
             if not isinstance(row, Mapping) or row.keys() != X[0].keys():
                 raise ValueError(f"Expected X[{index}] to be a dict with the keys {list(X[0])}, as X[0] is.")
         X = {key: [row[key] for row in X] for key in X[0]}
-    return X if isinstance(model, Model) else components.convert(X, "X")
+    x = entry.examples(model, X)[0] if isinstance(model, Model) else reader.read(X, "X")
+    for name, tensor in components.leaves(x, "X"):
+        assert_all_finite(
+            np.asarray(getattr(tensor, "flat_values", tensor)) if tensor.dtype.is_floating else [],
+            input_name=name,
+        )
+    return x
 
 
 def _targets(y: Any) -> np.ndarray:
-    steps = isinstance(y, tf.RaggedTensor) or (components.is_ragged(y) and len(set(map(len, y))) > 1)
-    if y is None or steps:
+    steps = isinstance(y, tf.RaggedTensor) or (reader.is_ragged(y) and len(set(map(len, y))) > 1)
+    if y is None:
+        raise ValueError("The wrapper requires y to be passed, but the target y is None.")
+    if steps:
         raise ValueError(
-            f"Expected `y` with one label for each sequence, got {'one for each step' if steps else None}. "
+            "Expected `y` with one label for each sequence, got one for each step. "
             "For labels at each step, call the model's own fit, with folds from vs.data.take."
         )
     return np.asarray(y)

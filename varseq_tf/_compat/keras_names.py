@@ -1,30 +1,31 @@
-"""The private names of Keras's layers and graphs. Each has a test in `tests/test_compat.py`."""
+"""The private names of Keras's layers and graphs. `tests/test_compat.py` takes each away in turn."""
 
 import contextlib
 import functools
 import inspect
 import re
 import traceback
+import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import AutocastScope, global_state, stateless_scope, symbolic_scope
-from keras.src.layers import layer as layer_module
-from keras.src.models import functional
-from keras.src.models.functional import Functional as Functional
-from keras.src.utils import python_utils
 
-if TYPE_CHECKING:
-    from keras.src.ops.node import Node
+from varseq_tf._compat import private
+from varseq_tf._compat.private import get
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
+_COMMON, _LAYER, _ONNX = "keras.src.backend.common", "keras.src.layers.layer", "keras.src.export.onnx"
 
+Functional: Any = get("keras.src.models.functional", "Functional")
 # Keras 3.15 overrides a `training` that is written into the graph; 3.16 keeps it.
-MODEL_OVERRIDES_TRAINING = hasattr(functional, "operation_fn")
+MODEL_OVERRIDES_TRAINING = private.release(keras) < (3, 16)
+
+if not get(f"{_COMMON}.masking", "get_keras_mask")(types.SimpleNamespace(_keras_mask=True)):
+    raise private.lacking("_keras_mask")
 
 
 def like_functional(init: _Function) -> _Function:
@@ -46,65 +47,78 @@ def with_mask(
 
 
 def gate_and_dropout(attention: keras.layers.MultiHeadAttention) -> tuple[keras.Layer | None, keras.Layer]:
-    return getattr(attention, "_gate_dense", None), attention._dropout_layer
+    gate = get(attention, "_gate_dense") if attention.get_config().get("use_gate") else None
+    return gate, get(attention, "_dropout_layer")
 
 
-def mark_lower_as_better(metric: keras.Metric) -> None:
-    """Tells EarlyStopping and ModelCheckpoint which way is better, so that the user need not."""
-    metric._direction = "down"
+def set_direction(metric: keras.Metric, source: str | keras.Metric) -> None:
+    """Tells EarlyStopping whether "up" or "down" is better, or that it is as for another metric."""
+    if direction := source if isinstance(source, str) else getattr(source, "_direction", None):
+        metric._direction = direction
 
 
 def has_logits(tensor: object) -> bool:
     """Whether the tensor came straight from a softmax or sigmoid."""
+    _check_logits()
     return hasattr(tensor, "_keras_logits")
+
+
+@functools.cache
+def _check_logits() -> None:
+    with tf.Graph().as_default():
+        get(keras.activations.sigmoid(tf.zeros([1])), "_keras_logits")
 
 
 def map_with_logits(function: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
     """Rearranges a softmax or sigmoid, and with it the logits that a cross-entropy looks for on it."""
     result = function(tensor)
-    if hasattr(tensor, "_keras_logits"):
+    if has_logits(tensor):
         result._keras_logits = function(tensor._keras_logits)
     return result
 
 
 def mark_as_default(method: Callable[..., object]) -> None:
-    python_utils.default(method)
+    get("keras.src.utils.python_utils", "default")(method)
 
 
 def is_inferring_shapes() -> bool:
     """Whether a `call` is being traced on placeholders, only to learn shapes or to build layers."""
-    return bool(symbolic_scope.in_symbolic_scope())
+    return bool(get(f"{_COMMON}.symbolic_scope", "in_symbolic_scope")())
 
 
 def is_exporting_onnx() -> bool:
     """Whether Keras's own ONNX export is tracing the call. It sets no flag, so only the stack tells."""
+    exporter = get(_ONNX, "__dict__")
     frames = () if tf.executing_eagerly() else traceback.walk_stack(None)
-    return any(frame.f_globals.get("__name__") == "keras.src.export.onnx" for frame, _ in frames)
+    return any(frame.f_globals is exporter for frame, _ in frames)
 
 
 def inferring_shapes() -> AbstractContextManager[object]:
-    return symbolic_scope.SymbolicScope()
+    return get(f"{_COMMON}.symbolic_scope", "SymbolicScope")()
 
 
 @contextlib.contextmanager
 def own_call_context() -> Iterator[None]:
     """Calls made inside neither clear a layer's losses nor pass their `training` on to later calls."""
-    outer = global_state.get_global_attribute("current_call_ctx")
-    global_state.set_global_attribute("current_call_ctx", layer_module.CallContext(entry_layer=None))
+    name, state = "current_call_ctx", f"{_COMMON}.global_state"
+    if name not in get(keras.Layer, "_get_call_context").__code__.co_consts:
+        raise private.lacking(name)
+    outer, assign = get(state, "get_global_attribute")(name), get(state, "set_global_attribute")
+    assign(name, get(_LAYER, "CallContext")(entry_layer=None))
     try:
         yield
     finally:
-        global_state.set_global_attribute("current_call_ctx", outer)
+        assign(name, outer)
 
 
 @contextlib.contextmanager
 def as_one_call(model: keras.Model) -> Iterator[None]:
     """Layers that are called inside add to the model's losses, as they do in a call of the model."""
-    model._get_call_context()
+    get(model, "_get_call_context")()
     try:
         yield
     finally:
-        model._maybe_reset_call_context()
+        get(model, "_maybe_reset_call_context")()
 
 
 @contextlib.contextmanager
@@ -115,15 +129,15 @@ def activity_loss_over(
     if getattr(operation, "activity_regularizer", None) is None:
         yield
         return
-    scope = stateless_scope.get_stateless_scope()
-    losses = operation._losses if scope is None else scope.losses
+    scope = get(f"{_COMMON}.stateless_scope", "get_stateless_scope")()
+    losses = get(operation, "_losses") if scope is None else scope.losses
     known = len(losses)
     yield
     for index, loss in enumerate(losses[known:], known):
         losses[index] = tf.math.divide_no_nan(
             loss * tf.cast(divided_by, loss.dtype), tf.cast(rows, loss.dtype)
         )
-        operation._loss_ids.add(id(losses[index]))
+        get(operation, "_loss_ids").add(id(losses[index]))
 
 
 @contextlib.contextmanager
@@ -136,24 +150,29 @@ def no_warning_of_lost_mask(layer: keras.Layer) -> Iterator[None]:
 
 def is_builtin(definition: object) -> bool:
     """Whether a class or function is Keras's own."""
-    is_definition = inspect.isclass(definition) or inspect.isfunction(definition)
-    return is_definition and definition.__module__.startswith("keras.src.")
+    # `functools.wraps` copies a function's `__module__`, but not its globals.
+    module = (
+        definition.__module__
+        if inspect.isclass(definition)
+        else getattr(definition, "__globals__", {}).get("__name__")
+    )
+    return not inspect.ismethod(definition) and str(module).startswith("keras.src.")
 
 
 def required_arguments(layer: keras.Layer) -> int:
     """How many arguments the layer's `call` cannot do without."""
-    parameters = layer._call_signature.parameters.values()
+    parameters = inspect.signature(layer.call).parameters.values()
     return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
 def autocast(layer: keras.Layer) -> AbstractContextManager[object]:
     """The scope in which `__call__` reads a layer's weights in its compute dtype."""
-    return AutocastScope(layer.compute_dtype)
+    return get(_COMMON, "AutocastScope")(layer.compute_dtype)
 
 
 def device_of(variable: keras.Variable) -> str:
     """Its device, or "" if it has no value yet. Under mixed precision `variable.value` has no device."""
-    return str(getattr(variable._value, "device", ""))
+    return str(getattr(get(variable, "_value"), "device", ""))
 
 
 class XlaOnRequest:
@@ -163,38 +182,30 @@ class XlaOnRequest:
         return False
 
 
-def has_argument(method: Any, name: str) -> bool:
-    return name in _parameters(method.__func__)
-
-
-@functools.cache
-def _parameters(function: Callable[..., object]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
-
-
-def takes(layer: object, argument: str) -> bool:
-    """Whether the `call` of a layer has an argument `"training"` or `"mask"`."""
-    return bool(getattr(layer, f"_call_has_{argument}_arg", False))
+def takes(layer: Any, argument: str, method: str = "call") -> bool:
+    return argument in inspect.signature(getattr(layer, method, layer)).parameters
 
 
 def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
-    return list(layer._layers)
+    return list(get(layer, "_layers"))
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layer and all that it holds, at any depth, in the order in which they were added."""
-    found = [layer, *(own for inner in layer._layers for own in all_layers(inner))]
+    found = [layer, *(own for inner in inner_layers(layer) for own in all_layers(inner))]
     return list({id(own): own for own in found}.values())
 
 
 def built_shape(layer: keras.Layer) -> Any:
     """The shapes of the first argument that the layer was built with, or None."""
-    return next(iter((layer._build_shapes_dict or {}).values()), None)
+    return next(iter((get(layer, "_build_shapes_dict") or {}).values()), None)
 
 
 def set_dropout_masks(cell: keras.Layer, masks: Sequence[tf.Tensor | list[tf.Tensor] | None]) -> None:
     """Replaces the input and recurrent dropout masks that a built-in cell keeps between steps."""
     for name, mask in zip(("_dropout_mask", "_recurrent_dropout_mask"), masks, strict=True):
+        if is_builtin(type(cell).get_dropout_mask):
+            get(cell, name)
         object.__setattr__(cell, name, mask)
 
 
@@ -208,7 +219,7 @@ class Call(NamedTuple):
     outputs: list[keras.KerasTensor]
 
 
-def _call(node: "Node") -> Call:
+def _call(node: Any) -> Call:
     arguments = node.arguments
     return Call(
         node.operation, arguments.args, arguments.kwargs, list(node.input_tensors), list(node.outputs)
@@ -217,25 +228,26 @@ def _call(node: "Node") -> Call:
 
 def producer(tensor: keras.KerasTensor) -> Call | None:
     operation, index, _ = getattr(tensor, "_keras_history", (None, 0, 0))
-    return None if operation is None else _call(operation._inbound_nodes[index])
+    return None if operation is None else _call(get(operation, "_inbound_nodes")[index])
 
 
 def calls_of(layer: keras.Layer) -> list[Call]:
     """Every call of the layer on symbolic tensors, in any model."""
-    return [_call(node) for node in layer._inbound_nodes]
+    return [_call(node) for node in get(layer, "_inbound_nodes")]
 
 
 def graph_of(model: keras.Layer) -> keras.Model | None:
     """The functional model behind a functional or built Sequential model, or else None."""
     if isinstance(model, keras.Sequential):
-        return model._functional
+        return get(model, "_functional")
     return model if isinstance(model, keras.Function) else None
 
 
 def calls(graph: keras.Function) -> Iterator[Call]:
     """The calls of a functional model in running order, without its input layers."""
-    for depth in sorted(graph._nodes_by_depth, reverse=True):
-        yield from (_call(node) for node in graph._nodes_by_depth[depth] if not node.is_input)
+    get(graph.inputs[0], "_keras_history")  # `producer` cannot tell its absence from a tensor that has none.
+    for _, nodes in sorted(get(graph, "_nodes_by_depth").items(), reverse=True):
+        yield from (_call(node) for node in nodes if not node.is_input)
 
 
 def match_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
@@ -249,7 +261,7 @@ def match_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
 
 def standardize_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
     """The flat inputs, checked and converted as a functional model does it."""
-    return list(graph._standardize_inputs(inputs))
+    return list(get(graph, "_standardize_inputs")(inputs))
 
 
 def build(
@@ -257,6 +269,20 @@ def build(
     argument: keras.KerasTensor | Sequence[keras.KerasTensor] | dict[str, keras.KerasTensor],
 ) -> None:
     """Builds a layer for symbolic input, even if Keras cannot work out the shape of its output."""
-    layer._maybe_build(
-        layer_module.CallSpec(layer._call_signature, layer._call_context_args, (argument,), {})
-    )
+    signature, context = get(layer, "_call_signature"), get(layer, "_call_context_args")
+    get(layer, "_maybe_build")(get(_LAYER, "CallSpec")(signature, context, (argument,), {}))
+
+
+def refuse_dropped_steps(operation: keras.Operation) -> None:
+    """Raises if the current trace holds the faulty loop of a `keras.layers.TimeDistributed` in the operation.
+
+    On an unknown number of steps, Keras 3.16 runs as many steps as there are rows.
+    """
+    inner = all_layers(operation) if isinstance(operation, keras.Layer) and not tf.executing_eagerly() else []
+    for layer in (own for own in inner if isinstance(own, keras.layers.TimeDistributed)):
+        loop = re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/loop_body/")
+        if any(loop.search(op.name) for op in tf.compat.v1.get_default_graph().get_operations()):
+            raise ValueError(
+                f"Keras's TimeDistributed '{layer.name}' loses steps when their number is not fixed. Use "
+                "vs.layers.TimeDistributed in its place: it has the same weights."
+            )

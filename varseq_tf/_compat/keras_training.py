@@ -1,29 +1,29 @@
-"""The private names of Keras's losses and training loops. Each has a test in `tests/test_compat.py`."""
+"""The private names of Keras's losses and training loops. `tests/test_compat.py` takes each away."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.tensorflow import trainer
-from keras.src.trainers import compile_utils
-from keras.src.trainers.data_adapters import py_dataset_adapter
-from keras.src.utils import python_utils
 
-from varseq_tf._compat import tensorflow_names
+from varseq_tf._compat import private, tensorflow_names
 from varseq_tf._compat.keras_names import is_builtin
+from varseq_tf._compat.private import get
+
+_COMPILING, _UTILITIES = "keras.src.trainers.compile_utils", "keras.src.utils.python_utils"
+_TRAINER, _ADAPTERS = "keras.src.backend.tensorflow.trainer", "keras.src.trainers.data_adapters"
 
 
 def resolve_loss(identifier: object, y_true: tf.Tensor, y_pred: tf.Tensor) -> keras.Loss:
     """The loss object that `compile` makes of a name, function or object."""
-    return compile_utils.get_loss(identifier, y_true, y_pred)
+    return get(_COMPILING, "get_loss")(identifier, y_true, y_pred)
 
 
 def loss_options(loss: Any) -> dict[str, Any]:
     """A loss's keyword options. Its `get_config` would serialize a wrapped function, and may warn or fail."""
-    if hasattr(loss, "_fn_kwargs"):
-        return {**loss_options(loss.fn), **loss._fn_kwargs}
+    if isinstance(loss, get("keras.src.losses.losses", "LossFunctionWrapper")):
+        return {**loss_options(loss.fn), **get(loss, "_fn_kwargs")}
     return dict(vars(loss) if isinstance(loss, keras.Loss) else getattr(loss, "keywords", {}))
 
 
@@ -72,37 +72,51 @@ def is_divided_by_replicas(
 
 def call_compute_loss(model: keras.Model, *arguments: object, training: bool) -> tf.Tensor:
     """An override of `compute_loss` need not take `training`."""
-    return model._compute_loss(*arguments, training=training)
+    return get(model, "_compute_loss")(*arguments, training=training)
 
 
 def set_loss_tracker(model: keras.Model, tracker: keras.Metric) -> None:
+    get(model, "_loss_tracker")
     object.__setattr__(model, "_loss_tracker", tracker)
 
 
 def compiled_metrics(model: keras.Model) -> keras.Metric | None:
     """The one object that holds the metrics given to `compile`."""
-    return model._compile_metrics
+    return get(model, "_compile_metrics")
 
 
-def is_limited(model: keras.Model) -> bool:
-    """Whether a distribution strategy is in use, or one of Keras's debugging limits on epochs and steps."""
-    has_strategy = model._distribute_strategy is not None or tf.distribute.has_strategy()
-    return bool(has_strategy or keras.config.max_epochs() or keras.config.max_steps_per_epoch())
+def metrics_by_output(compiled: keras.Metric, y_true: Any, y_pred: Any) -> Iterator[tuple[int, Any, bool]]:
+    """Each compiled metric, as (its flat output, itself, whether it is weighted). Only shapes are read."""
+    if not compiled.built:
+        compiled.build(y_true, y_pred)
+    places = keras.tree.pack_sequence_as(y_pred, range(len(keras.tree.flatten(y_pred))))
+    for name in ("_flat_metrics", "_flat_weighted_metrics"):
+        for place, own in zip(get(compiled, "_flatten_y")(places), get(compiled, name), strict=False):
+            yield from ((place, metric, "weighted" in name) for metric in (own.metrics if own else []))
+
+
+def allows_own_loop(model: keras.Model) -> bool:
+    """False under a distribution strategy or Keras's debugging limits, or if a name is missing."""
+    methods = "_initial_epoch _should_eval _get_metrics_result_or_logs _flatten_metrics_in_order"
+    needs = [(model, methods), (_UTILITIES, "pythonify_logs"), (_TRAINER, "potentially_ragged_concat")]
+    has_strategy = get(model, "_distribute_strategy") is not None or tf.distribute.has_strategy()
+    is_limited = has_strategy or keras.config.max_epochs() or keras.config.max_steps_per_epoch()
+    return not is_limited and private.allow("loop", *needs, *tensorflow_names.FOR_LOOPS)
 
 
 def check_compiled(model: keras.Model, method: str) -> None:
-    model._assert_compile_called(method)
+    get(model, "_assert_compile_called")(method)
 
 
 def resumed_epoch(model: keras.Model) -> int | None:
     """The epoch at which BackupAndRestore has told the model to resume."""
-    epoch: int | None = model._initial_epoch
+    epoch: int | None = get(model, "_initial_epoch")
     return epoch
 
 
 def backed_up_epochs(backup: keras.callbacks.BackupAndRestore) -> int:
     """The epoch at which the callback will tell the model to resume, or 0 if it has no backup."""
-    path = backup._training_metadata_path
+    path = get(backup, "_training_metadata_path")
     if not tf.io.gfile.exists(path):
         return 0
     with tf.io.gfile.GFile(path) as file:
@@ -110,24 +124,24 @@ def backed_up_epochs(backup: keras.callbacks.BackupAndRestore) -> int:
 
 
 def validates(model: keras.Model, epoch: int, frequency: int | list[int]) -> bool:
-    return bool(model._should_eval(epoch, frequency))
+    return bool(get(model, "_should_eval")(epoch, frequency))
 
 
 def epoch_logs(model: keras.Model, last: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     """The metrics' results, unless a custom step logs other things."""
-    return model._get_metrics_result_or_logs(last)
+    return get(model, "_get_metrics_result_or_logs")(last)
 
 
 def as_python(logs: dict[str, tf.Tensor]) -> dict[str, float]:
-    return dict(python_utils.pythonify_logs(logs))
+    return dict(get(_UTILITIES, "pythonify_logs")(logs))
 
 
 def in_order(model: keras.Model, logs: dict[str, float]) -> float | list[float]:
-    return model._flatten_metrics_in_order(logs)
+    return get(model, "_flatten_metrics_in_order")(logs)
 
 
 def join_batches(parts: list[tf.Tensor | tf.RaggedTensor]) -> tf.Tensor | tf.RaggedTensor:
-    return trainer.potentially_ragged_concat(parts)
+    return get(_TRAINER, "potentially_ragged_concat")(parts)
 
 
 class _FusedAdam(keras.optimizers.Adam):
@@ -161,26 +175,43 @@ def with_fused_update(
     if not optimizer.built:
         with keras.name_scope(optimizer.name):
             optimizer.build(variables)
+    if not private.allow(
+        "update", (optimizer, "_backend_update_step _get_variable_index _momentums _velocities")
+    ):
+        return optimizer
     fused = object.__new__(_FusedAdam)
     object.__setattr__(fused, "__dict__", optimizer.__dict__)
     object.__setattr__(fused, "_update", update)
     return fused
 
 
-class ConvertedPyDataset(py_dataset_adapter.PyDatasetAdapter):
-    """Keras's PyDataset reader, which converts batches outside the workers: those must not use TensorFlow."""
+def array_adapter(*data: Any, **options: Any) -> Any:
+    """Keras's reader of arrays, which can cut sparse ones into batches."""
+    return get(_ADAPTERS, "ArrayDataAdapter")(*data, **options)
 
-    def __init__(
-        self, dataset: keras.utils.PyDataset, convert: Callable[[object], Any], signature: Any, shuffle: bool
-    ) -> None:
-        super().__init__(dataset, shuffle=shuffle)
-        self._convert, self._output_signature = convert, signature
 
-    def _standardize_batch(self, batch: object) -> Any:
-        return self._convert(batch)
+def converting_adapter(source: Any, convert: Callable[[object], Any], signature: Any, shuffle: bool) -> Any:
+    """Keras's reader of a PyDataset or a torch DataLoader, with `convert` applied to each batch.
 
-    def get_tf_dataset(self) -> tf.data.Dataset:
-        return tensorflow_names.keeping_features(super().get_tf_dataset())
+    That happens outside the source's workers, which must not use TensorFlow.
+    """
+    is_loader = not isinstance(source, keras.utils.PyDataset)
+    base = get(_ADAPTERS, "TorchDataLoaderAdapter" if is_loader else "PyDatasetAdapter")
+
+    class Converting(base):  # type: ignore[valid-type, misc]
+        def _standardize_batch(self, batch: object) -> Any:  # for a PyDataset
+            return convert(batch)
+
+        def get_numpy_iterator(self) -> Iterator[Any]:  # for a DataLoader
+            return map(convert, source)
+
+        def get_tf_dataset(self) -> tf.data.Dataset:
+            return tensorflow_names.keeping_features(super().get_tf_dataset())
+
+    adapter = Converting(source) if is_loader else Converting(source, shuffle=shuffle)
+    get(base, "get_numpy_iterator" if is_loader else "_standardize_batch"), get(adapter, "_output_signature")
+    adapter._output_signature = signature
+    return adapter
 
 
 class TrialRun:
@@ -190,12 +221,12 @@ class TrialRun:
     """
 
     def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
-        if self._distribute_strategy is None or getattr(self, "test_function", None) is not None:
+        if get(self, "_distribute_strategy") is None or getattr(self, "test_function", None) is not None:
             return
         if iterator is not None:
             specs = iterator.data_adapter.get_tf_dataset().element_spec
-            data_batch = tf.nest.map_structure(lambda spec: getattr(spec, "_value_specs", [spec])[0], specs)
-        with self._distribute_strategy.scope():
+            data_batch = tf.nest.map_structure(tensorflow_names.replica_spec, specs)
+        with self.distribute_strategy.scope():
             for step in [self.test_step] if self.built else [self.predict_step, self.test_step]:
                 # New variables are initialised when the stateless scope ends, outside the trace.
                 with keras.StatelessScope([(variable, variable.value) for variable in self.variables]):

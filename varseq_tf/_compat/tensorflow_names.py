@@ -1,40 +1,35 @@
-"""Every use of a private name of TensorFlow. Each has a test in `tests/test_compat.py`."""
+"""The private names of TensorFlow. `tests/test_compat.py` takes each away in turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
-from tensorflow.python.data.util import structure
-from tensorflow.python.eager import context, record
-from tensorflow.python.framework import config
-from tensorflow.python.ops import gradients_util
-from tensorflow.python.saved_model import save_context
 
-NONE_SPEC = structure.type_spec_from_value(None)
+from varseq_tf._compat import private
+from varseq_tf._compat.private import get
+
+_CONTEXT, _SAVING = "tensorflow.python.eager.context", "tensorflow.python.saved_model.save_context"
+_CONFIG = "tensorflow.python.framework.config"
+
+
+def spec_of_none() -> tf.TypeSpec:
+    return get("tensorflow.python.data.util.structure", "type_spec_from_value")(None)
 
 
 def is_saving() -> bool:
     """Whether a SavedModel is being traced. TensorFlow retraces cached functions for it."""
-    return bool(save_context.in_save_context())
+    return bool(get(_SAVING, "in_save_context")())
 
 
 def as_if_saving() -> AbstractContextManager[None]:
     """Traces as `tf.saved_model.save` would."""
-    return save_context.save_context(tf.saved_model.SaveOptions())
+    return get(_SAVING, "save_context")(tf.saved_model.SaveOptions())
 
 
 def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether an open gradient tape follows any of the tensors."""
-    return bool(record.should_record_backprop(list(tensors)))
-
-
-def is_watched_repeatedly(tensors: Sequence[tf.Tensor]) -> bool:
-    """Whether a persistent tape, or several tapes, follow any of the tensors."""
-    kind = gradients_util.PossibleTapeGradientTypes(list(tensors))
-    return bool(kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER)
+    return bool(get("tensorflow.python.eager.record", "should_record_backprop")(list(tensors)))
 
 
 def wants_gradient(op: tf.Operation, index: int) -> bool:
@@ -45,18 +40,20 @@ def wants_gradient(op: tf.Operation, index: int) -> bool:
 def requested_device() -> str:
     """The device named by the enclosing `tf.device` scopes, or "" if there is none."""
     in_graph = "" if tf.executing_eagerly() else tf.no_op().device
-    return str(in_graph or context.context().device_name)
+    return str(in_graph or get(_CONTEXT, "context")().device_name)
 
 
 def has_other_workers() -> bool:
     """Whether this process has joined a cluster of workers, as MultiWorkerMirroredStrategy does."""
-    server = context.context()._collective_ops_server_def
+    server = get(get(_CONTEXT, "context")(), "_collective_ops_server_def")
     return server is not None and sum(len(job.tasks) for job in server.cluster.job) > 1
 
 
 def saved_nodes(serialized: bytes) -> Iterator[tf.compat.v1.NodeDef]:
     """The NodeDefs of a `saved_model.pb`, those inside its functions included."""
-    for graph in saved_model_pb2.SavedModel.FromString(serialized).meta_graphs:
+    for graph in (
+        get("tensorflow.core.protobuf.saved_model_pb2", "SavedModel").FromString(serialized).meta_graphs
+    ):
         yield from graph.graph_def.node
         for function in graph.graph_def.library.function:
             yield from function.node_def
@@ -64,7 +61,7 @@ def saved_nodes(serialized: bytes) -> Iterator[tf.compat.v1.NodeDef]:
 
 def scratch_graph() -> AbstractContextManager[tf.Graph]:
     """A graph to trace in and throw away. It is much quicker to make than a `tf.function`."""
-    return tf.__internal__.FuncGraph("trial").as_default()
+    return get(tf.__internal__, "FuncGraph")("trial").as_default()
 
 
 def shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: int) -> tf.data.Dataset:
@@ -85,7 +82,7 @@ def shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: int) -> tf.data.D
 def ancestors(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """The dataset and all that it was made from."""
     yield dataset
-    for parent in dataset._inputs():
+    for parent in get(dataset, "_inputs")():
         yield from ancestors(parent)
 
 
@@ -104,37 +101,46 @@ def keeping_features(dataset: tf.data.Dataset) -> tf.data.Dataset:
 def _keep_features(spec: tf.RaggedTensorSpec) -> tf.RaggedTensorSpec:
     """Patches the object itself, since TensorFlow takes a subclass of a spec to be incompatible with it."""
     plain = tf.RaggedTensorSpec(spec.shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-    spec._batch = lambda size: _keep_features(plain._batch(size))
-    spec._unbatch = lambda: _keep_features(plain._unbatch())
+    spec._batch = lambda size: _keep_features(get(plain, "_batch")(size))
+    spec._unbatch = lambda: _keep_features(get(plain, "_unbatch")())
     features = plain.shape[plain.ragged_rank + 1 :]
     if plain.ragged_rank < 1 or not features.rank or not features.is_fully_defined():
         return spec
 
     def unbox(tensors: list[tf.Tensor]) -> tf.RaggedTensor:
-        rows = tf.RaggedTensor._from_variant(
+        rows = get(tf.RaggedTensor, "_from_variant")(
             tensors[0], plain.dtype, plain.ragged_rank, row_splits_dtype=plain.row_splits_dtype
         )
         count = tf.shape(rows.flat_values, tf.int64)[0]
         rows = rows.with_flat_values(tf.reshape(rows.flat_values, [count, *features]))
-        rows._set_shape(plain.shape)
+        get(rows, "_set_shape")(plain.shape)
         return rows
 
+    get(plain, "_from_compatible_tensor_list")
     spec._from_compatible_tensor_list = unbox
     return spec
 
 
-def call_flat(function: tf.types.experimental.ConcreteFunction, tensors: list[tf.Tensor]) -> Any:
+def replica_spec(spec: tf.TypeSpec) -> tf.TypeSpec:
+    """What one replica gets of a value that may be distributed."""
+    return (
+        get(spec, "_value_specs")[0] if issubclass(spec.value_type, tf.distribute.DistributedValues) else spec
+    )
+
+
+FOR_LOOPS = [(tf.Operation, "_set_attr"), (_CONFIG, "is_op_determinism_enabled")]  # They are used below.
+
+
+def flat_caller(function: tf.types.experimental.ConcreteFunction) -> Callable[[list[tf.Tensor]], Any]:
     """Calls a concrete function on its flat inputs, without checks that may take longer than it does."""
-    return function._call_flat(tensors, function.captured_inputs)
-
-
-def view(tensor: tf.Tensor) -> np.ndarray:
-    """An eager tensor as an array that may share its memory, and must not be written."""
-    return np.asarray(tensor._numpy())
+    if private.allow("call", (function, "_call_flat")):
+        return lambda tensors: function._call_flat(tensors, function.captured_inputs)
+    specs = function.structured_input_signature[0]
+    return lambda tensors: function(*tf.nest.pack_sequence_as(specs, tensors, expand_composites=True))
 
 
 def is_deterministic() -> bool:
-    return bool(config.is_op_determinism_enabled())
+    return bool(get(_CONFIG, "is_op_determinism_enabled")())
 
 
 def keep_as_function_call() -> None:

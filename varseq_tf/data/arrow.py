@@ -1,6 +1,7 @@
 """Arrow and Polars columns as flat values and row splits, with no loop over their rows."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ def is_column(value: Any) -> bool:
     library = _library(value)
     if library == "pandas":
         kind = getattr(getattr(value, "dtype", None), "pyarrow_dtype", None)
-        return kind is not None and _is_list(kind)
+        return kind is not None and (_is_list(kind) or hasattr(kind, "storage_type"))
     if library == "polars":
         return hasattr(value, "dtype")
     return library == "pyarrow" and hasattr(value, "null_count")
@@ -23,7 +24,8 @@ def holds_lists(column: Any) -> bool:
     """Polars's `Array` type counts as a dense array, as NumPy reads it."""
     if _library(column) == "polars":
         return type(column.dtype).__name__ == "List"
-    return _is_list(_as_arrow(column).type)
+    kind = _as_arrow(column).type
+    return _is_list(kind.value_type if hasattr(kind, "index_type") else kind)
 
 
 def read(
@@ -42,7 +44,7 @@ def read(
     whole = _as_arrow(column)
     import pyarrow.compute as pc
 
-    level = whole
+    level = _decoded(whole)
     splits: list[np.ndarray] = []
     # For each level, its splits or the one length of all its lists.
     path: list[np.ndarray | int] = []
@@ -59,7 +61,7 @@ def read(
                 _width(np.asarray(pc.list_value_length(level)), name, path) if width is None else width
             )
             path.append(shape[-1])
-        level = pc.list_flatten(level)
+        level = _decoded(pc.list_flatten(level))
     _refuse_nulls(level, name, path)
     if len(splits) < ragged_rank:
         raise _too_few_lists(name, ragged_rank, whole.type)
@@ -95,6 +97,30 @@ def _as_arrow(column: Any) -> Any:
     library = _library(column)
     array = column.to_arrow() if library == "polars" else pa.array(column) if library == "pandas" else column
     return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
+def _decoded(level: Any) -> Any:
+    """Plain values and lists. An encoding may hide nulls, and a column of tensors hides their axes."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kind = level.type
+    if pa.types.is_run_end_encoded(kind):
+        return _decoded(pc.run_end_decode(level))
+    if pa.types.is_dictionary(kind):
+        return _decoded(pa.chunked_array([own.dictionary_decode() for own in level.chunks], kind.value_type))
+    if not isinstance(kind, pa.FixedShapeTensorType) or level.null_count:
+        return level
+    order = (
+        np.arange(math.prod(kind.shape))
+        .reshape(kind.shape)
+        .transpose(kind.permutation or tuple(range(len(kind.shape))))
+    )
+    places = np.arange(len(level))[:, None] * order.size + order.ravel()
+    values = level.combine_chunks().storage.flatten().take(places.ravel())
+    for size in reversed(order.shape):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return pa.chunked_array([values])
 
 
 def _is_list(kind: Any) -> bool:
@@ -136,11 +162,9 @@ def _too_few_lists(name: str, ragged_rank: int, kind: Any) -> ValueError:
 def _values(level: Any, name: str, as_float32: bool) -> np.ndarray:
     import pyarrow as pa
 
-    if pa.types.is_dictionary(level.type):
-        level = level.cast(level.type.value_type)
     if pa.types.is_null(level.type):  # Arrow's type for lists that are all empty
         return np.zeros(0, np.float32)
-    if pa.types.is_nested(level.type) or pa.types.is_decimal(level.type):
+    if pa.types.is_nested(getattr(level.type, "storage_type", level.type)) or pa.types.is_decimal(level.type):
         raise ValueError(
             f"Expected integers, floats or text in {name}, got {level.type}. Cast decimals to floats; put "
             "the fields of a struct in one list, or pass each as an input of its own."

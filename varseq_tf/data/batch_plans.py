@@ -58,8 +58,8 @@ def make(
     max_tokens: int | None,
     *,
     shuffle: bool,
-    bucket: bool,
-    drop_remainder: bool,
+    bucket: bool = False,
+    drop_remainder: bool = False,
 ) -> Plan:
     batch_size, max_tokens = check_sizes(batch_size, max_tokens)
     count = len(lengths)

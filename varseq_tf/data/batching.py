@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf.data import batch_plans, components
+from varseq_tf.data import batch_plans, components, reader
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
 
@@ -40,30 +40,9 @@ def batches(
             `keras.utils.set_random_seed` sets; on several workers it is fixed, so that they agree.
         drop_remainder: Whether to leave rows out so that every batch is full.
     """
-    return source(
-        (x, y, sample_weight),
-        batch_size,
-        max_tokens=max_tokens,
-        shuffle=shuffle,
-        bucket=bucket,
-        seed=seed,
-        drop_remainder=drop_remainder,
-    ).dataset()
-
-
-def source(
-    data: tuple[Any, Any, Any],
-    batch_size: int | None,
-    *,
-    max_tokens: int | None = None,
-    shuffle: bool = False,
-    bucket: bool = False,
-    seed: int | None = None,
-    drop_remainder: bool = False,
-) -> Source:
-    element, rows = components.prepare(*data)
+    element, rows = reader.element(x, y, sample_weight)
     lengths = components.lengths(element, rows)
     plan = batch_plans.make(
         lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=drop_remainder
     )
-    return Source(element, plan, Shuffler(seed) if shuffle else None)
+    return Source(element, plan, Shuffler(seed) if shuffle else None).dataset()

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.data import components
+from varseq_tf.data import components, reader
 from varseq_tf.ops import checks
 
 
@@ -23,7 +23,7 @@ def chunks(x: Any, y: Any = None, sample_weight: Any = None, *, steps: int) -> t
         steps: The most steps of a row in one chunk.
     """
     steps = checks.positive_integer("steps", steps)
-    element, rows = components.prepare(x, y, sample_weight)
+    element, rows = reader.element(x, y, sample_weight)
     if not any(isinstance(part, tf.RaggedTensor) for part in tf.nest.flatten(element)):
         raise ValueError(
             "Expected sequences to cut, got only dense arrays. Convert a padded array with vs.ragged."
@@ -35,4 +35,4 @@ def chunks(x: Any, y: Any = None, sample_weight: Any = None, *, steps: int) -> t
         )
 
     starts = tf.data.Dataset.range(0, max(components.lengths(element, rows).max(), 1), steps)
-    return tensorflow_names.keeping_features(starts.map(components.reader(element, chunk)))
+    return tensorflow_names.keeping_features(starts.map(components.for_map(element, chunk)))

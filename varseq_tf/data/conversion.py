@@ -61,6 +61,10 @@ def ragged(
 
 
 def dense(value: Any, name: str, dtype: Any = None) -> tf.Tensor:
+    if hasattr(value, "tocoo"):  # SciPy's sparse arrays
+        entries = value.tocoo()
+        places = np.stack([entries.row, entries.col], 1)
+        return tf.sparse.reorder(tf.SparseTensor(places, _tensor(entries.data, name, dtype), entries.shape))
     if tf.is_tensor(value):
         return _cast(value, dtype)
     if arrow.is_column(value):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import batch_plans, components
+from varseq_tf.data import batch_plans, components, reader
 
 
 def describe(
@@ -27,7 +27,7 @@ def describe(
         max_tokens: To compare as well; by default `batch_size` rows of the mean length.
         plot: A file in which to save a picture of both. Needs matplotlib.
     """
-    element, rows = components.prepare(x, None, None)
+    element, rows = reader.element(x, None, None)
     if not any(isinstance(part, tf.RaggedTensor) for part in tf.nest.flatten(element)):
         raise ValueError("Expected sequences, got only dense arrays. Convert a padded array with vs.ragged.")
     lengths = components.lengths(element, rows)
@@ -57,9 +57,7 @@ def describe(
 def _padding(
     lengths: np.ndarray, batch_size: int | None, max_tokens: int | None, *, shuffle: bool, bucket: bool
 ) -> float:
-    plan = batch_plans.make(
-        lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket, drop_remainder=False
-    )
+    plan = batch_plans.make(lengths, batch_size, max_tokens, shuffle=shuffle, bucket=bucket)
     longest = np.maximum.reduceat(
         lengths[plan.batches(tf.constant([0, 0]) if shuffle else None).values.numpy()], plan.splits[:-1]
     )

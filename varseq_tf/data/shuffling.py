@@ -2,7 +2,6 @@
 
 import os
 import random
-import weakref
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -39,19 +38,9 @@ class Shuffler:
         """The `count` elements of `make(seed)`, with a new seed of shape [2] at each pass."""
         blocks = checkpointable.batch(self._digits, _DIGITS)
         dataset = checkpointable.flat_map(blocks, lambda digits: make(_as_seed(digits)))
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
-        _shufflers[dataset] = self
-        return dataset
+        return dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
 def _as_seed(digits: tf.Tensor) -> tf.Tensor:
     places = [_DIGITS**place for place in range(_DIGITS // 2)]
     return tf.reduce_sum(tf.reshape(digits, [2, -1]) * tf.constant(places, tf.int64), 1)
-
-
-_shufflers: weakref.WeakKeyDictionary[tf.data.Dataset, Shuffler] = weakref.WeakKeyDictionary()
-
-
-def shufflers_of(dataset: tf.data.Dataset) -> list[Shuffler]:
-    """Those of the dataset and of all that it was made from."""
-    return [_shufflers[own] for own in tensorflow_names.ancestors(dataset) if own in _shufflers]

@@ -1,14 +1,13 @@
 """Data in memory together with the plan of its batches. A Dataset reads it, and so can `fit` itself."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf._compat import tensorflow_names
-from varseq_tf.data import buffers, components
+from varseq_tf.data import buffers, components, origins
 from varseq_tf.data.batch_plans import Plan
+from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
 
 
@@ -35,30 +34,16 @@ class Source:
             return tf.data.Dataset.from_tensor_slices(self._plan.batches(seed))
 
         rows = batches(None) if self.shuffler is None else self.shuffler.each_pass(batches, self.count)
-        dataset = pipeline(rows, self.element, components.take)
-        _sources[dataset] = self
-        return dataset
+        return pipeline(rows, self.element, components.take, Origin(self.shuffler, self))
 
 
-def pipeline(keys: tf.data.Dataset, element: Any, read: Callable[[Any, tf.Tensor], Any]) -> tf.data.Dataset:
+def pipeline(
+    keys: tf.data.Dataset, element: Any, read: Callable[[Any, tf.Tensor], Any], origin: Origin
+) -> tf.data.Dataset:
     """A batch `read(element, key)` for each key, made ahead of time and ready for tf.distribute."""
-    dataset = keys.map(components.reader(element, read), num_parallel_calls=2, deterministic=True).prefetch(2)
+    dataset = keys.map(components.for_map(element, read), num_parallel_calls=2, deterministic=True).prefetch(
+        2
+    )
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    dataset = tensorflow_names.keeping_features(dataset.with_options(options))
-    _pipelines.add(dataset)
-    return dataset
-
-
-_sources: weakref.WeakKeyDictionary[tf.data.Dataset, Source] = weakref.WeakKeyDictionary()
-_pipelines: weakref.WeakSet[tf.data.Dataset] = weakref.WeakSet()
-
-
-def is_from_memory(dataset: tf.data.Dataset) -> bool:
-    """Whether the dataset was made from that of `batches` or `windows`."""
-    return any(own in _pipelines for own in tensorflow_names.ancestors(dataset))
-
-
-def source_of(dataset: tf.data.Dataset) -> Source | None:
-    """None unless the dataset is just as `batches` returned it."""
-    return _sources.get(dataset)
+    return origins.finish(dataset.with_options(options), origin)

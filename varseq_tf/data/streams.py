@@ -2,21 +2,18 @@
 
 import itertools
 import math
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf._compat import tensorflow_names
-from varseq_tf.data import batch_plans, buffers, checkpointable
+from varseq_tf.data import batch_plans, buffers, checkpointable, origins
 from varseq_tf.ops import checks, sequences
 
 _plain = tf.autograph.experimental.do_not_convert
 _MOST_BUCKETS = 32
 # Past the boundaries, and wherever they lie far apart, each bucket is this much wider than the last.
 _GROWTH = 1.2
-_bucketed: weakref.WeakSet[tf.data.Dataset] = weakref.WeakSet()
 
 
 @buffers.on_host
@@ -79,15 +76,7 @@ def bucket_by_sequence_length(
         ),
         window_size_func=_plain(rows),
     )
-    batched = tensorflow_names.keeping_features(batched)
-    _bucketed.add(batched)
-    return batched
-
-
-def is_bucketed(dataset: object) -> bool:
-    """Whether this was made from the dataset of `bucket_by_sequence_length`."""
-    ancestors = tensorflow_names.ancestors(dataset) if isinstance(dataset, tf.data.Dataset) else []
-    return any(own in _bucketed for own in ancestors)
+    return origins.finish(batched, origins.Origin(is_stream=True))
 
 
 def _checked(boundaries: Sequence[int]) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import arrow, buffers, components
+from varseq_tf.data import arrow, buffers, components, reader
 from varseq_tf.ops import segments, sequences
 
 
@@ -26,7 +26,7 @@ def take(data: Any, indices: Any) -> Any:
     """
     if isinstance(data, tuple) and hasattr(data, "take"):
         return data.take(indices)
-    counts = {name: _count(part, name) for name, part in components.leaves(data, "data") if part is not None}
+    counts = {name: _count(part, name) for name, part in components.leaves(data, "data")}
     if not counts:
         return data
     return _take(data, row_numbers(indices, components.common_count(counts)))
@@ -58,8 +58,8 @@ def row_numbers(indices: Any, count: int) -> np.ndarray:
 def _count(part: Any, name: str) -> int:
     if tf.is_tensor(part) and part.shape.rank:
         return int(sequences.row_count(part))
-    if isinstance(part, list | range) or arrow.is_column(part) or len(getattr(part, "shape", ())):
-        return len(part)
+    if (count := reader.row_count(part)) is not None:
+        return count
     raise ValueError(
         f"Expected {name} as a list, array, tensor or column with one entry for each sequence, got a "
         f"{type(part).__name__}. Take the rows before you make a Dataset, and keep them in a list, not a "
@@ -70,15 +70,14 @@ def _count(part: Any, name: str) -> int:
 def _take(data: Any, rows: np.ndarray) -> Any:
     if data is None:
         return None
-    if isinstance(data, Mapping):
-        return {key: _take(part, rows) for key, part in data.items()}
-    if isinstance(data, tuple):
-        parts = [_take(part, rows) for part in data]
-        return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
+    if isinstance(data, tuple | Mapping):
+        return components.map_parts(lambda part, _: _take(part, rows), data, "")
     if tf.is_tensor(data):
         return segments.take_rows(sequences.real_steps(data), tf.constant(rows, tf.int64))
-    if isinstance(data, list | range):
-        return [data[row] for row in rows.tolist()]
-    if hasattr(data, "iloc"):
-        return data.iloc[rows]
-    return data.take(rows) if type(data).__module__.startswith("pyarrow") else data[rows]
+    if arrow.is_column(data) or hasattr(data, "shape"):
+        return (
+            data.take(rows)
+            if type(data).__module__.startswith("pyarrow")
+            else getattr(data, "iloc", data)[rows]
+        )
+    return [data[row] for row in rows.tolist()]

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import buffers, components, conversion, sources
+from varseq_tf.data import buffers, components, conversion, reader, sources
+from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.ops import checks, segments
 
@@ -82,18 +83,21 @@ def windows(
         return tf.nest.map_structure(window, x), targets
 
     count = -(-total // batch_size)
-    keys = Shuffler(seed).each_pass(numbers, count) if shuffle else numbers(None)
-    return sources.pipeline(keys, (x, y, tf.constant(row_splits), tf.constant(window_splits)), cut)
+    shuffler = Shuffler(seed) if shuffle else None
+    keys = shuffler.each_pass(numbers, count) if shuffler else numbers(None)
+    return sources.pipeline(
+        keys, (x, y, tf.constant(row_splits), tf.constant(window_splits)), cut, Origin(shuffler)
+    )
 
 
 def _series(x: Any, y: Any) -> tuple[Any, Any, np.ndarray]:
     """`x` and `y` as tensors, and the row splits that all their sequences share."""
-    x, y = components.without_padding((components.convert(x, "x"), components.convert(y, "y")))
+    x, y = components.without_padding((reader.read(x, "x"), reader.read(y, "y")))
     if isinstance(x, tf.Tensor) and x.shape.rank > 2:  # series of equal length
         x = conversion.ragged(x, dtype=x.dtype)
     if isinstance(y, tf.Tensor) and y.shape.rank > 1:
         y = conversion.ragged(y, dtype=y.dtype)
-    components.count_rows({"x": x} if y is None else {"x": x, "y": y})
+    components.count_rows((x, y))
     ragged = {name: part for name, part in components.leaves(x, "x") if isinstance(part, tf.RaggedTensor)}
     if not ragged:
         raise ValueError(
@@ -143,7 +147,18 @@ def _window_counts(lengths: np.ndarray, first_end: int, horizon: int, stride: in
 
 def _permuted(numbers: tf.Tensor, total: int, seed: tf.Tensor) -> tf.Tensor:
     """Where a random permutation of range(total) sends the numbers, without making all of it."""
-    permuted = tf.raw_ops.RandomIndexShuffle(
-        index=numbers, seed=tf.concat([seed, [0]], 0), max_index=tf.constant(total - 1, tf.int64), rounds=16
-    )
-    return tf.reshape(permuted, [-1])
+
+    def permute(numbers: tf.Tensor, last: int) -> tf.Tensor:
+        key = tf.concat([seed, [0]], 0)
+        return tf.reshape(
+            tf.raw_ops.RandomIndexShuffle(
+                index=numbers, seed=key, max_index=tf.constant(last, tf.int64), rounds=16
+            ),
+            [-1],
+        )
+
+    if total <= 2**16 or (total - 1).bit_count() > 1:
+        return permute(numbers, total - 1)
+    # The op never gives a last number that is a large power of 4. So one more is permuted, and skipped.
+    permuted = permute(numbers, total)
+    return tf.where(permuted == total, permute(permuted, total), permuted)

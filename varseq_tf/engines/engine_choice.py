@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from varseq_tf._compat import tensorflow_names
+from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.engines import cudnn, native, onnx_rnn, portable
 from varseq_tf.engines.job import Cell, Engine
 from varseq_tf.engines.portable import blocks
-from varseq_tf.ops import host
-from varseq_tf.ops.targets import Target
+from varseq_tf.ops import host, targets
 
 NAMES = ("auto", "native", "cudnn", "portable")
+_ENGINES = {"native": native, "cudnn": cudnn, "portable": portable, "blocks": blocks, "onnx": onnx_rnn}
 # Where cuDNN cannot serve on a GPU, a layer with up to this many weights in its two matrices runs on the
 # host, because the portable loop would wait for the GPU at every step. The number is an estimate.
 _MOST_WEIGHTS_ON_HOST = 2**19
@@ -24,8 +24,7 @@ class Choice(NamedTuple):
 
     @property
     def run(self) -> Engine:
-        modules = {"native": native, "cudnn": cudnn, "portable": portable, "blocks": blocks, "onnx": onnx_rnn}
-        engine: Engine = modules[self.name].run
+        engine: Engine = _ENGINES[self.name].run
         return engine
 
 
@@ -38,12 +37,17 @@ def choose(
     weights_device: str,
     recurrent_dropout: bool,
     allow_cudnn: bool,
-    target: Target,
 ) -> Choice:
     """`cell` is None for a cell whose maths only the cell itself knows."""
     dtype = working_dtype(compute_dtype)
-    if target.exporting:
-        return Choice(_for_export(cell, dtype, target), "the layer is being exported", dtype)
+    if keras_names.is_exporting_onnx():
+        raise ValueError(
+            "Keras's own ONNX export would write a file that does not load, since it cannot convert the "
+            "recurrent layers. Use vs.export(model, path, format='onnx')."
+        )
+    if (target := targets.current()).exporting:
+        able = (name for name in target.engines if cell and _ENGINES[name].can_serve(cell, dtype))
+        return Choice(next(able, "portable"), "the layer is being exported", dtype)
     if requested == "portable":
         return Choice("portable", "it was asked for", dtype)
     device_type = _device_type(weights_device)
@@ -104,13 +108,3 @@ def _in_place_of_cudnn(cell: Cell, features: int, dtype: str, reason: str) -> Ch
         return Choice("portable", reason, dtype)
     reason += f"; with {weights:,} weights, not over {_MOST_WEIGHTS_ON_HOST:,}, the layer runs on the host"
     return Choice("native", f"{reason}; {native.describe()}", dtype)
-
-
-def _for_export(cell: Cell | None, dtype: str, target: Target) -> str:
-    if cell is None:
-        return "portable"
-    if target.native and native.obstacle(cell, dtype, warn=False) is None:
-        return "native"
-    if target.format == "onnx" and onnx_rnn.can_serve(cell, dtype):
-        return "onnx"
-    return "blocks" if target.format == "saved_model" and blocks.can_serve(cell, dtype) else "portable"

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
+from varseq_tf.ops import targets
 
 SECOND_DERIVATIVES = (
     "The {} engine has first derivatives only, and a second or forward-mode derivative was asked for. "
@@ -59,7 +60,7 @@ class Job:
     return_sequences: bool = False
     recompute: bool = False
     training: bool = False
-    exporting: bool = False
+    exporting: bool = dataclasses.field(default_factory=lambda: targets.current().exporting)
 
     @property
     def differentiable(self) -> list[tf.Tensor]:

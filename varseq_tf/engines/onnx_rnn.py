@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.engines.job import Cell, Job, Result, side_by_side
-from varseq_tf.ops import basic, onnx_nodes, segments
+from varseq_tf.ops import grid, onnx_nodes, segments
 
 _ACTIVATIONS = {
     keras.activations.tanh: "Tanh",
@@ -34,9 +34,9 @@ def run(job: Job) -> Result:
     # Runtimes disagree on an empty row and fail on no rows, so these get one step, whose result is not used.
     spare = tf.cast(rows == 0, tf.int32)
     filled = tf.pad(splits, [[0, spare]])
-    grid = onnx_nodes.offered_grid(job.values, splits)
+    offered = onnx_nodes.offered_grid(job.values, splits)
     inputs = [
-        basic.pad(job.values, filled, basic.width(splits), time_major=True) if grid is None else grid,
+        grid.pad(job.values, filled, grid.width(splits), time_major=True) if offered is None else offered,
         *_weights(job),
         tf.cast(tf.maximum(segments.lengths_of(filled), 1), tf.int32),
     ]
@@ -65,11 +65,11 @@ def run(job: Job) -> Result:
 def _real_steps(outputs: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
     """`[N, D U]` from `[T, D, B, U]`, in one gather."""
     (_, directions, _, units), count = outputs.shape, tf.shape(outputs, tf.int64)[2]
-    rows, times = (tf.expand_dims(own, 1) for own in basic.places(row_splits))
+    rows, times = (tf.expand_dims(own, 1) for own in grid.places(row_splits))
     slots = (times * directions + tf.range(directions, dtype=tf.int64)) * count + rows
     values = tf.reshape(tf.gather(tf.reshape(outputs, [-1, units]), slots), [-1, directions * units])
-    grid = outputs if directions == 1 else tf.transpose(outputs, [0, 2, 1, 3])
-    onnx_nodes.offer_grid(values, row_splits, tf.reshape(grid, tf.stack([-1, count, directions * units])))
+    offered = outputs if directions == 1 else tf.transpose(outputs, [0, 2, 1, 3])
+    onnx_nodes.offer_grid(values, row_splits, tf.reshape(offered, tf.stack([-1, count, directions * units])))
     return values
 
 

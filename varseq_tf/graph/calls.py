@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.layers import time_distributed
 from varseq_tf.ops import sequences
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
@@ -25,11 +26,6 @@ def form_of(tensor: Batch) -> Form | None:
     if not sequences.has_lengths(tensor):
         return None
     return Form(isinstance(tensor, tf.RaggedTensor), sequences.depth(tensor))
-
-
-def is_sequence(tensor: keras.KerasTensor) -> bool:
-    """Whether a symbolic tensor is ragged, or has a time axis of any size."""
-    return bool(tensor.ragged or tensor.shape[1:2] == (None,))
 
 
 class Call:
@@ -74,7 +70,7 @@ class Call:
         kwargs |= more
         if training is not None and isinstance(self.operation, keras.Layer):
             kwargs["training"] = training
-        return self.operation(*args, **kwargs)
+        return time_distributed.call(self.operation, *args, **kwargs)
 
     def named_arguments(self) -> dict[str, Any]:
         signature = inspect.signature(self.operation.call)

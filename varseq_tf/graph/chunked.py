@@ -3,16 +3,15 @@
 import dataclasses
 import enum
 import functools
-import weakref
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import plans, route_choice, routes, running, sites
-from varseq_tf.graph.plans import Plan
-from varseq_tf.graph.sites import Site
+from varseq_tf.graph import plans, route_choice, routes, running
+from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.ops import targets
@@ -34,8 +33,12 @@ class CannotStream(ValueError):
 
 
 class Stepper:
-    def __init__(self, stateful: set[Site]) -> None:
+    def __init__(self, stateful: set[Site], inputs: list[_Kind], outputs: list[_Kind]) -> None:
         self._stateful = stateful
+        # Which of the flat inputs and outputs come in chunks.
+        self.cuts_input, self.cuts_output = (
+            [own is _Kind.CHUNK for own in kinds] for kinds in (inputs, outputs)
+        )
         self._counts: dict[Site, int] | None = None  # of each call's states; known after the first run
 
     def __call__(
@@ -87,15 +90,12 @@ class Stepper:
         return {site: [next(remaining) for _ in range(count)] for site, count in self._counts.items()}
 
 
-_steppers: weakref.WeakKeyDictionary[Plan, Stepper] = weakref.WeakKeyDictionary()
-
-
 def stepper(model: keras.Model) -> Stepper:
     """Raises CannotStream unless each call is known to give, chunk by chunk, what it gives whole."""
     plan, stateful = plans.plan_of(model), set[Site]()
-    if plan is None or sites.graph_of(model) is None:
+    if plan is None or plans.graph_of(model) is None:
         raise CannotStream("Only a functional or built Sequential model can run chunk by chunk.")
-    if plan not in _steppers:
+    if plan.stepper is None:
         chunked = _chunked(plan, [True] * len(plan.outputs))
         kinds = [
             _Kind.CHUNK if fact and flag else _Kind.WHOLE
@@ -106,11 +106,11 @@ def stepper(model: keras.Model) -> Stepper:
                 "The model has no input of any length. Declare one as keras.Input((None, ...))."
             )
         try:
-            _follow(plan, kinds, stateful)
+            outputs = _follow(plan, kinds, stateful)
         except route_choice.NoRoute as problem:
             raise CannotStream(str(problem)) from problem
-        _steppers[plan] = Stepper(stateful)
-    return _steppers[plan]
+        plan.stepper = Stepper(stateful, kinds, outputs)
+    return cast(Stepper, plan.stepper)
 
 
 def _chunked(plan: Plan, outputs: Sequence[bool]) -> list[bool]:
@@ -121,7 +121,7 @@ def _chunked(plan: Plan, outputs: Sequence[bool]) -> list[bool]:
         if not any(flags):
             continue
         if site.inner is not None:
-            inner = keras_names.match_inputs(sites.graph_of(site.operation), site.call.first_argument)
+            inner = keras_names.match_inputs(plans.graph_of(site.operation), site.call.first_argument)
             reached |= {id(t) for t, flag in zip(inner, _chunked(site.inner, flags), strict=True) if flag}
         else:
             reached |= set(map(id, _main_inputs(site)))
@@ -146,7 +146,7 @@ def _follow(plan: Plan, inputs: Sequence[_Kind], stateful: set[Site]) -> list[_K
             # Such as a decoder on the repeated final state: it runs whole for each chunk, and keeps nothing.
             outputs = [_Kind.SO_FAR if _Kind.SO_FAR in given else _Kind.WHOLE] * len(site.call.outputs)
         elif site.inner is not None and site.operation.activity_regularizer is None:
-            inner = keras_names.match_inputs(sites.graph_of(site.operation), site.call.first_argument)
+            inner = keras_names.match_inputs(plans.graph_of(site.operation), site.call.first_argument)
             outputs = _follow(site.inner, [kinds[id(tensor)] for tensor in inner], stateful)
         else:
             if problem := _problem(site, kinds, stateful):

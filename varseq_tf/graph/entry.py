@@ -1,27 +1,81 @@
-"""What happens to a model's inputs before its first call: types, masks, and a look for padding."""
+"""Hands the reader what a model declares, and brings a model's inputs to the form that it runs on."""
 
-import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls
-from varseq_tf.graph.plans import Plan
-from varseq_tf.ops import alignment, checks, sequences
-from varseq_tf.ops.aliases import Nested, TensorLike
+from varseq_tf.data import buffers, components, reader
+from varseq_tf.graph import calls, plans
+from varseq_tf.ops import hard_rows
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
 
-def standardized(graph: keras.Function, plan: Plan, inputs: Nested, mask: Nested) -> list[Batch]:
-    """The flat inputs in their declared types, with their masks. Keras's own cast could change an id."""
+def declared(model: keras.Model) -> Nested:
+    """A `reader.Declared` for each input, in their structure. None for a model that has no graph."""
+    plan = plans.plan_of(model)
+    return plan and plan.structure
+
+
+@buffers.on_host
+def inputs(model: keras.Model, x: Any, rows: int | None = None) -> Nested:
+    if (known := declared(model)) is not None:
+        return reader.inputs(x, "x", known)
+    built = keras_names.built_shape(model)  # A subclassed model shows its inputs by its first call.
+    takes_several = isinstance(built, list | tuple) and all(isinstance(own, list | tuple) for own in built)
+    is_several = takes_several and isinstance(x, list) and len(x) == len(built)
+    return reader.read(tuple(x) if is_several else x, "x", rows=rows, floats=_floats(model))
+
+
+@buffers.on_host
+def examples(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Any, Any, Any]:
+    """The three parts as tensors. Those that had a mask are ragged."""
+    plan, loss = plans.plan_of(model), getattr(model, "loss", None)
+    shapes = (
+        [own.shape for own in plan.outputs]
+        if plan
+        else [None] * (len(loss) if isinstance(loss, list | tuple) else 1)
+    )
+    is_several = isinstance(y, tuple | dict) or (isinstance(y, list) and 1 < len(y) <= len(shapes))
+    x = inputs(
+        model,
+        x,
+        reader.row_count(next(iter(y.values() if isinstance(y, dict) else y), None) if is_several else y),
+    )
+    options: dict[str, Any] = {
+        "rows": next(
+            (own.shape[0] for own in tf.nest.flatten(x) if own is not None and own.shape.rank), None
+        ),
+        "floats": _floats(model),
+    }
+    y, sample_weight = (
+        reader.labels(*own, shapes, **options) for own in ((y, "y"), (sample_weight, "sample_weight"))
+    )
+    data: tuple[Any, Any, Any] = components.without_padding((x, y, sample_weight))
+    return data
+
+
+def _floats(model: keras.Model) -> str | None:
+    """Keras casts the floats of all data to its default type. That would round what a float64 model gets."""
+    return None if model.compute_dtype == "float64" != keras.config.floatx() else str(keras.config.floatx())
+
+
+def standardized(
+    graph: keras.Function, plan: plans.Plan, inputs: Nested, mask: Nested, routed: bool
+) -> list[Batch]:
+    """The flat inputs in their declared types, with their masks."""
     given = keras_names.match_inputs(graph, inputs)
     masks = [keras_names.get_mask(value) for value in given]
     for index, own in enumerate(keras_names.match_inputs(graph, mask) if mask is not None else []):
         masks[index] = masks[index] if own is None else own
+    for value, own, known in zip(given, masks, plan.declared, strict=False) if routed else ():
+        if own is None:
+            reader.warn_if_padded(value, known)
     if len(given) == len(plan.inputs):
-        exact = dict(zip(map(id, given), map(cast_input, given, plan.inputs, plan.takes_ids), strict=True))
+        exact = dict(zip(map(id, given), map(reader.cast, given, plan.declared), strict=True))
         inputs = keras.tree.map_structure(lambda value: exact.get(id(value), value), inputs)
     values = keras_names.standardize_inputs(graph, inputs)
     return [
@@ -30,43 +84,17 @@ def standardized(graph: keras.Function, plan: Plan, inputs: Nested, mask: Nested
     ]
 
 
-def cast_input(value: TensorLike, declared: keras.KerasTensor, takes_ids: bool) -> TensorLike:
-    dtype = tf.as_dtype(declared.dtype)
-    if not (dtype.is_integer or (takes_ids and dtype.is_floating)) or not hasattr(value, "dtype"):
-        return value
-    value = alignment.as_tensor(value)
-    if value.dtype == tf.string or isinstance(value, tf.SparseTensor):
-        return value
-    name = f"input '{declared.name}'"
-    if dtype.is_floating and value.dtype.is_floating:
-        value = checks.exact_cast(value, tf.int32, f"the ids of {name}", "Ids are whole numbers.")
-    remedy = 'Give whole numbers, and declare the Input with dtype="int64" if they are large.'
-    return checks.exact_cast(value, dtype, name, remedy)
+def made_up(
+    model: keras.Model, specs: Sequence[Any], lengths: Sequence[int], *level: Any, zeros: bool = True
+) -> list[Batch]:
+    """`hard_rows.draw` for each input, with the ids that the model's tables have."""
 
+    def size(layers: Sequence[keras.Layer]) -> int:
+        return min((own.input_dim for own in layers if isinstance(own, keras.layers.Embedding)), default=0)
 
-def warn_if_padded(plan: Plan, declared: keras.KerasTensor, tensor: object) -> None:
-    """Warns of an array in which the steps that are all 0, or all NaN, fill one end of the rows."""
-    if not (declared.ragged and isinstance(tensor, tf.Tensor) and tf.executing_eagerly()):
-        return
-    if (
-        sequences.has_lengths(tensor)
-        or tensor.shape.rank < 2
-        or any(s.maskers() for s in plan.readers(declared))
-    ):
-        return
-    values = tensor.numpy()
-    blank = values == b"" if tensor.dtype == tf.string else (values == 0) | (values != values)
-    blank = blank.all(tuple(range(2, blank.ndim)))
-    counts, steps = blank.sum(1, keepdims=True), np.arange(blank.shape[1])
-    at_one_end = any(np.array_equal(own, steps < counts) for own in (blank, blank[:, ::-1]))
-    if (
-        at_one_end
-        and counts.max(initial=0) > 1
-        and (len(values) == 1 or np.ptp(counts) > 0)
-        and not blank.all()
-    ):
-        warnings.warn(
-            f"Input '{declared.name}' is declared ragged, but got a dense array that looks padded, and the "
-            "padding will be read as data. Pass the unpadded rows, or vs.ragged(array, lengths=...).",
-            stacklevel=2,
-        )
+    plan, least = plans.plan_of(model), size(keras_names.all_layers(model)) or 2
+    readers = [own.id_readers for own in plan.declared] if plan else [()] * len(specs)
+    return [
+        hard_rows.draw(spec, lengths, *level, ids=size(own) or least, takes_ids=bool(own), zeros=zeros)
+        for spec, own in zip(specs, readers, strict=False)
+    ]

@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import plans, route_choice, routes, sites
+from varseq_tf.graph import plans, route_choice, routes
 from varseq_tf.graph.calls import Form
 from varseq_tf.graph.plans import Plan
 from varseq_tf.layers.base import SequenceLayer
@@ -15,7 +15,7 @@ from varseq_tf.ops.aliases import Nested
 def feed(model: keras.Model, x: Nested, *, extra_padding: int = 0) -> Nested:
     """`x` as it is, unless it is ragged and the model was written for masks: then padded, with its masks."""
     plan = plans.plan_of(model)
-    if plan is None or isinstance(model, sites.Routed):
+    if plan is None or isinstance(model, plans.Routed):
         return x
     given = keras_names.match_inputs(keras_names.graph_of(model), x)
     pairs = [
@@ -39,7 +39,7 @@ def feed(model: keras.Model, x: Nested, *, extra_padding: int = 0) -> Nested:
 def refuse_dropped_masks(model: keras.Model) -> None:
     """Raises if the model reads padding in Python, so that an exact export would be another model."""
     plan = plans.plan_of(model)
-    if plan is None or isinstance(model, sites.Routed) or any(tensor.ragged for tensor in plan.inputs):
+    if plan is None or isinstance(model, plans.Routed) or any(tensor.ragged for tensor in plan.inputs):
         return
     for site in plan.walk():
         layer = site.operation

@@ -12,7 +12,7 @@ from varseq_tf.graph import stepwise_calls
 from varseq_tf.graph.calls import Call
 from varseq_tf.graph.stepwise_calls import Layout
 from varseq_tf.layers import statistics
-from varseq_tf.ops import basic, by_length, segments, sequences, stepwise, targets
+from varseq_tf.ops import by_length, segments, sequences, stepwise
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch, Sequences
 from varseq_tf.ops.stepwise import Role
@@ -63,7 +63,9 @@ class OwnPadded(Own):
             if not sequences.has_lengths(output) and self._has_steps(output, outputs):
                 shape = tf.shape(output)[:2]
                 kept = tf.cond(shape[1] == tf.shape(mask)[1], lambda: mask, lambda: tf.ones(shape, tf.bool))
-                output = keras_names.with_mask(tf.identity(output), basic.with_shape(kept, output.shape[:2]))
+                output = keras_names.with_mask(
+                    tf.identity(output), segments.with_shape(kept, output.shape[:2])
+                )
             if isinstance(source, tf.RaggedTensor) and sequences.has_lengths(output):
                 return sequences.from_input(source).refit(sequences.to_ragged(output))
             return output
@@ -105,8 +107,7 @@ class Masked(Route):
 
 def _padded(ragged: tf.RaggedTensor) -> tf.Tensor:
     """At least one step wide, since Keras's layers fail on none."""
-    if targets.current().limits_padding:
-        ragged = keras_names.with_mask(sequences.within_padding_limit(ragged), keras_names.get_mask(ragged))
+    ragged = keras_names.with_mask(sequences.within_padding_limit(ragged), keras_names.get_mask(ragged))
     width, mask = tf.maximum(segments.longest(ragged.row_lengths()), 1), keras_names.get_mask(ragged)
     padded = sequences.pad(ragged, width)
     return (

@@ -6,11 +6,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, entry, plans, routes, sites
-from varseq_tf.graph.plans import Plan
-from varseq_tf.graph.sites import Site
+from varseq_tf.graph import calls, entry, plans
+from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import base, statistics
-from varseq_tf.ops import one_row, replicas, sequences, targets
+from varseq_tf.ops import by_length, replicas, sequences, targets
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
@@ -28,9 +27,7 @@ def run(
     visit: Visit | None = None,
 ) -> Nested:
     """The outputs of a model that has a graph. If not `routed`, it is run as Keras would run it."""
-    plan = plans.plan_of(model)
-    assert plan is not None
-    return _Run(visit).model(model, plan, inputs, mask, training, routed)
+    return _Run(visit).model(model, plans.required(model), inputs, mask, training, routed)
 
 
 class _Run:
@@ -46,15 +43,12 @@ class _Run:
         training: bool | None,
         routed: bool,
     ) -> Nested:
-        graph = keras_names.graph_of(model)
-        assert graph is not None
-        values = entry.standardized(graph, plan, inputs, mask)
+        graph = plan.graph
+        values = entry.standardized(graph, plan, inputs, mask, routed)
         if routed and targets.current().loses_lengths:
             for value, declared in zip(values, plan.inputs, strict=True):
                 if declared.ragged and not sequences.has_lengths(value) and value.shape[0] != 1:
                     raise base.dense_export_error(model)
-        for value, declared in zip(values, plan.inputs, strict=True) if routed else ():
-            entry.warn_if_padded(plan, declared, value)
         tensors = dict(zip(map(id, plan.inputs), values, strict=True))
         for site in plan.sites:
             outputs = self.site(site, [tensors[id(tensor)] for tensor in site.call.inputs], training, routed)
@@ -72,7 +66,7 @@ class _Run:
         layer, forms = site.operation, tuple(map(calls.form_of, values))
         if site.inner is not None and layer.activity_regularizer is None:
             args, kwargs = site.call.arguments(values)
-            routed = isinstance(layer, sites.Routed) or (routed and not site.is_fixed(forms))
+            routed = isinstance(layer, plans.Routed) or (routed and not site.is_fixed(forms))
             inputs = args[0] if args else kwargs["inputs"]
             return self.model(layer, site.inner, inputs, kwargs.get("mask"), training, routed)
         if not routed:
@@ -83,11 +77,11 @@ class _Run:
         if not any(forms):
             if training and len(values) == 1 and replicas.are_several() and _is_normalization(layer):
                 return statistics.call(layer, lambda x: site.call([x], training), values[0], training)
-            return _on_one_row(site, values) if one_row.is_wanted() else site.call(values, training)
+            return by_length.run_dense(lambda own: site.call(own, training), values, site.recipe)
         if site.wrapped is not None and sequences.depth(values[0]) > 1:
             return self._on_inner_sequences(site.wrapped, site, values, training)
         route = site.route(forms, training)
-        plans.warn_if_slow(route)
+        site.warn_if_slow(route)
         masks = [keras_names.get_mask(value) for value in values]
         outputs = route.run(bare_values(site, values) if route.call is site.bare else values, training)
         for value, mask in zip(values, masks, strict=True):
@@ -108,19 +102,6 @@ def _without_ends(mask: tf.Tensor) -> tf.Tensor:
     """False on the padding at either end. A masked step inside a row is there when the row is alone, too."""
     real = tf.cast(mask, tf.int32)
     return (tf.cumsum(real, 1) > 0) & (tf.cumsum(real, 1, reverse=True) > 0)
-
-
-def _on_one_row(site: Site, values: list[Batch]) -> Nested:
-    layer, training = site.operation, site.call.training(False)
-
-    def call(inputs: list[Batch]) -> Nested:
-        if type(layer) is keras.layers.TimeDistributed and len(inputs) == 1 and inputs[0].shape[0] == 1:
-            # LiteRT's converter gives Keras's own loop a single step.
-            return tf.expand_dims(layer.layer(tf.squeeze(inputs[0], 0), training=training), 0)
-        return site.call(inputs, training)
-
-    route = site.expected_route(training=False)
-    return one_row.run(call, values, route.recipe) if isinstance(route, routes.Lengths) else call(values)
 
 
 def _is_normalization(layer: keras.Operation) -> bool:
@@ -150,7 +131,7 @@ def chain(layers: list[keras.Layer], inputs: Nested, *, training: bool | None, m
         argument = keras.tree.pack_sequence_as(inputs, symbols)
         keras_names.build(layer, argument)
         site = Site(calls.Call(layer, [argument], {}))
-        site.learn([form and sites.Known(form, True) for form in map(calls.form_of, values)], Plan)
+        site.learn([form and plans.Known(form, True) for form in map(calls.form_of, values)])
         inputs = _Run(None).site(site, values, training, True)
     return inputs
 

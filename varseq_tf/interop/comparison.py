@@ -1,22 +1,23 @@
 """Checks a converted model against its original, call by call, on unpadded rows."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
-from varseq_tf.graph import plans, running, samples, sites
-from varseq_tf.graph.sites import Site
-from varseq_tf.ops import targets
+from varseq_tf._compat import keras_names, private
+from varseq_tf.graph import entry, plans, running
+from varseq_tf.graph.plans import Site
+from varseq_tf.ops import hard_rows, tracing
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
 # Tried in turn, since a model may need long rows for its pooling, or short ones for its positions.
 _LENGTHS = (32, 8, 512)
+_Rows = list[list[tf.Tensor]]  # for each row, the model's inputs as batches of one
+_Records = list[tuple[Site, list[tf.Tensor]]]  # each call, with its outputs
 
 
 class Refusal(ValueError):
@@ -26,68 +27,79 @@ class Refusal(ValueError):
 
 def check(original: keras.Model, converted: keras.Model, copies: dict[int, keras.Operation | None]) -> None:
     """`copies` has what each of the original's layers became, by its id."""
-    graph = sites.required_graph(converted)
-    pairs = zip(sites.required_graph(original).inputs, graph.inputs, strict=True)
+    graph = plans.required(converted).graph
+    pairs = zip(plans.required(original).inputs, graph.inputs, strict=True)
     fixed = {old.shape[1] for old, new in pairs if new.ragged} - {None}
-    with (
-        warnings.catch_warnings(action="ignore"),
-        keras.StatelessScope(),
-        targets.using(targets.Target(keeps_state=False)),
-    ):
-        rows, expected = _first_that_runs(original, converted, [max(fixed)] if fixed else _LENGTHS)
-        batch = [
-            tf.RaggedTensor.from_row_lengths(tf.concat(own, 0), [len(row) for row in own])
-            if tensor.ragged
-            else tf.stack(own)
-            for tensor, own in zip(graph.inputs, zip(*rows, strict=True), strict=True)
-        ]
-        got: dict[int, list[Nested]] = {}
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs]
 
-        def visit(site: Site, _: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-            outputs = _guarded(site, proceed)
-            got.setdefault(id(site.operation), []).append(outputs)
-            return outputs
+    def each_alone(rows: _Rows) -> list[_Records]:
+        return [list(_alone(original, row, [])) for row in rows]
 
-        running.run(converted, keras.tree.pack_sequence_as(graph.input, batch), training=False, visit=visit)
-    for row, records in enumerate(expected):
-        for site, outputs in records:
-            # A shared layer's calls need not come in the same order.
-            calls = got.get(id(copies.get(id(site.operation))), [])
-            if calls and not any(_agree(own, row, outputs) for own in calls):
-                raise Refusal(site.call.title, "in a batch it gives other numbers than on a row alone.")
+    def trial(length: int, *level: Any) -> tuple[_Rows, list[_Records]]:
+        # The original may take a zero for padding. Two of the rows are equally long, and so run together.
+        with hard_rows.no_effects():
+            pair, short = (
+                entry.made_up(converted, specs, own, *level, zeros=False)
+                for own in ([length] * 2, [max(1, length * 3 // 4)])
+            )
+            rows = [[own[:1] for own in pair], short, [own[1:] for own in pair]]
+            return rows, each_alone(rows)
 
-
-def _first_that_runs(
-    original: keras.Model, converted: keras.Model, lengths: Sequence[int]
-) -> tuple[list[list[tf.Tensor]], list[list[tuple[Site, list[tf.Tensor]]]]]:
     refusals = []
-    for length in lengths:
-        rows = [_draw(converted, own) for own in (length, max(1, length * 3 // 4))]
-        try:
-            return rows, [list(_alone(original, [own[None] for own in row], [])) for row in rows]
-        except Refusal as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
+    for length in [max(fixed)] if fixed else _LENGTHS:
+        if not isinstance(tame := tracing.attempt(trial, length), Exception):
+            break
+        refusals.append(tame)
+    else:
+        raise refusals[0]
+    for rows, expected in hard_rows.harder(functools.partial(trial, length), tame):
+        got = _together(converted, rows)
+        again = functools.cache(functools.partial(hard_rows.reruns, original, each_alone, rows))
+        for row, records in enumerate(expected):
+            for index, (site, outputs) in enumerate(records):
+
+                def others(
+                    place: int, row: int = row, index: int = index, again: Any = again
+                ) -> list[tf.Tensor]:
+                    return [own[row][index][1][place][0] for own in again()]
+
+                # A shared layer's calls need not come in the same order.
+                calls = got.get(id(copies.get(id(site.operation))), [])
+                if calls and not any(
+                    _agree(own, row, outputs, hard_rows.tolerance(original), others) for own in calls
+                ):
+                    raise Refusal(site.call.title, "in a batch it gives other numbers than on a row alone.")
 
 
-def _draw(model: keras.Model, length: int) -> list[tf.Tensor]:
-    """One row for each input."""
-    inputs = sites.required_graph(model).inputs
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
-    return [batch[0] for batch in samples.draw(model, specs, [length])]
+def _together(model: keras.Model, rows: _Rows) -> dict[int, list[Nested]]:
+    """The outputs of each call on one ragged batch, by the id of its layer."""
+    graph, got = plans.required(model).graph, dict[int, list[Nested]]()
+    batch = [
+        tf.RaggedTensor.from_row_lengths(tf.concat(own, 1)[0], [row.shape[1] for row in own])
+        if tensor.ragged
+        else tf.concat(own, 0)
+        for tensor, own in zip(graph.inputs, zip(*rows, strict=True), strict=True)
+    ]
+
+    def visit(site: Site, _: list[Batch], proceed: Callable[[], Nested]) -> Nested:
+        got.setdefault(id(site.operation), []).append(outputs := _guarded(site, proceed))
+        return outputs
+
+    with hard_rows.no_effects():
+        running.run(model, keras.tree.pack_sequence_as(graph.input, batch), training=False, visit=visit)
+    return got
 
 
 def _alone(
     model: keras.Model, inputs: list[tf.Tensor], results: list[tf.Tensor]
 ) -> Iterator[tuple[Site, list[tf.Tensor]]]:
     """Each call as Keras makes it, with no check of declared lengths. The outputs go into `results`."""
-    plan = plans.plan_of(model)
-    assert plan is not None
+    plan = plans.required(model)
     tensors = dict(zip(map(id, plan.inputs), inputs, strict=True))
     for site in plan.sites:
         values, outputs = [tensors[id(tensor)] for tensor in site.call.inputs], list[tf.Tensor]()
         if site.inner is not None:
-            given = keras_names.match_inputs(sites.required_graph(site.operation), site.call.first_argument)
+            given = keras_names.match_inputs(plans.required(site.operation).graph, site.call.first_argument)
             yield from _alone(site.operation, [tensors[id(tensor)] for tensor in given], outputs)
         else:
             outputs = keras.tree.flatten(_guarded(site, functools.partial(site.call, values, False)))
@@ -99,29 +111,19 @@ def _alone(
 def _guarded(site: Site, call: Callable[[], Nested]) -> Nested:
     try:
         return call()
-    except Refusal:
+    except (Refusal, private.Unsupported):
         raise
     except Exception as error:  # Layers refuse input with errors of every type.
         raise Refusal(site.call.title, f"it fails on rows of different lengths. {error}") from error
 
 
-def _agree(together: Nested, row: int, alone: list[tf.Tensor]) -> bool:
-    for got, expected in zip(keras.tree.flatten(together), alone, strict=True):
+def _agree(
+    together: Nested, row: int, alone: list[tf.Tensor], share: float, others: Callable[[int], Any]
+) -> bool:
+    for place, (got, expected) in enumerate(zip(keras.tree.flatten(together), alone, strict=True)):
         if not expected.shape.rank or expected.shape[0] != 1 or got.shape[0] == 1:
             continue  # It has no axis of rows, as with position vectors that all rows share.
-        own = got[row]
-        a, b = (
-            np.asarray(own.to_tensor() if isinstance(own, tf.RaggedTensor) else own),
-            np.asarray(expected[0]),
-        )
-        if a.shape != b.shape:
-            return False
-        if not expected.dtype.is_floating:
-            if not np.array_equal(a, b):
-                return False
-            continue
-        a, b = a.astype(float), b.astype(float)
-        scale = max(1, np.abs(b[np.isfinite(b)]).max(initial=0))
-        if not np.allclose(a, b, 0, scale * (1e-3 if expected.dtype.size >= 4 else 5e-2), equal_nan=True):
+        own = got[row].to_tensor() if isinstance(got[row], tf.RaggedTensor) else got[row]
+        if hard_rows.difference(own, expected[0], share, share / 1000, functools.partial(others, place)):
             return False
     return True

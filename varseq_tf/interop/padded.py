@@ -6,7 +6,7 @@ import keras
 
 from varseq_tf import layers, models
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import plans, route_choice, sites
+from varseq_tf.graph import plans, route_choice
 from varseq_tf.graph.calls import Call
 from varseq_tf.interop import comparison
 from varseq_tf.ops.aliases import Nested
@@ -34,12 +34,12 @@ def from_keras(model: keras.Model) -> keras.Model:
     """
     if hasattr(model, "state_dict") and not isinstance(model, keras.Model):
         raise ValueError("Expected a Keras model, got a PyTorch module. Use vs.from_torch.")
-    if not isinstance(model, keras.Model) or sites.graph_of(model) is None:
+    if not isinstance(model, keras.Model) or plans.graph_of(model) is None:
         raise ValueError(
             f"Expected a functional or built Sequential model, got a {type(model).__name__} that has no "
             "graph. Give a Sequential model a keras.Input. In a subclassed one, use vs.layers by hand."
         )
-    graph, converter = sites.required_graph(model), _Converter()
+    graph, converter = plans.required(model).graph, _Converter()
     has_steps = [_has_steps(graph, tensor) for tensor in graph.inputs]
     if not any(has_steps):
         names = [layer.name for layer in model.layers if not isinstance(layer, keras.layers.InputLayer)]
@@ -65,7 +65,7 @@ def _has_steps(graph: keras.Function, declared: keras.KerasTensor) -> bool:
         given = [tensor for tensor in call.inputs if id(tensor) in carriers]
         if not given:
             continue
-        if (inner := sites.graph_of(call.operation)) is not None:
+        if (inner := plans.graph_of(call.operation)) is not None:
             pairs = zip(keras_names.match_inputs(inner, call.args[0]), inner.inputs, strict=False)
             if any(id(outer) in carriers and _has_steps(inner, own) for outer, own in pairs):
                 return True
@@ -87,7 +87,7 @@ class _Converter:
         self.changes: list[str] = []
 
     def model(self, model: keras.Model, has_steps: list[bool]) -> keras.Model:
-        graph = sites.required_graph(model)
+        graph = plans.required(model).graph
         inputs = [
             keras.Input(
                 (None, *t.shape[2:]) if flag else t.shape[1:], dtype=t.dtype, ragged=flag, name=t.name
@@ -118,7 +118,7 @@ class _Converter:
         if (copy := self.copies[id(original)]) is None:
             return values[0]
         outputs = copy(*args, **kwargs)
-        if is_new and copy is not original and sites.graph_of(original) is None:
+        if is_new and copy is not original and plans.graph_of(original) is None:
             copy.set_weights(original.get_weights())
             if hasattr(copy, "finalize_state"):  # Normalization keeps copies of its weights.
                 copy.finalize_state()
@@ -126,7 +126,7 @@ class _Converter:
 
     def _copy(self, call: Call, first: Nested) -> keras.Operation | None:
         layer, kind = call.operation, type(call.operation)
-        if (graph := sites.graph_of(layer)) is not None:
+        if (graph := plans.graph_of(layer)) is not None:
             return self.model(
                 layer, [t.shape[1:2] == (None,) for t in keras_names.match_inputs(graph, first)]
             )
@@ -158,8 +158,7 @@ def _ours(layer: keras.Layer) -> keras.Layer:
 
 def _needed_calls(model: keras.Model) -> list[Call]:
     """The calls without their masks over steps, and without those that only made such masks."""
-    plan = plans.plan_of(model)
-    assert plan is not None
+    plan = plans.required(model)
     wanted, needed = set(map(id, plan.outputs)), []
     for site in reversed(plan.sites):
         if wanted & set(map(id, site.call.outputs)):

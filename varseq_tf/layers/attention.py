@@ -12,7 +12,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states, register
-from varseq_tf.ops import basic, checks, grouped_attention, segments, sequences
+from varseq_tf.ops import checks, grouped_attention, segments, sequences
 from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
@@ -55,7 +55,8 @@ class Attention(SequenceLayer):
                 "The states of attention do not belong together: row {} counts {} steps that are not there."
             )
             seen = checks.require_rows(seen[:, 0], fits, message, seen[:, 0])
-            past = sequences.from_input(earlier, tf.sequence_mask(seen, width)).to_ragged()
+            width = segments.longest(seen)  # A state of no rows may claim any width.
+            past = sequences.from_input(earlier[:, :width], tf.sequence_mask(seen, width)).to_ragged()
             memory = sequences.from_input(segments.join_rows(past, steps.to_ragged()))
             outputs = self._attend(_Inputs(steps, memory, memory), _Options(causal=True, offsets=seen))
             return Chunk(
@@ -88,10 +89,7 @@ class Attention(SequenceLayer):
         if any(own.is_ragged or own.mask is not None for own in inputs):
             return weights
         query, value = (tf.shape(own.source, tf.int64) for own in inputs[:2])
-        if basic.is_needed(inputs.query.row_splits):
-            return sequences.to_tensor(weights)
-        heads = weights.shape[1:-2].as_list()
-        return weights.to_tensor(shape=tf.stack([query[0], *heads, query[1], value[1]]))
+        return tf.reshape(sequences.to_tensor(weights), [query[0], *weights.shape[1:-2], query[1], value[1]])
 
     def _specs(
         self,

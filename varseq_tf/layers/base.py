@@ -87,7 +87,7 @@ class SequenceLayer(keras.layers.Layer):
 
     def _compute(self, steps: Sequences, training: bool | None) -> Nested:
         """A structure of `Steps`, RaggedTensors with new lengths, and tensors with an entry for each row."""
-        options = {"training": bool(training)} if keras_names.has_argument(self.call_flat, "training") else {}
+        options = {"training": bool(training)} if keras_names.takes(self, "training", "call_flat") else {}
         results = self.call_flat(steps.values, steps.row_splits, **options)
         return keras.tree.map_structure(lambda result: self._checked(result, steps), results)
 
@@ -127,16 +127,10 @@ class SequenceLayer(keras.layers.Layer):
 
     def _check_lengths_were_kept(self, inputs: Batch, has_lengths: bool) -> None:
         """Keras's own export gives a ragged model a dense signature, which would read padding as data."""
-        target = targets.current()
-        is_real_batch = target == targets.IN_PROCESS and not keras_names.is_inferring_shapes()
-        if is_real_batch and self._built_on_ragged is None:
+        if self._built_on_ragged is None and targets.is_real_call():
             # A model with no Input does not declare whether it is ragged, so its first batch decides.
             self._built_on_ragged = isinstance(inputs, tf.RaggedTensor)
-        if (
-            has_lengths
-            or inputs.shape[0] == 1
-            or not (target.loses_lengths or keras_names.is_exporting_onnx())
-        ):
+        if has_lengths or inputs.shape[0] == 1 or not targets.loses_lengths():
             return
         declared = (own for call in keras_names.calls_of(self) for own in ancestors(call.inputs[0]))
         if self._built_on_ragged or any(tensor.ragged for tensor in declared):

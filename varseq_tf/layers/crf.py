@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import SequenceLayer, Steps, register
-from varseq_tf.ops import alignment, checks, heads, segments, targets
+from varseq_tf.ops import alignment, checks, heads, segments
 from varseq_tf.ops.aliases import Config, Shape, TensorLike
 from varseq_tf.ops.scan import scan
 from varseq_tf.ops.sequences import Batch, Sequences
@@ -98,15 +98,7 @@ class CRF(SequenceLayer):
             return future, [reduce(transitions + future[:, None], axis=2)]
 
         last = tf.tile(end[None], [steps.rows, 1])
-        return scan(
-            step,
-            scores,
-            steps.row_splits,
-            [last],
-            output_shape=[self.num_tags],
-            reverse=True,
-            exporting=targets.current().exporting,
-        )[0]
+        return scan(step, scores, steps.row_splits, [last], output_shape=[self.num_tags], reverse=True)[0]
 
     def _best_path(self, steps: Sequences) -> tf.Tensor:
         futures = tf.stop_gradient(self._futures(steps, tf.reduce_max))
@@ -116,14 +108,9 @@ class CRF(SequenceLayer):
             tag = tf.argmax(tf.gather(transitions, states[0]) + future, axis=1, output_type=tf.int32)
             return tag, [tag]
 
-        return scan(
-            step,
-            futures,
-            steps.row_splits,
-            [tf.fill([steps.rows], self.num_tags)],
-            output_shape=[],
-            exporting=targets.current().exporting,
-        )[0]
+        return scan(step, futures, steps.row_splits, [tf.fill([steps.rows], self.num_tags)], output_shape=[])[
+            0
+        ]
 
     def _conditionals(self, steps: Sequences, tags: tf.Tensor, known: tf.Tensor | None = None) -> tf.Tensor:
         """[N, tags]: the logits of each step's tag, given the known tags before it. Others are never read."""
@@ -160,7 +147,7 @@ class CRF(SequenceLayer):
             for own, width in [(tags, count), (tf.fill([steps.rows], count), count + 1)]
         )
         values = tf.concat([futures, certain], 1)
-        return scan(step, values, steps.row_splits, [start], output_shape=[count], exporting=False)[0]
+        return scan(step, values, steps.row_splits, [start], output_shape=[count])[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

@@ -41,10 +41,13 @@ class MaxPooling1D(_Pooling, keras.layers.MaxPooling1D):
         values = windows.values
         if self.padding == "same":
             values = tf.where(windows.inside[..., None], values, tf.constant(float("-inf"), values.dtype))
-        if targets.current().may_be_litert:  # It cannot unstack a row that has no windows.
-            return tf.reduce_max(values, 1)
-        # In pairs, so that the gradient of a tie goes to the first, as in Keras.
-        return functools.reduce(tf.maximum, tf.unstack(values, self._span, axis=1))
+        return greatest(values)
+
+
+@targets.primitive
+def greatest(windows: tf.Tensor) -> tf.Tensor:
+    """In pairs, so that the gradient of a tie goes to the first, as in Keras."""
+    return functools.reduce(tf.maximum, tf.unstack(windows, axis=1))
 
 
 @register

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import components
+from varseq_tf.data import reader
 from varseq_tf.layers.base import SequenceLayer, Steps, register
 from varseq_tf.ops import sequences
 from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
@@ -109,7 +109,7 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
         if is_dataset and data.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise ValueError("`adapt` expected a Dataset that ends. Take `.repeat()` off, or add `.take(n)`.")
         for batch in data if is_dataset else [data]:
-            x = components.convert(batch[0] if is_dataset and isinstance(batch, tuple) else batch, "data")
+            x = reader.read(batch[0] if is_dataset and isinstance(batch, tuple) else batch, "data")
             if not tf.is_tensor(x):
                 raise ValueError(
                     f"`adapt` expected the sequences of one input, got a {type(x).__name__}. Pass them as a "

@@ -1,14 +1,16 @@
 """Any layer on each row, with no padding."""
 
+import functools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.layers import time_distributed
 from varseq_tf.layers.base import register
 from varseq_tf.layers.wrapper import Wrapper
-from varseq_tf.ops import by_length, one_row, recipes, sequences, tracing
+from varseq_tf.ops import by_length, recipes, sequences, tracing
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
@@ -80,12 +82,12 @@ class PerSequence(Wrapper):
 
         has_lengths = any(map(sequences.has_lengths, tensors))
         self._check_lengths_were_kept(tensors[0], has_lengths)
-        if has_lengths:
-            outputs = by_length.run(function, tensors, self._recipe(function, tensors, (training, options)))
-        elif one_row.is_wanted():
-            outputs = one_row.run(function, tensors, self._recipe(function, tensors, (training, options)))
-        else:
-            outputs = function(tensors)
+        recipe = functools.partial(self._recipe, function, tensors, (training, options))
+        outputs = (
+            by_length.run(function, tensors, recipe())
+            if has_lengths
+            else by_length.run_dense(function, tensors, recipe)
+        )
         for output in keras.tree.flatten(outputs) if self._step_regularizer else ():
             real = sequences.real_steps(output)
             self._regularize(real, sequences.row_count(output))
@@ -93,7 +95,9 @@ class PerSequence(Wrapper):
 
     def _call_layer(self, inputs: Nested, options: dict[str, Any]) -> Nested:
         spread = isinstance(inputs, list | tuple) and keras_names.required_arguments(self.layer) > 1
-        return self.layer(*inputs, **options) if spread else self.layer(inputs, **options)
+        return (
+            self.layer(*inputs, **options) if spread else time_distributed.call(self.layer, inputs, **options)
+        )
 
     def _recipe(self, function: tracing.Function, tensors: list[Batch], options: object) -> by_length.Recipe:
         specs = tuple(map(recipes.group_spec, tensors))

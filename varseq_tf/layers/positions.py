@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states, register
-from varseq_tf.ops import basic, checks, segments
+from varseq_tf.ops import checks, segments
 from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
@@ -53,7 +53,9 @@ class PositionEmbedding(SequenceLayer):
         self._check_features(steps.source.shape, self._features)
         ends = starts + steps.lengths
         if self.max_length is None:
-            added = self._waves(*segments.ranges(starts, ends))
+            index = np.arange(self._features)
+            rates, phases = 10000.0 ** (-(index - index % 2) / self._features), index % 2 * np.pi / 2
+            added = segments.sines(*segments.ranges(starts, ends), rates, phases, self.compute_dtype)
         else:
             message = (
                 f"PositionEmbedding expected at most {self.max_length} steps, but row {{}} has {{}}. Raise "
@@ -62,19 +64,6 @@ class PositionEmbedding(SequenceLayer):
             ends = checks.require_rows(ends, ends <= self.max_length, message, ends)
             added = segments.take(tf.convert_to_tensor(self.embeddings), segments.ranges(starts, ends)[0])
         return Steps(tf.cast(steps.values, self.compute_dtype) + tf.cast(added, self.compute_dtype))
-
-    def _waves(self, positions: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
-        """In float64, since the angles of a long row need more digits than float32 has."""
-        index = np.arange(self._features)
-        rates, phases = 10000.0 ** (-(index - index % 2) / self._features), index % 2 * np.pi / 2
-        if basic.is_needed(row_splits):
-            # LiteRT has no float64, so the angles are reduced modulo a full turn in int64.
-            turn = 2**40
-            ticks = positions[:, None] * np.round(rates / (2 * np.pi) * turn).astype("int64") % turn
-            return tf.sin(tf.cast(ticks, tf.float32) * (2 * np.pi / turn) + phases.astype("float32"))
-        distinct, which = tf.unique(positions, tf.int64)
-        angles = tf.cast(distinct, tf.float64)[:, None] * rates
-        return tf.gather(tf.cast(tf.sin(angles + phases), self.compute_dtype), which)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 import tensorflow as tf
 
 from varseq_tf.layers.base import SequenceLayer, Steps
-from varseq_tf.ops import basic, host, segments, sequences
+from varseq_tf.ops import host, segments, sequences
 from varseq_tf.ops.aliases import Config, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
@@ -54,7 +54,7 @@ class Windowed(SequenceLayer):
     @host.pinned
     def _output_lengths(self, lengths: tf.Tensor | int) -> tf.Tensor:
         lost = self._span - 1 if self.padding == "valid" else 0
-        return basic.quotient(tf.maximum(lengths - lost, 0) + self.strides[0] - 1, self.strides[0])
+        return segments.quotient(tf.maximum(lengths - lost, 0) + self.strides[0] - 1, self.strides[0])
 
     def build(self, input_shape: Shape) -> None:
         self._check_features(input_shape)
@@ -67,7 +67,7 @@ class Windowed(SequenceLayer):
         before = tf.zeros_like(lengths)
         if self.padding == "same":
             missing = tf.maximum((lengths - 1) * self.strides[0] + self._span - steps.lengths, 0)
-            before = basic.quotient(missing, 2)
+            before = segments.quotient(missing, 2)
         elif self.padding == "causal":
             before += self._span - 1
         values = tf.cast(steps.values, self.compute_dtype)
@@ -110,7 +110,7 @@ class Windowed(SequenceLayer):
         steps = input_shape[1]
         if steps is not None:
             with tf.init_scope():
-                steps = int(self._output_lengths(steps))
+                steps = int(self._output_lengths(tf.constant(steps)))
         return (input_shape[0], steps, self._features_out(cast(int, input_shape[2])))
 
     def get_config(self) -> Config:

@@ -1,12 +1,15 @@
 """Any layer on the real steps."""
 
 from collections.abc import Callable
+from typing import Any
 
 import keras
+import tensorflow as tf
 
 from varseq_tf.layers import statistics
 from varseq_tf.layers.base import Steps, register
 from varseq_tf.layers.wrapper import Wrapper
+from varseq_tf.ops import sequences
 from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.sequences import Batch, Sequences
 
@@ -65,3 +68,14 @@ def step_spec(inputs: keras.KerasTensor) -> keras.KerasTensor:
     return keras.KerasTensor(
         (None, *inputs.shape[2:]), inputs.dtype, ragged=inputs.ragged and None in inputs.shape[2:]
     )
+
+
+def call(operation: keras.Operation, *args: Any, **kwargs: Any) -> Nested:
+    """`operation(...)`. Keras's TimeDistributed is bypassed on an unknown number of steps: it loses some."""
+    is_faulty = (
+        type(operation).call is keras.layers.TimeDistributed.call and not operation.activity_regularizer
+    )
+    if is_faulty and args and isinstance(args[0], tf.Tensor) and args[0].shape[1] is None:
+        steps = sequences.from_input(sequences.without_mask(args[0]))
+        return steps.restore(operation.layer(steps.values, training=kwargs.get("training")))
+    return operation(*args, **kwargs)

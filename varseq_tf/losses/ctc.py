@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import components
+from varseq_tf.data import reader
 from varseq_tf.losses.sequence_loss import Part, RowLoss, register
 from varseq_tf.ops import checks, ctc_paths, segments
 from varseq_tf.ops.aliases import Config, Nested, TensorLike
@@ -47,9 +47,9 @@ class CTC(RowLoss):
                 "badly. Take the activation off the last layer.",
                 stacklevel=2,
             )
-        scores, blank = ctc_paths.read_scores(components.convert(y_pred, "y_pred"), self.blank)
+        scores, blank = ctc_paths.read_scores(reader.read(y_pred, "y_pred"), self.blank)
         count = tf.cast(scores.nrows(), tf.int32)
-        labels = ctc_paths.read_labels(components.convert(y_true, "y_true"), blank)
+        labels = ctc_paths.read_labels(reader.read(y_true, "y_true"), blank)
         labels = checks.require_equal(
             labels, scores.nrows(), labels.nrows(), "Expected labels for {} rows, got {}."
         )

@@ -38,15 +38,19 @@ class PerSequence(RowLoss):
                 f"PerSequence cannot train the CRF '{source.head.name}', whose output is a decoded path. "
                 "Use a cross-entropy, by itself or in vs.losses.PerStep."
             )
-        y_pred = alignment.as_tensor(y_pred)
-        steps = sequences.from_input(y_pred)
+        return self._reduced(*self._row_values(y_true, y_pred, weight))
+
+    def _row_values(
+        self, y_true: Nested, y_pred: Batch, weight: TensorLike | None
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """The value and the weight of each row."""
+        steps = sequences.from_input(alignment.as_tensor(y_pred))
         y_true = alignment.whole_rows(y_true, steps)
         refuse_text(y_true)
         read, weight = steps.lengths > 0, self._row_weights(weight, steps.rows)
         rows = tf.where(read if weight is None else read & (weight != 0))[:, 0]
         kept = [segments.take_rows(tensor, rows) for tensor in (y_true, steps.to_ragged())]
-        values = segments.put(self._each_row(*kept), rows, steps.rows)
-        return self._reduced(values, weight)
+        return segments.put(self._each_row(*kept), rows, steps.rows), weight
 
     def _for_metrics(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> alignment.Flat:
         flat = alignment.flatten(y_true, y_pred, weight)

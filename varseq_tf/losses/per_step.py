@@ -107,13 +107,8 @@ class Bare(PerStep):
                 "vs.losses.PerStep.",
                 stacklevel=2,
             )
-        if flat.has_steps and probing.reads_across_steps(loss, flat.y_true, flat.y_pred):
-            warnings.warn(
-                f"The loss '{loss.name}' seems to work along the time axis, but is given the steps of all "
-                "the rows together, as [steps, ...]. Wrap it in vs.losses.PerSequence to give it whole "
-                "rows, or in vs.losses.PerStep if it is meant for single steps.",
-                stacklevel=2,
-            )
+        if flat.has_steps and not keras_training.is_builtin_loss(loss):
+            probing.warn_if_along_steps(loss, flat)
 
 
 def _has_horizon_of_one(flat: Flat) -> bool:

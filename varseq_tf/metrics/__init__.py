@@ -1,6 +1,7 @@
 """Metrics for outputs that have steps."""
 
 from varseq_tf.metrics.error_rate import ErrorRate
+from varseq_tf.metrics.per_sequence import PerSequence
 from varseq_tf.metrics.per_step import PerStep
 
-__all__ = ["ErrorRate", "PerStep"]
+__all__ = ["ErrorRate", "PerSequence", "PerStep"]

@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import components
+from varseq_tf.data import reader
 from varseq_tf.ops import checks, ctc_paths, sequences
 from varseq_tf.ops.aliases import Config, TensorLike
 
@@ -28,7 +28,7 @@ class ErrorRate(keras.metrics.Metric):
     def __init__(self, blank: int | None = 0, name: str = "error_rate") -> None:
         super().__init__(name=name)
         self.blank = None if blank is None else ctc_paths.checked_blank(blank)
-        keras_names.mark_lower_as_better(self)
+        keras_names.set_direction(self, "down")
         self.edits = self.add_variable((), "zeros", "float64", name="edits")
         self.labels = self.add_variable((), "zeros", "float64", name="labels")
 
@@ -36,7 +36,7 @@ class ErrorRate(keras.metrics.Metric):
     def update_state(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
     ) -> None:
-        y_pred, blank = components.convert(y_pred, "y_pred"), self.blank
+        y_pred, blank = reader.read(y_pred, "y_pred"), self.blank
         if blank is not None:
             scores, blank = ctc_paths.read_scores(y_pred, blank)
             y_pred = ctc_paths.greedy(scores, blank)
@@ -45,7 +45,7 @@ class ErrorRate(keras.metrics.Metric):
             y_pred = scores.with_values(tf.argmax(scores.values, 1))
         found, truth = (
             ctc_paths.read_labels(y_pred, blank),
-            ctc_paths.read_labels(components.convert(y_true, "y_true"), blank),
+            ctc_paths.read_labels(reader.read(y_true, "y_true"), blank),
         )
         truth = checks.require_equal(
             truth, found.nrows(), truth.nrows(), "Expected labels for {} rows, got {}."

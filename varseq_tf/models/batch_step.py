@@ -8,14 +8,12 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.engines import adam
-from varseq_tf.graph import sites
+from varseq_tf.graph import plans
 from varseq_tf.layers import statistics
-from varseq_tf.ops import replicas, sequences
+from varseq_tf.models import objective
+from varseq_tf.models.tracker import Extra
+from varseq_tf.ops import replicas
 from varseq_tf.ops.aliases import Nested
-
-
-def row_count(*structures: Nested) -> tf.Tensor:
-    return sequences.row_count(next(t for t in keras.tree.flatten(structures) if t is not None), tf.int32)
 
 
 def step(model: keras.Model, data: Nested, *, training: bool) -> dict[str, tf.Tensor]:
@@ -29,24 +27,9 @@ def step(model: keras.Model, data: Nested, *, training: bool) -> dict[str, tf.Te
 def step_without_logs(model: keras.Model, data: Nested, *, training: bool) -> None:
     """Among many steps in one call, only the last one's running means are ever read."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    update_metrics(model, y, _run(model, x, y, sample_weight, training, fused=True), sample_weight)
-
-
-def is_standard(model: keras.Model, mode: str) -> bool:
-    """Whether the user overrides no part of a step, so that `step_without_logs` may replace it."""
-    methods = (getattr(model, f"{mode}_step"), model.compute_metrics)
-    return all(
-        getattr(getattr(own, "__func__", None), "__module__", "") == "varseq_tf.models.model"
-        for own in methods
+    model._objective.update_metrics(
+        model, y, _run(model, x, y, sample_weight, training, fused=True), sample_weight
     )
-
-
-def update_metrics(model: keras.Model, y: Nested, y_pred: Nested, sample_weight: Nested) -> None:
-    if (metrics := keras_training.compiled_metrics(model)) is None:
-        return
-    flat = model._objective.for_metrics(model._objective.outputs(model, y, y_pred, sample_weight))
-    y, y_pred, weights = (keras.tree.pack_sequence_as(y_pred, [own[i] for own in flat]) for i in range(3))
-    metrics.update_state(y, y_pred, None if sample_weight is None else weights)
 
 
 def _run(
@@ -54,7 +37,14 @@ def _run(
 ) -> Nested:
     def forward() -> tuple[Nested, tf.Tensor]:
         y_pred = model(x, training=training) if keras_names.takes(model, "training") else model(x)
-        return y_pred, model._tracked_loss(x, y, y_pred, sample_weight, training)
+        keras_names.refuse_dropped_steps(model)
+        loss = keras_training.call_compute_loss(model, x, y, y_pred, sample_weight, training=training)
+        if model._overrides("compute_loss"):
+            total = tf.reduce_mean(loss) * tf.distribute.get_strategy().num_replicas_in_sync
+            model._objective.tracker.add(Extra.RETURNED, total, objective.row_count(x, y_pred))
+        if training:
+            model._objective.warn_of_accumulation(model.optimizer)
+        return y_pred, loss
 
     return _train(model, forward, x, fused) if training else forward()[0]
 
@@ -64,9 +54,9 @@ def _train(
 ) -> Nested:
     # A model with no graph has no routes to keep BatchNormalization finite on a replica with no rows.
     exposed = (
-        statistics.normalizers(model) if replicas.are_several() and sites.graph_of(model) is None else []
+        statistics.normalizers(model) if replicas.are_several() and plans.graph_of(model) is None else []
     )
-    idle = row_count(x) == 0 if exposed else None
+    idle = objective.row_count(x) == 0 if exposed else None
     any_idle = replicas.total(tf.cast(idle, tf.int32)) > 0 if exposed else False
     with statistics.unchanged_if(any_idle, exposed), tf.GradientTape() as tape:
         y_pred, loss = forward()

@@ -8,11 +8,12 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.losses.sequence_loss import refuse_text
 from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
 
 
-def weighed(model: keras.Model, batch: Nested, class_weight: dict[int, float]) -> tuple[Nested, Batch, Batch]:
+def weighed(model: keras.Model, batch: Nested, class_weight: dict[int, float] | None) -> Nested:
     """The batch with the weight of each label's class. A class that is not listed weighs 1."""
+    if not class_weight:
+        return batch
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
     if sample_weight is not None or y is None or keras.tree.is_nested(y):
         raise ValueError(
@@ -28,7 +29,7 @@ def weighed(model: keras.Model, batch: Nested, class_weight: dict[int, float]) -
         ) from None
     graph, labels = keras_names.graph_of(model), getattr(y, "flat_values", y)
     has_class_axis = (
-        y.shape.rank == len(graph.outputs[0].shape) if graph is not None else labels.shape.rank > 1
+        1 < y.shape.rank == len(graph.outputs[0].shape) if graph is not None else labels.shape.rank > 1
     )
     # A list of vectors, one for each sequence, arrives ragged.
     is_vectors = has_class_axis and labels.shape.rank == 1

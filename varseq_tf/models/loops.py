@@ -5,6 +5,7 @@ They do what Keras's loops do, in the same order. Cases that they do not support
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,20 +13,39 @@ import tensorflow as tf
 from keras.callbacks import CallbackList
 
 from varseq_tf._compat import keras_training, tensorflow_names
-from varseq_tf.models import batch_step, programs
+from varseq_tf.models import batch_step, feeds, programs
 from varseq_tf.models.feeds import Feed
 
 _NO_LIMIT = 2**62
 
 
 def can_run(model: keras.Model, mode: str) -> bool:
-    """`mode` is "train", "test" or "predict". Makes Keras's function for it, to which the programs belong."""
+    """`mode` is "train", "test" or "predict"."""
     if model.run_eagerly or model.jit_compile or model.steps_per_execution != 1:
         return False
-    if tf.config.functions_run_eagerly() or not tf.executing_eagerly() or keras_training.is_limited(model):
+    if (
+        tf.config.functions_run_eagerly()
+        or not tf.executing_eagerly()
+        or not keras_training.allows_own_loop(model)
+    ):
         return False
+    return _programs(model, mode) is not None
+
+
+def _programs(model: keras.Model, mode: str) -> programs.Programs | None:
+    """None if the user has put a function of their own in Keras's place."""
     getattr(model, f"make_{mode}_function")()
-    return programs.attached(getattr(model, f"{mode}_function")) is not None
+    known: programs.Programs | None = getattr(model, "_programs", {}).get(mode)
+    return known if known is not None and known.replaced is getattr(model, f"{mode}_function") else None
+
+
+def feed(model: keras.Model, mode: str, data: Any, wanted: int | None, *, once: bool = False) -> Feed | None:
+    """None where Keras's own loop must run."""
+    return (
+        feeds.feed_of(data, whole_passes=not wanted and not once)
+        if (wanted or 0) >= 0 and can_run(model, mode)
+        else None
+    )
 
 
 def fit(
@@ -35,13 +55,14 @@ def fit(
     callbacks = callback_list(model, options, epochs, wanted or feed.count, add_history=True)
     model.stop_training = False
     callbacks.on_train_begin()
-    logs, finished = None, True
+    logs, last, finished = None, dict[str, tf.Tensor](), True
     for epoch in range(keras_training.resumed_epoch(model) or options["initial_epoch"], epochs):
         model.reset_metrics()
         callbacks.on_epoch_begin(epoch)
         if finished or not wanted:
             feed.restart()
-        logs, finished = _epoch(model, "train", feed, wanted, callbacks)
+        last, finished = _epoch(model, "train", feed, wanted, callbacks, last)
+        logs = dict(last)
         if validation is not None and keras_training.validates(model, epoch, options["validation_freq"]):
             found = evaluate(model, validation, options["validation_steps"], callbacks)
             logs |= {f"val_{name}": value for name, value in found.items()}
@@ -59,7 +80,7 @@ def evaluate(model: keras.Model, feed: Feed, wanted: int | None, callbacks: Call
     callbacks.on_test_begin()
     model.reset_metrics()
     feed.restart()
-    logs = keras_training.as_python(_epoch(model, "test", feed, wanted, callbacks)[0])
+    logs = keras_training.as_python(_epoch(model, "test", feed, wanted, callbacks, {})[0])
     callbacks.on_test_end(logs)
     return logs
 
@@ -76,49 +97,60 @@ def callback_list(
 
 
 def _epoch(
-    model: keras.Model, mode: str, feed: Feed, wanted: int | None, callbacks: CallbackList
+    model: keras.Model,
+    mode: str,
+    feed: Feed,
+    wanted: int | None,
+    callbacks: CallbackList,
+    logs: dict[str, tf.Tensor],
 ) -> tuple[dict[str, tf.Tensor], bool]:
     """The logs of `wanted` steps, or of the rest of the pass, and whether the pass is over."""
-    first, logs, more = feed.position, {}, True
+    first, more, stop = feed.position, True, "stop_training" if mode == "train" else "stop_evaluating"
     end = min(first + (wanted or _NO_LIMIT), _NO_LIMIT if feed.count is None else feed.count)
     singly = _needs_each_batch(callbacks, mode)
-    lean = batch_step.is_standard(model, mode)
+    lean = not model._overrides(f"{mode}_step", "compute_metrics")
     while more and (start := feed.position) < end:
         getattr(callbacks, f"on_{mode}_batch_begin")(start - first)
-        limits = [tf.constant(start, tf.int64), tf.constant(start + 1 if singly else end, tf.int64)]
+        limit = start + 1 if singly or getattr(model, stop) else end
+        limits = [tf.constant(start, tf.int64), tf.constant(limit, tf.int64)]
         position, more, found = _program(model, mode, feed, lean)([*feed.arguments(), *limits])
         feed.position, more = int(position), bool(more)
         if feed.position > start:
             logs = found
             getattr(callbacks, f"on_{mode}_batch_end")(feed.position - first - 1, logs)
-        if model.stop_training if mode == "train" else model.stop_evaluating:
+        if getattr(model, stop):
             break
     else:
         if wanted and feed.position - first < wanted:
-            feed.count = feed.count or feed.position or None  # so that later passes end without a warning
             warnings.warn(
                 "Your input ran out of data; interrupting training. Make sure that your dataset or "
                 "generator can generate at least `steps_per_epoch * epochs` batches, or use `.repeat()`.",
                 stacklevel=2,
             )
     # A callback that sees each batch may have changed the metrics since the last.
-    logs = logs if lean and not singly else keras_training.epoch_logs(model, logs)
+    logs = logs if lean and not singly and feed.position > first else keras_training.epoch_logs(model, logs)
     return dict(logs), not more or feed.position == feed.count
 
 
-def _program(model: keras.Model, mode: str, feed: Feed, lean: bool) -> programs.Program:
-    getattr(model, f"make_{mode}_function")()  # A callback may have compiled the model again.
-    known = programs.attached(getattr(model, f"{mode}_function"))
-    if known is None:
+def _program(model: keras.Model, mode: str, feed: Feed, lean: bool) -> Callable[..., Any]:
+    if (known := _programs(model, mode)) is None:  # A callback may have compiled the model again.
         raise ValueError(f"`{mode}_function` was replaced during a run. Replace it before the run starts.")
 
-    def make() -> programs.Program:
-        if not lean:
-            return programs.many_steps(feed, getattr(model, f"{mode}_step"), None)
+    def make() -> Callable[..., Any]:
         step = functools.partial(batch_step.step_without_logs, model, training=mode == "train")
-        return programs.many_steps(
-            feed, tf.autograph.experimental.do_not_convert(step), model.get_metrics_result
-        )
+        step = tf.autograph.experimental.do_not_convert(step) if lean else getattr(model, f"{mode}_step")
+        try:
+            return programs.many_steps(feed, step, model.get_metrics_result if lean else None)
+        except Exception:  # A user's code may need the sizes of a dense batch, which Keras's trace has.
+            if any(isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(feed.batch_spec)):
+                raise
+        read = programs.many_steps(feed, lambda batch: batch, None)
+
+        def one_step(tensors: list[tf.Tensor]) -> Any:
+            position, more, batch = read([*tensors[:-1], tensors[-2] + 1])
+            return position, more, known.replaced(iter([batch])) if more else {}
+
+        return one_step
 
     return known.get((type(feed), repr(feed.batch_spec), lean, tensorflow_names.is_deterministic()), make)
 

@@ -1,5 +1,6 @@
 """Keras models in which plain loss names, lists of arrays and tf.distribute work with ragged data."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,8 +10,8 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
-from varseq_tf.data import batch_plans, batching, components, streams
-from varseq_tf.graph import plans, running, sites
+from varseq_tf.data import components, origins, reader
+from varseq_tf.graph import entry, plans, running
 from varseq_tf.layers import SequenceLayer
 from varseq_tf.models import (
     arguments,
@@ -21,7 +22,6 @@ from varseq_tf.models import (
     objective,
     prediction,
     programs,
-    reading,
     resuming,
 )
 from varseq_tf.ops.aliases import Config, Nested, TensorLike
@@ -72,8 +72,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         **kwargs: Any,
     ) -> None:
         super().compile(optimizer, loss, loss_weights, *args, **kwargs)
-        options = arguments.bind(super().compile, optimizer, loss, loss_weights, *args, **kwargs)
-        compiled = objective.Objective(loss, loss_weights, [options["metrics"], options["weighted_metrics"]])
+        compiled = objective.Objective(loss, loss_weights)
         object.__setattr__(self, "_objective", compiled)  # untracked: it is no state to save
         keras_training.set_loss_tracker(self, compiled.tracker)
 
@@ -88,34 +87,36 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     def fit(self, x: Any = None, y: Nested = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         options = arguments.bind(super().fit, x, y, *args, **kwargs)
         keras_training.check_compiled(self, "fit")
-        validation, size = (
+        data, validation = (
+            arguments.read(self, x, options.pop("y"), options.pop("sample_weight")),
             options["validation_data"],
-            options["validation_batch_size"] or options["batch_size"],
         )
-        if reading.in_memory(x):
-            data = reading.tensors(self, x, y, options["sample_weight"])
-            if options["validation_split"] and validation is None:
-                data, validation = components.split(data, options["validation_split"])
-            x = batching.source(data, options["batch_size"], shuffle=bool(options["shuffle"]))
-            options |= {"y": None, "sample_weight": None, "batch_size": None, "validation_split": 0.0}
-        elif options["validation_split"] and validation is None and isinstance(x, tf.data.Dataset):
+        if validation is not None:
+            validation = arguments.read(self, *keras.utils.unpack_x_y_sample_weight(validation))
+        elif options["validation_split"] and isinstance(data, tuple):
+            data, validation = components.split(data, options["validation_split"])
+        elif options["validation_split"]:
             raise ValueError(
-                "`validation_split` needs lists or arrays, got a Dataset. Split the rows before you batch "
-                "them, and pass the held-out part as `validation_data`."
+                f"`validation_split` needs lists or arrays, got a {type(x).__name__}. Split the rows before "
+                "you batch them, and pass the held-out part as `validation_data`."
             )
-        if isinstance(validation, list | tuple):
-            data = reading.tensors(self, *keras.utils.unpack_x_y_sample_weight(validation))
-            validation = batching.source(data, size)
-        x = arguments.batches(self, x, options["shuffle"], options.pop("class_weight"))
+        size, steps, held_out_steps = (
+            options["batch_size"],
+            options["steps_per_epoch"],
+            options["validation_steps"],
+        )
+        x = arguments.batches(self, data, size, steps, options["shuffle"], options.pop("class_weight"))
         x = resuming.as_if_unbroken(self, x, options)
-        validation = validation if validation is None else arguments.batches(self, validation, again=True)
-        feed = arguments.feed(self, "train", x, options, options["steps_per_epoch"])
-        if feed is not None and not options["validation_split"]:
-            if validation is None:
-                return loops.fit(self, feed, None, options)
-            held_out = arguments.feed(self, "test", validation, options, options["validation_steps"])
-            if held_out is not None and type(self).evaluate is Model.evaluate:
-                return loops.fit(self, feed, held_out, options)
+        held_out = None
+        if validation is not None:
+            validation = arguments.batches(
+                self, validation, options["validation_batch_size"] or size, held_out_steps, again=True
+            )
+            held_out = (
+                None if self._overrides("evaluate") else loops.feed(self, "test", validation, held_out_steps)
+            )
+        if (validation is None or held_out) and (feed := loops.feed(self, "train", x, steps)):
+            return loops.fit(self, feed, held_out, options)
         options |= {"x": arguments.for_keras(x), "validation_data": arguments.for_keras(validation)}
         if isinstance(options["x"], tf.data.Dataset):
             options["shuffle"] = False  # Keras warns that it cannot shuffle a dataset.
@@ -129,16 +130,12 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         self, x: Any = None, y: Nested = None, *args: Any, **kwargs: Any
     ) -> float | list[float] | dict[str, float]:
         options = arguments.bind(super().evaluate, x, y, *args, **kwargs)
-        if options.get("_use_cached_eval_dataset"):  # Keras's `fit` is validating.
-            return super().evaluate(**options)
+        if kwargs.keys() - inspect.signature(keras.Model.evaluate).parameters.keys():
+            return super().evaluate(**options)  # Keras's `fit` is validating, or Keras will refuse the name.
         keras_training.check_compiled(self, "evaluate")
-        if reading.in_memory(x):
-            x = batching.source(reading.tensors(self, x, y, options["sample_weight"]), options["batch_size"])
-            options |= {"y": None, "sample_weight": None, "batch_size": None}
-        x = arguments.batches(self, x)
-        known = arguments.are_known(options, keras.Model.evaluate)
-        feed = arguments.feed(self, "test", x, options, options["steps"], once=True) if known else None
-        if feed is None:
+        data = arguments.read(self, x, options.pop("y"), options.pop("sample_weight"))
+        x = arguments.batches(self, data, options["batch_size"], options["steps"])
+        if not (feed := loops.feed(self, "test", x, options["steps"], once=True)):
             return super().evaluate(**options | {"x": arguments.for_keras(x)})
         callbacks = loops.callback_list(self, options, 1, options["steps"] or feed.count)
         logs = loops.evaluate(self, feed, options["steps"], callbacks)
@@ -152,21 +149,20 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         steps: int | None = None,
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
     ) -> Nested:
-        if reading.in_memory(x):
-            rows = prediction.read(self, x) if loops.can_run(self, "predict") else None
-            size, _ = batch_plans.check_sizes(batch_size, None)
-            if rows is not None and size is not None and rows.size and (steps or 0) * size < rows.size + size:
-                options = {"verbose": verbose, "steps": steps, "callbacks": callbacks}
-                return prediction.predict(self, rows, size, options)
-            x, batch_size = batching.source((reading.inputs(self, x), None, None), batch_size), None
-        x = arguments.batches(self, x)
+        if reader.in_memory(x) and loops.can_run(self, "predict") and (rows := prediction.read(self, x)):
+            size = arguments.batch_size(batch_size, steps, rows.size)
+            if rows.size and 0 <= (steps or 0) * size < rows.size + size:
+                return prediction.predict(
+                    self, rows, size, {"verbose": verbose, "steps": steps, "callbacks": callbacks}
+                )
+        x = arguments.batches(self, arguments.read(self, x), batch_size, steps)
         if arguments.shufflers(x):
             warnings.warn(
                 "These batches are shuffled, so the predictions are not in the order of the rows. Pass the "
                 "rows themselves, or batches with shuffle=False.",
                 stacklevel=2,
             )
-        elif streams.is_bucketed(x):
+        elif any(own.is_stream for own in origins.of(x)):
             warnings.warn(
                 "These batches are grouped by length, so the predictions are not in the order of the rows. "
                 "To keep it, batch the stream with its own ragged_batch.",
@@ -183,19 +179,18 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         class_weight: dict[int, float] | None = None,
         return_dict: bool = False,
     ) -> float | list[float] | dict[str, float]:
-        data = reading.tensors(self, x, y, sample_weight)
-        data = class_weights.weighed(self, data, class_weight) if class_weight else data
+        data = class_weights.weighed(self, entry.examples(self, x, y, sample_weight), class_weight)
         return super().train_on_batch(*data, return_dict=return_dict)
 
     def test_on_batch(
         self, x: Nested, y: Nested = None, sample_weight: Nested = None, return_dict: bool = False
     ) -> float | list[float] | dict[str, float]:
-        return super().test_on_batch(*reading.tensors(self, x, y, sample_weight), return_dict=return_dict)
+        return super().test_on_batch(*entry.examples(self, x, y, sample_weight), return_dict=return_dict)
 
     def predict_on_batch(self, x: Nested) -> Nested:
-        if loops.can_run(self, "predict") and (rows := prediction.read(self, x)) is not None:
-            return prediction.as_numpy(prediction.on_batch(self, rows, 0, rows.size))
-        return gathering.reassemble(super().predict_on_batch(reading.tensors(self, x)[0]))
+        if loops.can_run(self, "predict") and (rows := prediction.read(self, x, in_tuple=True)):
+            return prediction.as_numpy(rows.predict(0, rows.size))
+        return gathering.reassemble(super().predict_on_batch(entry.examples(self, x)[0]))
 
     def export(
         self,
@@ -243,7 +238,12 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     def _make(self, mode: str, make: Callable[[bool], object], force: bool) -> None:
         if force or getattr(self, f"{mode}_function") is None:
             make(force)
-            programs.attach(getattr(self, f"{mode}_function"))
+            self.__dict__.setdefault("_programs", {})[mode] = programs.Programs(
+                getattr(self, f"{mode}_function")
+            )
+
+    def _overrides(self, *names: str) -> bool:
+        return any(getattr(getattr(self, own), "__func__", None) is not getattr(Model, own) for own in names)
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Nested) -> dict[str, tf.Tensor]:
@@ -255,7 +255,9 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
 
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data: Nested) -> Nested:
-        return keras.tree.map_structure(gathering.prediction, super().predict_step(data))
+        outputs = super().predict_step(data)
+        keras_names.refuse_dropped_steps(self)
+        return keras.tree.map_structure(gathering.prediction, outputs)
 
     def compute_mask(self, inputs: object, mask: object = None) -> None:
         """The layers attach their own masks. Without this, Keras warns that the model drops them."""
@@ -268,15 +270,12 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         sample_weight: Nested = None,
         training: bool = True,
     ) -> tf.Tensor:
-        outputs = self._objective.outputs(self, y, y_pred, sample_weight)
-        if (plan := plans.plan_of(self)) is not None:
-            objective.check_heads(plan, outputs)
-        return self._objective.compute(outputs, self.losses, batch_step.row_count(x, y_pred))
+        return self._objective.compute(self, x, y, y_pred, sample_weight)
 
     def compute_metrics(
         self, x: Nested, y: Nested, y_pred: Nested, sample_weight: Nested = None
     ) -> dict[str, tf.Tensor]:
-        batch_step.update_metrics(self, y, y_pred, sample_weight)
+        self._objective.update_metrics(self, y, y_pred, sample_weight)
         return dict(self.get_metrics_result())
 
     @property
@@ -288,18 +287,8 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         place = 1 if keras_training.compiled_metrics(self) is None else 2
         return [*found[:place], *self._objective.tracker.outputs, *found[place:]]
 
-    def _tracked_loss(
-        self, x: Nested, y: Nested, y_pred: Nested, sample_weight: Nested, training: bool
-    ) -> tf.Tensor:
-        def compute() -> tf.Tensor:
-            return keras_training.call_compute_loss(self, x, y, y_pred, sample_weight, training=training)
 
-        if getattr(self.compute_loss, "__func__", None) is Model.compute_loss:
-            return compute()
-        return self._objective.track_override(compute, batch_step.row_count(x, y_pred))
-
-
-class _Graph(sites.Routed):
+class _Graph(plans.Routed):
     """What the functional and the Sequential model share."""
 
     def call(self: keras.Model, inputs: Nested, training: bool | None = None, mask: Nested = None) -> Nested:

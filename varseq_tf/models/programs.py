@@ -21,40 +21,29 @@ class Program:
         # Not on TensorFlow's single-threaded executor: there each nested loop or branch blocks a thread of
         # the pool, and the process hangs when they run out.
         self._function = tf.function(function, autograph=False)
-        self._traced = self._function.get_concrete_function(*specs)
+        self._call = tensorflow_names.flat_caller(self._function.get_concrete_function(*specs))
 
     def __call__(self, tensors: list[tf.Tensor]) -> Nested:
-        return tensorflow_names.call_flat(self._traced, tensors)
+        return self._call(tensors)
 
 
 class Programs:
-    """The programs that replace one of Keras's traced functions. They are discarded together with it."""
+    """The programs that replace one of Keras's traced functions, for as long as the model keeps that."""
 
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Program] = {}
+    def __init__(self, replaced: Any) -> None:
+        self.replaced = replaced
+        self._known: dict[Hashable, Callable[..., Nested]] = {}
         self._lock = threading.RLock()
 
-    def get(self, key: Hashable, make: Callable[[], Program]) -> Program:
+    def get(self, key: Hashable, make: Callable[[], Callable[..., Nested]]) -> Callable[..., Nested]:
         if key not in self._known:
             with self._lock:
                 if key not in self._known:
                     self._known[key] = make()
         return self._known[key]
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._known
-
     def __len__(self) -> int:
         return len(self._known)
-
-
-def attach(function: Any) -> None:
-    function._varseq_programs = Programs()
-
-
-def attached(function: object) -> Programs | None:
-    """None if the user has put a function of their own in Keras's place."""
-    return getattr(function, "__dict__", {}).get("_varseq_programs")
 
 
 def many_steps(feed: Feed, step: Callable[[Nested], Nested], results: Callable[[], Nested] | None) -> Program:

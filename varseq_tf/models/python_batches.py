@@ -1,85 +1,65 @@
-"""Reads each batch of a PyDataset or a generator as the same data would be read from memory."""
+"""Hands the reader each batch of a PyDataset, a torch DataLoader or a generator."""
 
 import inspect
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training, tensorflow_names
-from varseq_tf.graph import calls
-from varseq_tf.models import class_weights, reading
+from varseq_tf.data import reader
+from varseq_tf.graph import entry
+from varseq_tf.models import class_weights
 from varseq_tf.ops import checks
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
 
 def is_one(x: object) -> bool:
-    return isinstance(x, keras.utils.PyDataset) or inspect.isgenerator(x)
+    is_loader = any(
+        own.__name__ == "DataLoader" and own.__module__.startswith("torch.") for own in type(x).__mro__
+    )
+    return isinstance(x, keras.utils.PyDataset) or inspect.isgenerator(x) or is_loader
 
 
 def adapter(
-    model: keras.Model, x: Any, *, shuffle: bool, class_weight: dict[int, float] | None, read_ahead: bool
+    model: keras.Model, x: Any, shuffle: bool, class_weight: dict[int, float] | None, *, read_ahead: bool
 ) -> Any:
-    """What Keras takes in place of `x`."""
-    is_dataset = isinstance(x, keras.utils.PyDataset)
-    if is_dataset:
+    """What Keras takes in place of `x`. The first two batches decide the structure of all."""
+    if isinstance(x, keras.utils.PyDataset):
         first = [x[index] for index in range(2 if x.num_batches is None else min(2, x.num_batches))]
     else:
         first = list(itertools.islice(x, 2))
     if not first:
         raise ValueError(f"Expected at least one batch, but the {type(x).__name__} gave none.")
-    as_tuples = _holds_separate_tensors(model, _parts(first[0]))
+    declared = entry.declared(model)
+    is_packed = all(reader.is_packed(batch, declared) for batch in first)
+    is_separate = is_packed and declared is None and all(map(reader.holds_separate_tensors, first))
 
-    def read(batch: Nested) -> tuple[Nested, ...]:
-        parts = [tuple(part) if flag else part for part, flag in zip(_parts(batch), as_tuples, strict=True)]
-        data = reading.tensors(model, *parts)
-        data = class_weights.weighed(model, data, class_weight) if class_weight else data
-        return tuple(data[: max(index for index, part in enumerate(data) if part is not None) + 1])
+    def read(batch: Nested) -> Nested:
+        parts = [
+            tuple(own) if is_separate and isinstance(own, list) else own
+            for own in (batch if is_packed else [batch])
+        ]
+        data = entry.examples(model, *keras.utils.unpack_x_y_sample_weight(parts))[: len(parts)]
+        return data[0] if isinstance(batch, dict) else class_weights.weighed(model, data, class_weight)
 
     signature = _with_any_width(model, _signature([read(batch) for batch in first]))
 
     def convert(batch: Nested) -> Nested:
         return keras.tree.map_structure(_conformed, read(batch), signature)
 
-    if is_dataset:
-        return keras_training.ConvertedPyDataset(x, convert, signature, shuffle)
+    if not inspect.isgenerator(x):
+        return keras_training.converting_adapter(x, convert, signature, shuffle)
     batches = map(convert, itertools.chain(first, x))
-
-    def generate() -> Iterator[Nested]:
-        return batches
-
     # Each validation makes a new iterator, and what the last had read ahead would be lost.
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
-    dataset = tf.data.Dataset.from_generator(generate, output_signature=signature).with_options(options)
-    return dataset.prefetch(2) if read_ahead else dataset
-
-
-def _parts(batch: Nested) -> tuple[Nested, Nested, Nested]:
-    """A tuple is (x, y, sample_weight), and so is a short list, as in Keras."""
-    is_parts = isinstance(batch, tuple) or (isinstance(batch, list) and len(batch) <= 3)
-    parts: tuple[Nested, Nested, Nested] = keras.utils.unpack_x_y_sample_weight(
-        tuple(batch) if is_parts else (batch,)
+    dataset = tf.data.Dataset.from_generator(lambda: batches, output_signature=signature).with_options(
+        options
     )
-    return parts
-
-
-def _holds_separate_tensors(model: keras.Model, parts: tuple[Nested, ...]) -> list[bool]:
-    """Which parts are lists of separate tensors, not of rows. For a subclassed model the sizes decide."""
-
-    def sizes(part: Nested) -> set[int | None]:
-        items = part if isinstance(part, list) else keras.tree.flatten(part)
-        return {
-            item.shape[0] if len(getattr(item, "shape", ())) else None for item in items if item is not None
-        }
-
-    if keras_names.graph_of(model) is not None:
-        return [False] * len(parts)
-    rows = set().union(*map(sizes, parts))
-    return [isinstance(part, list) and len(rows) == 1 and None not in rows for part in parts]
+    return dataset.prefetch(2) if read_ahead else dataset
 
 
 def _signature(batches: list[Nested]) -> Nested:
@@ -87,7 +67,7 @@ def _signature(batches: list[Nested]) -> Nested:
 
     def spec(*tensors: Batch) -> tf.TypeSpec:
         if tensors[0] is None:
-            return tensorflow_names.NONE_SPEC
+            return tensorflow_names.spec_of_none()
         # A batch of empty rows says nothing of types or features.
         informative = [t for t in tensors if not isinstance(t, tf.RaggedTensor) or tf.size(t) > 0] or tensors
         sizes = zip(*(tensor.shape[1:] for tensor in informative), strict=True)
@@ -106,22 +86,23 @@ def _signature(batches: list[Nested]) -> Nested:
     return keras.tree.map_structure(spec, *batches)
 
 
-def _with_any_width(model: keras.Model, signature: tuple[Nested, ...]) -> tuple[Nested, ...]:
+def _with_any_width(model: keras.Model, signature: Nested) -> Nested:
     """Padded batches may differ in width even if the first two do not, wherever the model takes any."""
     graph = keras_names.graph_of(model)
     if graph is None:
         return signature
-    pairs = zip(keras_names.match_inputs(graph, signature[0]), graph.inputs, strict=False)
-    free = [spec for spec, declared in pairs if calls.is_sequence(declared)]
-    if all(map(calls.is_sequence, graph.outputs)):
-        free += [spec for spec in keras.tree.flatten(signature[1:]) if getattr(spec, "shape", [])[1:2] != [1]]
+    x, *labels = keras.utils.unpack_x_y_sample_weight(signature)
+    pairs = zip(keras_names.match_inputs(graph, x), graph.inputs, strict=False)
+    free = [spec for spec, declared in pairs if reader.is_sequence(declared)]
+    if all(map(reader.is_sequence, graph.outputs)):
+        free += [spec for spec in keras.tree.flatten(labels) if getattr(spec, "shape", [])[1:2] != [1]]
 
     def loosen(spec: tf.TypeSpec) -> tf.TypeSpec:
         if not isinstance(spec, tf.TensorSpec) or spec.shape.rank < 2 or not any(spec is own for own in free):
             return spec
         return tf.TensorSpec([None, None, *spec.shape[2:]], spec.dtype)
 
-    return tuple(keras.tree.map_structure(loosen, signature))
+    return keras.tree.map_structure(loosen, signature)
 
 
 def _conformed(tensor: Batch | None, spec: tf.TypeSpec) -> Batch | None:

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_training
-from varseq_tf.data import sources
+from varseq_tf.data import origins
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
 from varseq_tf.models import arguments
@@ -31,7 +31,7 @@ def as_if_unbroken(model: keras.Model, x: Any, options: dict[str, Any]) -> Any:
         _write_bookmark(x, options["initial_epoch"], path)
         return x
     x, started_at = _read_bookmark(x, options["initial_epoch"], path)
-    return _after_epochs(model, x, max(resumed_at - started_at, 0), options["steps_per_epoch"])
+    return _after_epochs(model, x, max(resumed_at - started_at, 0), max(options["steps_per_epoch"] or 0, 0))
 
 
 def _write_bookmark(x: Any, first_epoch: int, path: str) -> None:
@@ -72,7 +72,7 @@ def _after_epochs(model: keras.Model, x: Any, epochs: int, steps_per_epoch: int 
         x = _after_passes(x, passes)
         return arguments.for_keras(x).repeat().skip(rest) if rest else x
     # Only data in memory is sure to be read again as it was, and quickly.
-    if count == tf.data.INFINITE_CARDINALITY and sources.is_from_memory(x):
+    if count == tf.data.INFINITE_CARDINALITY and any(not own.is_stream for own in origins.of(x)):
         return x.skip(epochs * steps_per_epoch)
     _warn(
         f"it cannot be wound forward in epochs of {steps_per_epoch} steps. Leave `steps_per_epoch` out, or "

@@ -10,7 +10,9 @@ class Extra(enum.Enum):
     """The parts of the loss that belong to no output."""
 
     PENALTIES = "penalties"
-    OVERRIDE = "override"
+    # If a subclass overrides `compute_loss`, it adds the difference between these two.
+    ASKED = "asked"
+    RETURNED = "returned"
 
 
 class _Mean(keras.metrics.Metric):
@@ -34,19 +36,21 @@ class LossTracker(keras.metrics.Mean):
 
     def __init__(self) -> None:
         super().__init__(name="loss")
-        self._parts: dict[str | Extra, tuple[_Mean, float]]
+        self._parts: dict[int | Extra, tuple[_Mean, float]]
         object.__setattr__(self, "_parts", {})  # untracked, since Keras would sort its keys
 
-    def add(self, key: str | Extra, value: tf.Tensor, count: tf.Tensor, weight: float = 1.0) -> None:
-        """Counts one batch of the loss of an output, which `key` names, or of another part."""
+    def add(
+        self, key: int | Extra, value: tf.Tensor, count: tf.Tensor, weight: float = 1.0, name: str = ""
+    ) -> None:
+        """Counts one batch of a part. The compiled losses are numbered."""
         if key not in self._parts:
-            self._parts[key] = (_Mean(f"{key}_loss" if isinstance(key, str) else key.value), weight)
+            self._parts[key] = (_Mean(f"{name}_loss"), weight)
         self._parts[key][0].update_state(value, count)
 
     @property
     def outputs(self) -> list[keras.metrics.Metric]:
         """The mean of each output's loss, where there are several."""
-        means = [mean for key, (mean, _) in self._parts.items() if isinstance(key, str)]
+        means = [mean for key, (mean, _) in self._parts.items() if isinstance(key, int)]
         return means if len(means) > 1 else []
 
     @property
@@ -56,7 +60,11 @@ class LossTracker(keras.metrics.Mean):
     def result(self) -> tf.Tensor:
         if not self._parts:
             return super().result()
-        exact = sum(weight * mean.result() for mean, weight in self._parts.values())
+        means = {key: weight * mean.result() for key, (mean, weight) in self._parts.items()}
+        asked, returned = means.pop(Extra.ASKED, 0.0), means.pop(Extra.RETURNED, None)
+        exact = sum(means.values())
+        if returned is not None:
+            exact += tf.where(tf.math.is_finite(asked), returned - asked, 0)
         return tf.where(self.count.value > 0, super().result(), exact)
 
     def reset_state(self) -> None:

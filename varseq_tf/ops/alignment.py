@@ -35,7 +35,10 @@ def flatten(y_true: Nested, y_pred: Batch, weight: TensorLike | None = None, *, 
     if isinstance(steps.values, tf.RaggedTensor):
         return flatten(y_true, steps.values, weight)
     # Keras's losses average over the last axis, which must not be that of the steps.
-    return Flat(y_true, steps.values[:, None] if steps.values.shape.rank == 1 else steps.values, weight, True)
+    if steps.values.shape.rank == 1:
+        y_true = y_true[:, None] if y_true is not None and y_true.shape.rank == 1 else y_true
+        return Flat(y_true, steps.values[:, None], weight, True)
+    return Flat(y_true, steps.values, weight, True)
 
 
 def per_step(labels: TensorLike, steps: Sequences, name: str) -> Batch:

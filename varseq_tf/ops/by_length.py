@@ -5,7 +5,7 @@ shape for each row.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -47,6 +47,7 @@ class Rows(NamedTuple):
     shape: tuple[int | None, ...]  # of one row
 
 
+@targets.primitive
 def run(
     function: Function, inputs: Sequence[Batch], recipe: Recipe, widths: Sequence[int | None] = ()
 ) -> Nested:
@@ -55,11 +56,6 @@ def run(
     An output with steps comes in the form of the first input that has lengths. If that is padded, `widths`
     may give a fixed width for each output.
     """
-    if targets.current().is_converted:
-        raise targets.Unconvertible(
-            "runs once for each length in the batch. Use one of vs.layers in its place: vs.explain(model) "
-            "names it, where there is one"
-        )
     steps = [sequences.outer_steps(x) if sequences.has_lengths(x) else None for x in inputs]
     first = next(own for own in steps if own is not None)
     count = tf.cast(first.rows, tf.int64)
@@ -97,6 +93,12 @@ def run(
 
     finished = map(finish, joined, recipe.outputs, itertools.chain(widths, itertools.repeat(None)))
     return keras.tree.pack_sequence_as(recipe.structure, list(finished))
+
+
+@targets.primitive
+def run_dense(function: Function, inputs: list[Batch], recipe: Callable[[], Recipe | None]) -> Nested:
+    """For inputs that have no lengths. The recipe is None unless they stand for rows that would."""
+    return function(inputs)
 
 
 def _whole(tensor: tf.Tensor) -> Rows:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from varseq_tf.ops import basic, host, onnx_nodes, targets
+from varseq_tf.ops import host, targets
 
 _Guarded = TypeVar("_Guarded")  # a tensor, or a structure of them
 
@@ -16,6 +16,7 @@ def positive_integer(name: str, value: object) -> int:
     return int(value)
 
 
+@targets.primitive
 def require(guarded: _Guarded, condition: tf.Tensor, message: str, *details: tf.Tensor | int) -> _Guarded:
     """Returns `guarded` if the condition holds, or fails with `message`, its `{}` filled from `details`.
 
@@ -26,31 +27,12 @@ def require(guarded: _Guarded, condition: tf.Tensor, message: str, *details: tf.
         if not condition:
             raise ValueError(message.format(*(tf.convert_to_tensor(d).numpy() for d in details)))
         return guarded
-    if targets.current().is_converted:
-        return _require_by_index(guarded, condition, message)
     with host.scope():
         text = tf.strings.format(message, list(details), summarize=8)
         # The raw op: tf.debugging.Assert wraps itself in a conditional, which costs more than the check.
         check = tf.raw_ops.Assert(condition=condition, data=[text])
     with tf.control_dependencies([check]):
         return tf.nest.map_structure(host.identity, guarded, expand_composites=True)
-
-
-def _require_by_index(guarded: _Guarded, condition: tf.Tensor, message: str) -> _Guarded:
-    """ONNX and LiteRT have no assertions, but both refuse an index that is out of range."""
-    table, index = tf.zeros([1], tf.int32), tf.cast(~tf.convert_to_tensor(condition), tf.int32)
-    if targets.current().format == "onnx":
-        text = message.replace("{}", "<n>")
-        (zero,) = onnx_nodes.node("Gather", [table, index], [tf.TensorSpec([], tf.int32)], message=text)
-    else:
-        zero = tf.gather(table, index)
-
-    def after_the_check(tensor: tf.Tensor) -> tf.Tensor:
-        if tensor.dtype in (tf.int32, tf.int64):
-            return tensor + tf.cast(zero, tensor.dtype)
-        return basic.with_shape(tf.reshape(tensor, tf.shape(tensor) + zero), tensor.shape)
-
-    return tf.nest.map_structure(after_the_check, guarded, expand_composites=True)
 
 
 def require_equal(guarded: _Guarded, expected: tf.Tensor, got: tf.Tensor, message: str) -> _Guarded:

@@ -95,18 +95,50 @@ def losses(labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int) -> tf.T
     sparse = tf.RaggedTensor.from_row_splits(
         tf.pad(values, [[0, 1]]), tf.concat([own.row_splits, own.row_splits[-1:] + 1], 0), validate=False
     ).to_sparse()
-    found, _ = tf.raw_ops.CTCLoss(
-        inputs=padded.scores,
-        labels_indices=sparse.indices,
-        labels_values=sparse.values,
-        sequence_length=padded.lengths,
-    )
+
+    def by_the_op() -> tf.Tensor:
+        given = {"labels_indices": sparse.indices, "labels_values": sparse.values}
+        return tf.raw_ops.CTCLoss(inputs=padded.scores, sequence_length=padded.lengths, **given).loss
+
+    # Even in float64, that softmax is 0 for a score about 700 below the best.
+    read = tf.gather(scores.values, tf.unique(tf.concat([own.values, [blank]], 0))[0], axis=1)
+    is_near = tf.reduce_all(tf.reduce_max(scores.values, 1, keepdims=True) - read < 600)
+    found = tf.cond(is_near, by_the_op, lambda: _in_logarithms(padded, sparse))
     # With no labels there is one path: all blanks.
     unlabelled = tf.where(labels.row_lengths() == 0)[:, 0]
     empty = _rows(scores, unlabelled)
     blanks = tf.reduce_logsumexp(empty.values, 1) - empty.values[:, blank]
     totals = tf.concat([found[:-1], segments.sum_rows(blanks, empty.row_splits)], 0)
     return segments.put(totals, tf.concat([labelled, unlabelled], 0), labels.nrows())
+
+
+def _in_logarithms(padded: _Padded, labels: tf.SparseTensor) -> tf.Tensor:
+    """The same losses for scores that are far apart. It is slower: a loop over the steps."""
+    never, blank = tf.constant(-1e30, tf.float64), padded.scores.shape[2] - 1
+    dense, counts = tf.sparse.to_dense(labels), tf.math.bincount(tf.cast(labels.indices[:, 0], tf.int32))
+    # A path goes through a blank, the first label, a blank, the second label, and so on.
+    places = tf.reshape(tf.stack([tf.zeros_like(dense) + blank, dense], 2), [tf.shape(dense)[0], -1])
+    places = tf.pad(places, [[0, 0], [0, 1]], constant_values=blank)
+    may_skip = places != tf.pad(places, [[0, 0], [2, 0]], constant_values=blank)[:, :-2]
+    chances = tf.gather(
+        tf.transpose(tf.nn.log_softmax(tf.maximum(padded.scores, never)), [1, 0, 2]),
+        places,
+        axis=2,
+        batch_dims=1,
+    )
+
+    def step(totals: tf.Tensor, given: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        before = tf.pad(totals, [[0, 0], [2, 0]], constant_values=never)
+        ways = tf.stack([totals, before[:, 1:-1], tf.where(may_skip, before[:, :-2], never)])
+        return tf.where(
+            given[1][:, None] < padded.lengths[:, None], tf.reduce_logsumexp(ways, 0) + given[0], totals
+        )
+
+    start = tf.where(tf.range(tf.shape(places)[1]) == 0, tf.zeros_like(places, tf.float64), never)
+    totals = tf.foldl(
+        step, (tf.transpose(chances, [1, 0, 2]), tf.range(tf.shape(chances)[1])[:, None]), start
+    )
+    return -tf.reduce_logsumexp(tf.gather(totals, 2 * counts[:, None] - [0, 1], batch_dims=1), 1)
 
 
 def greedy(scores: tf.RaggedTensor, blank: int) -> tf.RaggedTensor:

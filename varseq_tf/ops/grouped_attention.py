@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from varseq_tf.ops import basic, by_length, segments
+from varseq_tf.ops import by_length, segments, targets
 
 # One iteration of the loop costs about as much as this many more steps in each row, so short rows share a
 # group.
@@ -50,13 +50,12 @@ class _Padded(NamedTuple):
         return [tf.reshape(own, [rows, self.heads, width, *own.shape[1:]]) for own in flat]
 
 
+@targets.primitive
 def attend(
     queries: Side, keys: Side, rules: Rules, *, with_weights: bool
 ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
     """The contexts `[query steps, heads, features]`, and the weights `[rows, heads, (queries), (keys)]`."""
     lengths = [segments.lengths_of(side.row_splits) for side in (queries, keys)]
-    if basic.is_needed(queries.row_splits):
-        return _in_one_group(queries, keys, rules, with_weights)
     order, counts = _groups(*lengths)
     starts, groups = segments.splits_of(counts), tf.size(counts)
     query_side, key_side = (_padded(side, order, starts) for side in (queries, keys))
@@ -74,13 +73,13 @@ def attend(
         allowed = (
             None
             if rules.allowed is None
-            else _part_of(rules.allowed, rows, query_parts[-1][:, 0], key_parts[-1][:, 0])
+            else part_of(rules.allowed, rows, query_parts[-1][:, 0], key_parts[-1][:, 0])
         )
-        weights = _weights(rules.score(query, key), is_key, allowed, rules, rows)
+        weights = weigh(rules.score(query, key), is_key, allowed, rules, rows)
         # Padded values are zeros, so a query with no keys has a zero context.
         results = [tf.reshape(rules.drop(weights) @ value, [-1, features])]
         if with_weights:
-            results.append(_real_weights(weights, is_query, is_key))
+            results.append(real_weights(weights, is_query, is_key))
         return group + 1, [array.write(group, own) for array, own in zip(arrays, results, strict=True)]
 
     # The extra empty piece gives the results their shapes when there is no group.
@@ -96,40 +95,18 @@ def attend(
     contexts = tf.reshape(segments.take(arrays[0].concat(), query_side.slots), [-1, heads, features])
     if not with_weights:
         return contexts, None
-    return contexts, _tables(arrays[1].concat(), heads, lengths, order)
+    return contexts, tables(arrays[1].concat(), heads, lengths, order)
 
 
-def _in_one_group(
-    queries: Side, keys: Side, rules: Rules, with_weights: bool
-) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
-    """For ONNX and LiteRT, which have no loop over pieces of different shapes."""
-
-    def padded(values: tf.Tensor, side: Side) -> tf.Tensor:
-        return basic.pad(values, side.row_splits, basic.width(side.row_splits))
-
-    sides = (queries, keys)
-    query, key, value = (tf.transpose(padded(own, s), [0, 2, 1, 3]) for s in sides for own in s.tensors)
-    is_query, is_key = (basic.is_real(side.row_splits, basic.width(side.row_splits)) for side in sides)
-    rows, allowed = tf.range(tf.size(queries.row_splits, tf.int64) - 1), rules.allowed
-    if allowed is not None:
-        allowed = _part_of(allowed, rows, *(padded(side.places, side) for side in sides))
-    weights = _weights(rules.score(query, key), is_key, allowed, rules, rows)
-    contexts = basic.unpad(tf.transpose(rules.drop(weights) @ value, [0, 2, 1, 3]), queries.row_splits)
-    if not with_weights:
-        return contexts, None
-    lengths = [segments.lengths_of(side.row_splits) for side in sides]
-    return contexts, _tables(_real_weights(weights, is_query, is_key), value.shape[1], lengths, rows)
-
-
-def _real_weights(weights: tf.Tensor, is_query: tf.Tensor, is_key: tf.Tensor) -> tf.Tensor:
+def real_weights(weights: tf.Tensor, is_query: tf.Tensor, is_key: tf.Tensor) -> tf.Tensor:
     real = tf.broadcast_to(is_query[:, None, :, None] & is_key[:, None, None], tf.shape(weights))
     return segments.take(tf.reshape(weights, [-1]), tf.where(tf.reshape(real, [-1]))[:, 0])
 
 
-def _tables(weights: tf.Tensor, heads: int, lengths: list[tf.Tensor], order: tf.Tensor) -> tf.RaggedTensor:
+def tables(weights: tf.Tensor, heads: int, lengths: list[tf.Tensor], order: tf.Tensor) -> tf.RaggedTensor:
     """The ragged weights `[rows, heads, (queries), (keys)]`, from the flat ones of the rows in `order`."""
     sizes = tf.gather(tf.stack([tf.ones_like(lengths[0]) * heads, *lengths], 1), order)
-    blocks = by_length.Rows(basic.with_shape(weights, [None]), sizes, (heads, None, None))
+    blocks = by_length.Rows(segments.with_shape(weights, [None]), sizes, (heads, None, None))
     return by_length.in_input_order(blocks, order, tf.size(order, tf.int64))
 
 
@@ -163,7 +140,7 @@ def _padded(side: Side, order: tf.Tensor, starts: tf.Tensor) -> _Padded:
     return _Padded(pieces, widths, slots, heads)
 
 
-def _part_of(allowed: tf.Tensor, rows: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+def part_of(allowed: tf.Tensor, rows: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     """A group's part of the mask. An axis of size 1 stands for all."""
     last = tf.shape(allowed, tf.int64) - 1
     allowed = tf.gather(allowed, tf.minimum(rows, last[0]))
@@ -171,7 +148,7 @@ def _part_of(allowed: tf.Tensor, rows: tf.Tensor, queries: tf.Tensor, keys: tf.T
     return tf.gather(allowed, tf.minimum(keys, last[3]), axis=3, batch_dims=1)
 
 
-def _weights(
+def weigh(
     scores: tf.Tensor, is_key: tf.Tensor, allowed: tf.Tensor | None, rules: Rules, rows: tf.Tensor
 ) -> tf.Tensor:
     usable, shape = is_key[:, None, None], tf.shape(scores)

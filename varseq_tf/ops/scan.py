@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from varseq_tf.ops import basic, segments
+from varseq_tf.ops import segments, targets
 from varseq_tf.ops.aliases import Shape
 
 # (inputs [n, ...], states [n, ...] each) -> (outputs [n, ...], new states)
 Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[tf.Tensor, list[tf.Tensor]]]
-# (steps done, states, the array that collects the outputs if they are wanted)
-_LoopVariables = tuple[tf.Tensor, list[tf.Tensor], list[tf.TensorArray]]
 
 
 class Scanned(NamedTuple):
@@ -20,6 +18,7 @@ class Scanned(NamedTuple):
     states: list[tf.Tensor]  # [B, ...] each, after each row's last step
 
 
+@targets.primitive
 def scan(
     step: Step,
     values: tf.Tensor,
@@ -28,7 +27,6 @@ def scan(
     *,
     output_shape: Shape | None = None,
     reverse: bool = False,
-    exporting: bool,
     project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values,
 ) -> Scanned:
     """Applies `step` along each row, in time and memory linear in the real steps, backward too.
@@ -36,10 +34,6 @@ def scan(
     Outputs are collected if `output_shape`, that of one step of one row, is given; their dtype is
     that of the first state. `project` is applied to all the values at once, before the loop.
     """
-    if exporting and basic.is_one_row(row_splits):
-        return _one_row(step, project(values), states, output_shape, reverse)
-    if basic.is_needed(row_splits):
-        return _padded(step, project(values), row_splits, states, output_shape, reverse)
     # Shortest first: at each step the rows that have ended split off the front of the states.
     lengths = segments.lengths_of(row_splits)
     order = tf.argsort(lengths, stable=True)
@@ -47,7 +41,7 @@ def scan(
     starts = tf.gather(row_splits, order)
     rows = tf.size(lengths, tf.int64)
     # One iteration of a graph's loop costs more than a small cell. With a gradient, unrolling gains nothing.
-    per_turn = 4 if exporting else 1
+    per_turn = 4 if targets.current().exporting else 1
     # Extra steps with no rows fill the last iteration, and give an all-empty batch's results their shapes.
     times = tf.range(((tf.maximum(tf.reduce_max(lengths), 1) - 1) // per_turn + 1) * per_turn)
     ended = tf.searchsorted(lengths, times, side="right", out_type=tf.int64)
@@ -67,53 +61,6 @@ def scan(
         outputs = segments.take(outputs, tf.math.invert_permutation(positions(times)))
     rank = tf.math.invert_permutation(order)
     return Scanned(outputs, [segments.take(state, rank) for state in states])
-
-
-def _one_row(
-    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Shape | None, reverse: bool
-) -> Scanned:
-    """For an export of exactly one row: LiteRT converts a loop only if all its shapes are fixed."""
-    count = tf.shape(inputs)[0]
-    states = [tf.reshape(state, [1, *state.shape[1:]]) for state in states]
-
-    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
-        time = count - 1 - done if reverse else done
-        outputs, states = step(tf.gather(inputs, [time]), states)
-        return done + 1, list(states), [array.write(time, outputs[0]) for array in arrays]
-
-    arrays = (
-        [] if output_shape is None else [tf.TensorArray(states[0].dtype, count, element_shape=output_shape)]
-    )
-    _, states, arrays = tf.while_loop(lambda done, *_: done < count, body, (tf.constant(0), states, arrays))
-    return Scanned(arrays[0].stack() if arrays else None, states)
-
-
-def _padded(
-    step: Step,
-    inputs: tf.Tensor,
-    row_splits: tf.Tensor,
-    states: list[tf.Tensor],
-    output_shape: Shape | None,
-    reverse: bool,
-) -> Scanned:
-    """For ONNX, whose loops collect outputs of one shape only: every row takes every step."""
-    lengths, width = segments.lengths_of(row_splits), basic.width(row_splits)
-    padded, count = basic.pad(inputs, row_splits, width, time_major=True), tf.cast(width, tf.int32)
-
-    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
-        time = tf.cast(count - 1 - done if reverse else done, tf.int64)
-        outputs, new = step(tf.gather(padded, time), states)
-        states = [segments.where_rows(time < lengths, *pair) for pair in zip(new, states, strict=True)]
-        return done + 1, states, [array.write(done, outputs) for array in arrays]
-
-    shapes = [] if output_shape is None else [[None, *output_shape]]
-    arrays = [tf.TensorArray(states[0].dtype, count, element_shape=shape) for shape in shapes]
-    _, states, arrays = tf.while_loop(lambda done, *_: done < count, body, (tf.constant(0), states, arrays))
-    if not arrays:
-        return Scanned(None, states)
-    # ONNX Runtime turns a gather of a plain range into a slice, and wrongly so if the range counts down.
-    outputs = tf.gather(arrays[0].stack(), count - 1 - tf.range(count)) if reverse else arrays[0].stack()
-    return Scanned(basic.unpad(outputs, row_splits, time_major=True), states)
 
 
 def _advance(

@@ -1,8 +1,20 @@
 """Index arithmetic on rows that lie end to end, described by `row_splits`."""
 
+import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import basic, host, targets
+from varseq_tf.ops import host, targets
+from varseq_tf.ops.aliases import Shape
+
+
+@targets.primitive
+def with_shape(tensor: tf.Tensor, shape: Shape) -> tf.Tensor:
+    return tf.ensure_shape(tensor, shape)
+
+
+@targets.primitive
+def quotient(count: tf.Tensor, divisor: int) -> tf.Tensor:
+    return count // divisor
 
 
 @host.pinned
@@ -15,27 +27,25 @@ def splits_of(lengths: tf.Tensor) -> tf.Tensor:
     return tf.pad(tf.cumsum(lengths), [[1, 0]])
 
 
+@targets.primitive
 @host.pinned
 def longest(lengths: tf.Tensor) -> tf.Tensor:
     """The greatest length, and 0 for no rows."""
-    return basic.longest(lengths) if targets.current().is_converted else tf.maximum(tf.reduce_max(lengths), 0)
+    return tf.maximum(tf.reduce_max(lengths), 0)
 
 
+@targets.primitive
 @host.pinned
 def row_ids(row_splits: tf.Tensor) -> tf.Tensor:
     """The row of each step: [0, 2, 2, 3] gives [0, 0, 2]."""
-    if basic.is_needed(row_splits):
-        return basic.places(row_splits)[0]
     steps = tf.range(row_splits[-1])
     return tf.searchsorted(row_splits[1:], steps, side="right", out_type=row_splits.dtype)
 
 
+@targets.primitive
 @host.pinned
 def ranges(starts: tf.Tensor, limits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """All the ranges end to end, and their row splits."""
-    if targets.current().exporting and basic.is_needed(row_splits := splits_of(limits - starts)):
-        rows, times = basic.places(row_splits)
-        return tf.gather(starts, rows) + times, row_splits
     row_splits, values = tf.raw_ops.RaggedRange(starts=starts, limits=limits, deltas=1)
     return values, row_splits
 
@@ -46,10 +56,9 @@ def true_positions(flags: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.cast(flags, tf.bool))[:, 0]
 
 
+@targets.primitive
 def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """`tf.gather`, with a dense gradient in place of IndexedSlices."""
-    if targets.current().is_converted:
-        return tf.gather(values, indices)
     return tf.gather(tf.reshape(values, tf.shape(values, tf.int64)), indices)
 
 
@@ -58,33 +67,28 @@ def put(values: tf.Tensor, indices: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(values, indices.dtype)
     with host.scope():
         shape = tf.concat([[tf.cast(size, indices.dtype)], shape[1:]], 0)
-    return basic.with_shape(tf.scatter_nd(indices[:, None], values, shape), [None, *values.shape[1:]])
+    return with_shape(tf.scatter_nd(indices[:, None], values, shape), [None, *values.shape[1:]])
 
 
+@targets.primitive
 def sum_rows(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
     """Each row's total. In float32, adding up five million steps of 0.7 would be off by several percent."""
-    if basic.is_needed(row_splits):
-        padded = basic.pad(values, row_splits, basic.width(row_splits))
-        # LiteRT has no float64.
-        wide = padded if basic.is_one_row(row_splits) else tf.cast(padded, tf.float64)
-        return tf.cast(tf.reduce_sum(wide, 1), values.dtype)
     total = tf.math.unsorted_segment_sum(
         tf.cast(values, tf.float64), row_ids(row_splits), tf.size(row_splits) - 1
     )
     return tf.cast(total, values.dtype)
 
 
+@targets.primitive
 def max_rows(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
     """Each row's greatest step, and the lowest number of the type for an empty row."""
-    if basic.is_needed(row_splits):
-        return tf.reduce_max(basic.pad(values, row_splits, basic.width(row_splits), values.dtype.min), 1)
     return tf.math.unsorted_segment_max(values, row_ids(row_splits), tf.size(row_splits) - 1)
 
 
+@targets.primitive
 def repeat_rows(vectors: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
     """Each row's entry at each of its steps. The gradient is a sum over the row, as in `sum_rows`."""
-    widen = vectors.dtype.is_floating and not basic.is_needed(row_splits)
-    wide = tf.cast(vectors, tf.float64) if widen else vectors
+    wide = tf.cast(vectors, tf.float64) if vectors.dtype.is_floating else vectors
     return tf.cast(take(wide, row_ids(row_splits)), vectors.dtype)
 
 
@@ -100,12 +104,11 @@ def reverse_rows(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
     return take(values, mirrored)
 
 
+@targets.primitive
 def edge_steps(values: tf.Tensor, row_splits: tf.Tensor, *, last: bool) -> tf.Tensor:
     """Each row's first or last step, and zeros for an empty row."""
     lengths = lengths_of(row_splits)
     positions = row_splits[1:] - 1 if last else row_splits[:-1]
-    if basic.is_needed(row_splits):
-        return tf.gather(basic.with_filler(values, 0), tf.where(lengths > 0, positions, row_splits[-1]))
     rows = true_positions(lengths)
     return put(take(values, tf.gather(positions, rows)), rows, tf.size(lengths))
 
@@ -127,3 +130,12 @@ def join_rows(first: tf.RaggedTensor, second: tf.RaggedTensor) -> tf.RaggedTenso
     own, other, count = (tf.gather(column, row_ids(row_splits)) for column in (*starts, lengths))
     values = take(tf.concat([first.values, second.values], 0), tf.where(times < count, own, other) + times)
     return tf.RaggedTensor.from_row_splits(values, row_splits, validate=False)
+
+
+@targets.primitive
+def sines(
+    positions: tf.Tensor, row_splits: tf.Tensor, rates: np.ndarray, phases: np.ndarray, dtype: str
+) -> tf.Tensor:
+    """`sin(position * rates + phases)` at each step. A long row's angles need the digits of float64."""
+    distinct, which = tf.unique(positions, tf.int64)
+    return tf.gather(tf.cast(tf.sin(tf.cast(distinct, tf.float64)[:, None] * rates + phases), dtype), which)

@@ -6,10 +6,13 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import basic, checks, host, segments, targets
+from varseq_tf.ops import checks, host, segments, targets
 from varseq_tf.ops.aliases import Shape
 
 Batch: TypeAlias = tf.Tensor | tf.RaggedTensor
+SPARSE_HINT = (
+    "Make uneven rows ragged with tf.RaggedTensor.from_sparse, or parse them with tf.io.RaggedFeature."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Sequences:
         outer, inner = tf.shape(self.source, tf.int64), tf.shape(values, tf.int64)
         with host.scope():
             shape = tf.concat([outer[:2], inner[1:]], 0)
-        return basic.with_shape(tf.reshape(values, shape), [*self.source.shape[:2], *values.shape[1:]])
+        return segments.with_shape(tf.reshape(values, shape), [*self.source.shape[:2], *values.shape[1:]])
 
     def refit(self, ragged: tf.RaggedTensor, width: int | None = None) -> Batch:
         """Rows that may have new lengths, in the form of the input.
@@ -76,13 +79,13 @@ class Sequences:
         if isinstance(self.mask, tf.RaggedTensor):
             splits = tf.where(same, tf.cast(self.mask.row_splits, tf.int64), segments.splits_of(lengths))
             real = tf.cond(same, lambda: self.mask.values, lambda: tf.ones(splits[-1:], tf.bool))
-            mask = tf.RaggedTensor.from_row_splits(basic.with_shape(real, [None]), splits, validate=False)
+            mask = tf.RaggedTensor.from_row_splits(segments.with_shape(real, [None]), splits, validate=False)
         else:
             columns = segments.longest(lengths) if width is None else tf.constant(width, tf.int64)
             mask = tf.sequence_mask(lengths, columns)
             if self.mask is not None and width in (None, self.source.shape[1]):
                 mask = tf.cond(same, lambda: self.mask, lambda right=mask: right)
-            mask = basic.with_shape(mask, [self.source.shape[0], width])
+            mask = segments.with_shape(mask, [self.source.shape[0], width])
         positions = tf.where(_all_steps(mask))[:, 0]
         return Sequences(ragged.values, ragged.row_splits, mask, mask, positions).restore(ragged.values)
 
@@ -90,6 +93,8 @@ class Sequences:
 def from_input(inputs: Batch, mask: Batch | None = None) -> Sequences:
     """Takes a ragged tensor, or a padded one with an optional mask. Masked values are never read."""
     mask = keras_names.get_mask(inputs) if mask is None else mask
+    if isinstance(inputs, tf.SparseTensor):
+        raise ValueError(f"Expected ragged or padded sequences, got a sparse tensor. {SPARSE_HINT}")
     if inputs.shape.rank is None or inputs.shape.rank < 2:
         raise ValueError(
             f"Expected a batch of sequences, [rows, steps, ...], got shape {inputs.shape}. "
@@ -181,22 +186,20 @@ def pad(
     ragged: tf.RaggedTensor, width: tf.Tensor | int | None = None, value: tf.Tensor | float | None = None
 ) -> tf.Tensor:
     """The rows padded on the right, to `width` or the longest, with their mask attached."""
-    if width is None and targets.current().limits_padding:
+    if width is None:
         ragged = within_padding_limit(ragged)
     real = ragged.with_flat_values(tf.ones(tf.shape(ragged.flat_values)[:1], tf.bool))
     return keras_names.with_mask(to_tensor(ragged, width, value), to_tensor(real, width))
 
 
+@targets.primitive
 def to_tensor(
     ragged: tf.RaggedTensor, width: tf.Tensor | int | None = None, value: tf.Tensor | float | None = None
 ) -> tf.Tensor:
     """As `pad`, with no mask."""
-    if basic.is_needed(ragged.row_splits) and ragged.dtype != tf.string:
-        padded = basic.to_tensor(ragged, width, 0 if value is None else value)
-    else:
-        shape = None if width is None else tf.stack([-1, width, *[-1] * (ragged.shape.rank - 2)])
-        padded = ragged.to_tensor(value, shape=shape)
-    return basic.with_shape(padded, [ragged.shape[0], None, *ragged.shape[2:]])
+    shape = None if width is None else tf.stack([-1, width, *[-1] * (ragged.shape.rank - 2)])
+    padded = ragged.to_tensor(value, shape=shape)
+    return segments.with_shape(padded, [ragged.shape[0], None, *ragged.shape[2:]])
 
 
 def within_padding_limit(ragged: tf.RaggedTensor) -> tf.RaggedTensor:
@@ -205,7 +208,7 @@ def within_padding_limit(ragged: tf.RaggedTensor) -> tf.RaggedTensor:
     A server that batches joins the requests first, and fails them all together. So as many rows as it would
     join may take up to 2**28 numbers, whatever their lengths.
     """
-    if basic.is_one_row(ragged.row_splits) and ragged.ragged_rank == 1:
+    if not targets.current().limits_padding or (ragged.shape[0] == 1 and ragged.ragged_rank == 1):
         return ragged
     padded = tf.reduce_prod(tf.cast(ragged.bounding_shape()[: ragged.ragged_rank + 1], tf.float64))
     sent = tf.cast(tf.shape(ragged.flat_values, tf.int64)[0] + ragged.nrows(tf.int64), tf.float64)
@@ -221,7 +224,7 @@ def _all_steps(tensor: Batch) -> Batch:
     shape = tf.shape(tensor, tf.int64)
     with host.scope():
         shape = tf.concat([[shape[0] * shape[1]], shape[2:]], 0)
-    return basic.with_shape(tf.reshape(tensor, shape), [None, *tensor.shape[2:]])
+    return segments.with_shape(tf.reshape(tensor, shape), [None, *tensor.shape[2:]])
 
 
 def dense_if_uniform(values: Batch) -> Batch:

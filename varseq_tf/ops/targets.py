@@ -1,11 +1,19 @@
-"""What a call is being run or traced for: this process, or an export."""
+"""What a call is being run or traced for: this process, or an export.
+
+A few functions of `ops` are primitives. A format that lacks their operators gives its own in their place.
+"""
 
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
-from varseq_tf._compat import tensorflow_names
+from varseq_tf._compat import keras_names, tensorflow_names
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+Primitives = dict[Any, Any]  # from a primitive to the function that replaces it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,18 +22,8 @@ class Target:
     limits_padding: bool = False  # refuse a small request that would be padded into a huge tensor
     keeps_state: bool = True  # if not, stateful layers start from zeros and leave their state alone
     loses_lengths: bool = False  # the exporter gives ragged inputs a dense signature
-    format: str | None = None  # as given to `vs.export`
-    native: bool = False  # a SavedModel that may hold the native op after all
-
-    @property
-    def is_converted(self) -> bool:
-        """Whether the trace is turned into the operators of another runtime."""
-        return self.format in ("onnx", "litert")
-
-    @property
-    def may_be_litert(self) -> bool:
-        """Another exporter does not say what its file is for."""
-        return self.exporting and self.format in (None, "litert")
+    engines: tuple[str, ...] = ()  # those to try before the portable one, in an export
+    primitives: Primitives = dataclasses.field(default_factory=dict)
 
 
 class Unconvertible(ValueError):
@@ -33,14 +31,13 @@ class Unconvertible(ValueError):
 
 
 IN_PROCESS = Target()
-# `keras.Model.export` or `tf.saved_model.save`, which cannot be told a target.
+# `keras.Model.export` or `tf.saved_model.save`, which cannot be told a target. `serving` adds its primitives.
 OTHER_EXPORTER = Target(exporting=True, limits_padding=True, loses_lengths=True)
 
 _chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 
 
 def current() -> Target:
-    """Layers ask for this, and pass on what the engines and operations below them need."""
     return _chosen.get() or (OTHER_EXPORTER if tensorflow_names.is_saving() else IN_PROCESS)
 
 
@@ -52,3 +49,24 @@ def using(target: Target) -> Iterator[None]:
         yield
     finally:
         _chosen.reset(token)
+
+
+def primitive(default: _Function) -> _Function:
+    @functools.wraps(default)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return current().primitives.get(call, default)(*args, **kwargs)
+
+    return cast(_Function, call)
+
+
+def keeps_state() -> bool:
+    return current().keeps_state
+
+
+def is_real_call() -> bool:
+    """Whether a layer is getting a user's batch, and is not being built, checked or exported."""
+    return current() is IN_PROCESS and not keras_names.is_inferring_shapes()
+
+
+def loses_lengths() -> bool:
+    return current().loses_lengths or keras_names.is_exporting_onnx()

@@ -2,16 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf._compat import keras_names, private, tensorflow_names
 from varseq_tf.ops import sequences
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch
 
+_Result = TypeVar("_Result")
 # From the flat list of a call's tensors to its outputs, in any structure.
 Function = Callable[[list[Batch]], Nested]
 
@@ -43,9 +44,20 @@ class Trial(NamedTuple):
     changes_state: bool  # other than that of its random numbers
 
 
-def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> Trial | Exception:
-    """`function` calls `operation`. Layers refuse input with errors of every type, so any is returned."""
+def attempt(function: Callable[..., _Result], *args: object) -> _Result | Exception:
+    """Layers refuse input with errors of every type, so any is returned."""
     try:
+        return function(*args)
+    except private.Unsupported:
+        raise
+    except Exception as error:
+        return error
+
+
+def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> Trial | Exception:
+    """`function` calls `operation`."""
+
+    def trace() -> Trial:
         with (
             warnings.catch_warnings(action="ignore"),
             keras.StatelessScope(collect_losses=True) as scope,
@@ -55,8 +67,11 @@ def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -
         ):
             inputs = [spec.placeholder() for spec in specs]
             outputs = function(inputs)
-    except Exception as error:
-        return error
-    state = [*operation.weights, *operation.metrics_variables] if isinstance(operation, keras.Layer) else []
-    changed = any(scope.get_current_value(variable) is not None for variable in state)
-    return Trial(inputs, outputs, graph, bool(scope.losses), changed)
+            keras_names.refuse_dropped_steps(operation)
+        state = (
+            [*operation.weights, *operation.metrics_variables] if isinstance(operation, keras.Layer) else []
+        )
+        changed = any(scope.get_current_value(variable) is not None for variable in state)
+        return Trial(inputs, outputs, graph, bool(scope.losses), changed)
+
+    return attempt(trace)

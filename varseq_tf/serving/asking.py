@@ -26,10 +26,6 @@ def flat(port: Port, rows: Batch) -> Request:
     return dict(zip(names, (rows.flat_values, *rows.nested_row_lengths()), strict=False))
 
 
-def one_row(port: Port, rows: Batch) -> Request:
-    return {name: tensor for name, tensor in padded(port, rows).items() if not name.endswith("lengths")}
-
-
 def examples(ports: list[Port], inputs: list[Batch]) -> Request:
     records = [tf.train.Example() for _ in range(inputs[0].shape[0])]
     for port, rows in zip(ports, inputs, strict=True):

@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.ops import targets
-from varseq_tf.serving import atomic, verification
+from varseq_tf.serving import atomic, one_row, verification
 from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.saved_model.writing import holder
 from varseq_tf.serving.signatures import Signatures
 
-_TARGET = targets.Target(exporting=True, keeps_state=False, format="litert")
+_TARGET = targets.Target(exporting=True, keeps_state=False, primitives=one_row.PRIMITIVES)
 
 
 def _is_litert(path: Path) -> bool:
@@ -30,7 +30,8 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
         if port.depth > 1:
             title = f"The input `{port.prefix}sequences`"
             raise refusals.of(title, "holds sequences of sequences, and LiteRT takes one sequence at a time")
-    function = signatures.watched_by(refusals.visit).one_row(stream=stream).function(_TARGET)
+    signature = signatures.one_row(stream=stream)
+    function = signatures.function(signature, _TARGET, refusals.visit)
     with refusals.during("in TensorFlow's converter"):
         tf.saved_model.save(holder(signatures.model), between, signatures={"serving_default": function})
         draft.write_bytes(tf.lite.TFLiteConverter.from_saved_model(between).convert())
@@ -40,6 +41,4 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
 
     with refusals.during("in LiteRT"):
         runner = interpreters.Interpreter(model_content=draft.read_bytes()).get_signature_runner()
-        verification.check(
-            signatures.model, signatures.one_row(stream=stream), verification.single_rows(signatures), run
-        )
+        verification.check(signatures, [(signature, run)], verification.single_rows(signatures))

@@ -5,12 +5,44 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import targets
-from varseq_tf.serving import atomic, onnx_graph, verification
+from varseq_tf.ops import grid, onnx_nodes, targets
+from varseq_tf.serving import atomic, converting, onnx_graph, requests, verification
 from varseq_tf.serving.refusals import Refusals, needed
-from varseq_tf.serving.signatures import Signature, Signatures
+from varseq_tf.serving.signatures import Signatures
 
-_TARGET = targets.Target(exporting=True, keeps_state=False, format="onnx")
+_FEATURES_WORTH_A_GATHER = 16
+
+
+def _look_up(table: tf.Tensor, index: tf.Tensor, message: str) -> tf.Tensor:
+    spec, text = tf.TensorSpec([], tf.int32), message.replace("{}", "<n>")
+    return onnx_nodes.node("Gather", [table, index], [spec], message=text)[0]
+
+
+def _offer_request(rows: tf.RaggedTensor, padded: tf.Tensor) -> None:
+    """ONNX Runtime runs a gather on several threads, unlike a transpose, but with a cost for each step."""
+    if rows.ragged_rank > 1 or padded.shape.rank != 3:
+        return
+    features, lengths = padded.shape[2], rows.row_lengths()
+
+    def time_first() -> tf.Tensor:
+        if features < _FEATURES_WORTH_A_GATHER:
+            return tf.transpose(padded, [1, 0, 2])
+        starts = tf.range(tf.size(lengths, tf.int64)) * tf.shape(padded, tf.int64)[1]
+        times = tf.expand_dims(tf.range(grid.width(rows.row_splits)), 1)
+        return tf.gather(
+            tf.reshape(padded, [-1, features]), (starts + times) * tf.cast(times < lengths, tf.int64)
+        )
+
+    def filler() -> tf.Tensor:
+        return tf.zeros([1, tf.maximum(tf.size(lengths), 1), features], padded.dtype)
+
+    onnx_nodes.offer_grid(
+        rows.values, rows.row_splits, tf.cond(tf.size(padded, tf.int64) > 0, time_first, filler)
+    )
+
+
+_PRIMITIVES = converting.primitives(_look_up) | {requests.offer_padded: _offer_request}
+_TARGET = targets.Target(exporting=True, keeps_state=False, engines=("onnx",), primitives=_PRIMITIVES)
 
 
 def _is_onnx(path: Path) -> bool:
@@ -27,11 +59,10 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
     _, onnx, runtime = (needed(name, "onnx") for name in ("tf2onnx", "onnx", "onnxruntime"))
     refusals = Refusals(signatures.model, "ONNX")
     refusals.require_dtypes("float16", "float32", "float64")
-    signature = signatures.watched_by(refusals.visit).padded(stream=stream)
-    # A name can stand for only one tensor in a graph.
-    renamed = {name: f"{name}_out" for name in signature.states}
+    signature = signatures.padded(stream=stream)
     with refusals.during("in tf2onnx"):
-        model = onnx_graph.convert(_with_names(signature, renamed).function(_TARGET))
+        # A name can stand for only one tensor in a graph, so the new states get others.
+        model = onnx_graph.convert(signatures.function(signature, _TARGET, refusals.visit, "_out"))
     for node in onnx_graph.nodes(model.graph):
         if not onnx.defs.has(node.op_type, node.domain):
             raise refusals.lacks(node.name, node.op_type)
@@ -41,17 +72,11 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
 
     def run(**request: tf.Tensor) -> dict[str, np.ndarray]:
         replies = session.run(None, {name: tensor.numpy() for name, tensor in request.items()})
-        reply = {output.name: own for output, own in zip(session.get_outputs(), replies, strict=True)}
-        return reply | {name: reply[new] for name, new in renamed.items()}
+        return {
+            output.name.removesuffix("_out"): own
+            for output, own in zip(session.get_outputs(), replies, strict=True)
+        }
 
     with refusals.during("in ONNX Runtime"):
         session = runtime.InferenceSession(str(draft), options, ["CPUExecutionProvider"])
-        verification.check(
-            signatures.model, signatures.padded(stream=stream), verification.batches(signatures), run
-        )
-
-
-def _with_names(signature: Signature, renamed: dict[str, str]) -> Signature:
-    return signature._replace(
-        answer=lambda request: {renamed.get(n, n): own for n, own in signature.answer(request).items()}
-    )
+        verification.check(signatures, [(signature, run)], verification.batches(signatures))

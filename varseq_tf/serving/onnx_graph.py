@@ -13,7 +13,7 @@ from varseq_tf.ops import onnx_nodes
 from varseq_tf.serving.refusals import needed
 
 OPSET = 18
-_INT32, _INT64, _BOOL = 6, 7, 9  # in ONNX's list of types
+_INT32, _INT64, _BOOL, _FLOATS = 6, 7, 9, (1, 10, 11)  # in ONNX's list of types
 
 
 def convert(function: tf.types.experimental.PolymorphicFunction) -> Any:
@@ -96,6 +96,10 @@ def _own_operator(messages: dict[str, str], _: object, node: Any, *__: object) -
             node.set_attr(name, value)
 
 
+def _node(graph: Any, kind: str, *inputs: str, **attributes: Any) -> str:
+    return str(graph.make_node(kind, list(inputs), attributes).output[0])
+
+
 def _reshape(graph: Any, node: Any, *_: object) -> None:
     """ONNX reads a size of 0 as "the same as before" unless it is told otherwise."""
     graph.insert_new_node_on_input(node, "Cast", node.input[1], input_index=1, to=_INT64)
@@ -121,6 +125,43 @@ def _erfc(graph: Any, node: Any, *_: object) -> None:
     graph.replace_inputs(node, [graph.make_const(f"{node.name}_one", one).output[0], erf])
 
 
+def _floored(graph: Any, node: Any, *_: object) -> None:
+    """`//` and `%`. On whole numbers, tf2onnx rounds towards 0."""
+    (a, b), is_whole = node.input, graph.get_dtype(node.input[0]) not in _FLOATS
+    make = functools.partial(_node, graph)
+
+    if node.type == "FloorMod":
+        node.type, inputs = (
+            ("Mod", [a, b]) if is_whole else ("Sub", [a, make("Mul", make("Floor", make("Div", a, b)), b)])
+        )
+    else:
+        node.type, inputs = (
+            ("Div", [make("Sub", a, make("Mod", a, b)), b]) if is_whole else ("Floor", [make("Div", a, b)])
+        )
+    graph.replace_inputs(node, inputs)
+
+
+def _one_hot(graph: Any, node: Any, *_: object) -> None:
+    """ONNX's own wraps negative numbers round, and on no steps it ends the process in older runtimes."""
+    indices, depth, on, off = node.input
+    axis = node.get_attr_value("axis", -1)
+
+    def constant(name: str, value: Any) -> str:
+        return str(graph.make_const(f"{node.name}_{name}", np.array(value, "int64")).output[0])
+
+    make = functools.partial(_node, graph)
+
+    classes = make("Range", constant("first", 0), make("Cast", depth, to=_INT64), constant("step", 1))
+    later = 0 if axis == -1 else len(graph.get_shape(indices)) - axis
+    classes = make("Reshape", classes, constant("shape", [-1, *[1] * later]))
+    chosen = make(
+        "Equal", make("Unsqueeze", make("Cast", indices, to=_INT64), constant("axis", [axis])), classes
+    )
+    node.attr.pop("axis", None)
+    graph.replace_inputs(node, [chosen, on, off])
+    _where(graph, node)
+
+
 def _as_it_is(_: object, node: Any, *__: object) -> None:
     """tf2onnx casts whole numbers to float32 for these, which changes the large ones."""
     node.type = _SAME[node.type]
@@ -128,9 +169,6 @@ def _as_it_is(_: object, node: Any, *__: object) -> None:
 
 _SAME = {"Less": "Less", "Greater": "Greater", "Maximum": "Max", "Minimum": "Min"}
 _SAME |= {"LessEqual": "LessOrEqual", "GreaterEqual": "GreaterOrEqual"}
-_HANDLERS: dict[str, Callable[..., None]] = {
-    "Reshape": _reshape,
-    "SelectV2": _where,
-    "Erfc": _erfc,
-}
-_HANDLERS.update(dict.fromkeys(_SAME, _as_it_is))
+_HANDLERS: dict[str, Callable[..., None]] = dict.fromkeys(_SAME, _as_it_is)
+_HANDLERS |= {"Reshape": _reshape, "SelectV2": _where, "Erfc": _erfc, "OneHot": _one_hot}
+_HANDLERS |= {"FloorDiv": _floored, "FloorMod": _floored}

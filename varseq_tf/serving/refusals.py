@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph.sites import Site
+from varseq_tf.graph.plans import Site
 from varseq_tf.ops import targets
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Batch

@@ -5,13 +5,12 @@ Memory depends only on the size of what was sent, never on a length that the req
 
 import tensorflow as tf
 
-from varseq_tf.ops import checks, onnx_nodes, segments, targets
+from varseq_tf.ops import checks, segments, targets
 from varseq_tf.ops.sequences import Batch
 from varseq_tf.serving.ports import Port
 
 Request = dict[str, tf.Tensor]
 _LENGTHS = ("lengths", "inner_lengths")
-_FEATURES_WORTH_A_GATHER = 16
 
 
 def specs(port: Port, *, padded: bool) -> list[tf.TensorSpec]:
@@ -27,6 +26,7 @@ def specs(port: Port, *, padded: bool) -> list[tf.TensorSpec]:
     ]
 
 
+@targets.primitive
 def shaped(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     """Checks a shape, which a server does not do. Also restores the inner axes of JSON's empty list."""
     rank = spec.shape.rank
@@ -62,27 +62,14 @@ def from_padded(port: Port, request: Request) -> Batch:
         cells, row_splits = segments.ranges(starts, starts + lengths)
         nested_splits.append(row_splits)
     values = tf.gather(tf.reshape(padded, [-1, *port.features]), cells)
-    if targets.current().format == "onnx" and port.depth == 1 and len(port.features) == 1:
-        onnx_nodes.offer_grid(values, row_splits, _time_first(padded, starts, lengths))
-    return tf.RaggedTensor.from_nested_row_splits(values, nested_splits, validate=False)
+    rows = tf.RaggedTensor.from_nested_row_splits(values, nested_splits, validate=False)
+    offer_padded(rows, padded)
+    return rows
 
 
-def _time_first(padded: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """ONNX Runtime runs a gather on several threads, unlike a transpose, but with a cost for each step."""
-    features = padded.shape[2]
-
-    def moved() -> tf.Tensor:
-        if features < _FEATURES_WORTH_A_GATHER:
-            return tf.transpose(padded, [1, 0, 2])
-        times = tf.expand_dims(tf.range(tf.maximum(segments.longest(lengths), 1)), 1)
-        slots = (starts + times) * tf.cast(times < lengths, tf.int64)
-        return tf.gather(tf.reshape(padded, [-1, features]), slots)
-
-    return tf.cond(
-        tf.size(padded, tf.int64) > 0,
-        moved,
-        lambda: tf.zeros([1, tf.maximum(tf.size(lengths), 1), features], padded.dtype),
-    )
+@targets.primitive
+def offer_padded(rows: tf.RaggedTensor, padded: tf.Tensor) -> None:
+    """For a format whose recurrent operators can read the rows as they were sent."""
 
 
 def from_flat(port: Port, request: Request) -> Batch:

@@ -17,7 +17,10 @@ _LARGEST_EXACT = 2**24  # float32 holds every whole number up to this one.
 
 def as_pandas(frame: Any) -> pd.DataFrame:
     if not hasattr(frame, "iloc") and hasattr(frame, "to_pandas"):
-        frame = frame.to_pandas()
+        table, frame = frame, frame.to_pandas()
+        # Beside a null, whole numbers become floats, which cannot hold the large ones.
+        if any(own.dtype == float and own.hasnans and own.abs().max() >= 2**53 for _, own in frame.items()):
+            frame = table.to_pandas(integer_object_nulls=True)
     if not hasattr(frame, "iloc") or not hasattr(frame, "columns"):
         raise ValueError(
             f"Expected a pandas DataFrame, a Polars DataFrame or an Arrow Table, got a "
@@ -128,6 +131,14 @@ def check_float32(column: pd.Series, values: np.ndarray) -> None:
 def as_categories(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """A code for each row, and the text of each code. A missing value has code 0, whose text is empty."""
     codes, values = column.factorize()
+    if values.dtype.kind == "f":
+        remedy = 'Read the column as text, or as "Int64".'
+        refuse(
+            column,
+            np.append(abs(values.to_numpy()) >= 2**53, False)[codes],
+            "has codes too large for floats",
+            remedy,
+        )
     texts = [_text(value) for value in values]
     spaced = np.array([text != text.strip() for text in texts] + [False])
     remedy = f"Remove them with frame[{column.name!r}].str.strip(), or give read_csv `skipinitialspace=True`."

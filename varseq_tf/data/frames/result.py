@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import buffers, components, taking
+from varseq_tf.data import buffers, reader, taking
 from varseq_tf.data.frames.grouping import Grouping, stable_order
 from varseq_tf.ops import sequences
 
@@ -51,11 +51,11 @@ class FrameData(_Fields):
             indices: Numbers of sequences, counted from 0, in any order; a boolean mask; or a slice. A mask
                 that is indexed by the id columns, as one from `groupby` is, is matched by id.
         """
-        if self._grouping is not None and _is_mask_by_id(indices, self._grouping):
-            indices = indices.loc[self._grouping.ids]
+        if self._grouping is not None and getattr(getattr(indices, "dtype", None), "kind", None) == "b":
+            indices = _by_id(indices, self._grouping)
         rows = taking.row_numbers(indices, len(self.ids))
         x, y, ids, weights = taking.take((*self, self.sample_weight), rows)
-        data = self._replace(x=x, y=y, ids=components.mark_as_ids(ids))
+        data = self._replace(x=x, y=y, ids=_marked(ids))
         data.sample_weight = weights
         data._grouping = None if self._grouping is None else self._grouping.take(rows)
         return data
@@ -67,6 +67,7 @@ class FrameData(_Fields):
         Args:
             predictions: One output, for these sequences in their order. If it is ragged, the result has the
                 table's own index and order. If it has one entry for each sequence, the index is the ids.
+                A Series or DataFrame that is indexed by the ids is matched by id.
         """
         import pandas as pd
 
@@ -76,7 +77,7 @@ class FrameData(_Fields):
                 "This FrameData was rebuilt from its parts, and no longer knows its table. Use the result of "
                 "from_frame, and its `take` for some of the sequences."
             )
-        predictions = _one_output(predictions)
+        predictions = _one_output(_by_id(predictions, grouping))
         if isinstance(predictions, tf.RaggedTensor):
             by_position = stable_order(grouping.order)
             values = np.take(_steps(predictions, grouping), by_position, axis=0)
@@ -92,16 +93,35 @@ class FrameData(_Fields):
 def make(
     x: Any, y: Any, weights: tf.RaggedTensor | None, names: list[Hashable], grouping: Grouping
 ) -> FrameData:
-    data = FrameData(x, y, components.mark_as_ids(np.asarray(grouping.ids)))
+    data = FrameData(x, y, _marked(np.asarray(grouping.ids)))
     data.sample_weight, data.feature_names, data._grouping = weights, names, grouping
     return data
 
 
-def _is_mask_by_id(indices: Any, grouping: Grouping) -> bool:
+def _marked(ids: np.ndarray) -> np.ndarray:
+    if isinstance(ids, np.ndarray):  # `_replace` may have put a list there, which has no weak reference
+        reader.table_ids[id(ids)] = ids
+    return ids
+
+
+def _by_id(table: Any, grouping: Grouping) -> Any:
+    """A Series or DataFrame that is indexed by the ids, in their order. Anything else is read by position."""
     import pandas as pd
 
-    is_mask = isinstance(indices, pd.Series) and indices.dtype.kind == "b"
-    return is_mask and indices.index.names == grouping.ids.names
+    if not isinstance(table, pd.Series | pd.DataFrame):
+        return table
+    index, ids = table.index, grouping.ids
+    is_numbered = index.names == [None] and index.equals(pd.RangeIndex(len(index)))
+    if index.names != ids.names and (
+        is_numbered or index.nlevels != ids.nlevels or not ids.isin(index).all()
+    ):
+        return table
+    if not index.is_unique or not ids.isin(index).all():
+        got = f"lacks {ids[~ids.isin(index)][0]!r}" if index.is_unique else "has repeats"
+        raise ValueError(
+            f"Expected each id once in the index, but it {got}. To go by position, pass `.to_numpy()`."
+        )
+    return table.loc[ids]
 
 
 def _one_output(predictions: Any) -> Any:
@@ -113,9 +133,7 @@ def _one_output(predictions: Any) -> Any:
         )
     if tf.is_tensor(predictions):
         return sequences.real_steps(predictions)
-    return (
-        components.convert(predictions, "predictions") if components.is_ragged(predictions) else predictions
-    )
+    return reader.read(predictions, "predictions") if reader.is_ragged(predictions) else predictions
 
 
 def _array(values: Any) -> np.ndarray:

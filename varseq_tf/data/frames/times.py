@@ -30,15 +30,22 @@ def read(column: pd.Series) -> pd.Series:
     moments = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
     unreadable = moments.isna() | ~text.str.match(_ISO_DATE)
     columns.refuse(column, unreadable.to_numpy(), "has text that is not an ISO 8601 date", _REMEDY)
-    has_zone = text.str.contains(r"\d[T ]\d.*[Z+-]").to_numpy()
-    columns.refuse(column, has_zone != has_zone[0], "mixes times with and without a time zone", _REMEDY)
+    _refuse_mixed_zones(column, text.str.contains(r"\d[T ]\d.*[Z+-]").to_numpy())
     return moments
+
+
+def _refuse_mixed_zones(column: pd.Series, has_zone: np.ndarray) -> None:
+    columns.refuse(column, has_zone != has_zone[0], "mixes times with and without a time zone", _REMEDY)
 
 
 def sortable(column: pd.Series) -> np.ndarray:
     """Numbers that are in the order of the times."""
     kind = _kind(column)
-    if kind in ("datetime64", "timedelta64"):
+    if kind in (
+        "datetime64",
+        "datetime",
+        "timedelta64",
+    ):  # Python takes a repeated hour of one zone as equal.
         return _ticks(column)[0]
     return columns.as_numbers(column, _REMEDY) if kind == "number" else column.factorize(sort=True)[0]
 
@@ -83,6 +90,9 @@ def _ticks(column: pd.Series) -> tuple[np.ndarray, int]:
         times = pd.TimedeltaIndex(column.astype(str) if kind == "time" else column)
     elif kind == "period":
         times = pd.PeriodIndex(column).to_timestamp()
+    elif kind == "datetime64":
+        times = pd.DatetimeIndex(column)
     else:
-        times = pd.DatetimeIndex(column if kind == "datetime64" else pd.to_datetime(column, utc=True))
+        _refuse_mixed_zones(column, np.array([getattr(own, "tzinfo", None) is not None for own in column]))
+        times = pd.DatetimeIndex(pd.to_datetime(column, utc=True, cache=False))
     return times.asi8, _TICKS_IN_A_SECOND[times.unit]

@@ -2,9 +2,9 @@
 
 from varseq_tf.engines.native import library
 from varseq_tf.engines.native.library import describe
-from varseq_tf.engines.native.op import obstacle, run
+from varseq_tf.engines.native.op import can_serve, obstacle, run
 
-__all__ = ["describe", "obstacle", "run"]
+__all__ = ["can_serve", "describe", "obstacle", "run"]
 
 # Loaded on import, so that a SavedModel that holds the op loads after `import varseq_tf`.
 library.load()

@@ -54,6 +54,10 @@ def obstacle(cell: Cell, dtype: str, *, warn: bool) -> str | None:
     return problem
 
 
+def can_serve(cell: Cell, dtype: str) -> bool:
+    return obstacle(cell, dtype, warn=False) is None
+
+
 @host.pinned
 def run(job: Job) -> Result:
     expects_gradient = job.expects_gradient

@@ -47,7 +47,6 @@ def _run_direction(job: Job) -> Result:
         job.initial_states + ([] if job.recurrent_mask is None else [job.recurrent_mask]),
         output_shape=[cell.units] if job.return_sequences else None,
         reverse=job.reverse,
-        exporting=job.exporting,
         project=lambda values: tf.nn.bias_add(values @ weights.kernel, bias),
     )
     return Result(sequences, states[: cell.states])

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.layers.recurrent.passes import Pass
-from varseq_tf.ops import basic, segments, targets
+from varseq_tf.ops import segments
 from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.scan import scan
 from varseq_tf.ops.sequences import Sequences
@@ -23,7 +23,7 @@ def run(
     flat_states = keras.tree.flatten(states)
     rows = tf.size(row_splits) - 1
     ones = tf.ones(tf.concat([[rows], tf.shape(values)[1:]], 0), values.dtype)
-    dropout_cells, masks = _draw_dropout(cell, basic.with_shape(ones, [None, *values.shape[1:]]), states)
+    dropout_cells, masks = _draw_dropout(cell, segments.with_shape(ones, [None, *values.shape[1:]]), states)
     drawn = [mask for mask in tf.nest.flatten(masks) if mask is not None] if training else []
     arguments = {"training": training} if keras_names.takes(cell, "training") else {}
     output_shape = output_shape_of(cell, values.shape[1:], flat_states[0].shape[1:])
@@ -45,13 +45,7 @@ def run(
 
     try:
         outputs, finals = scan(
-            step,
-            values,
-            row_splits,
-            flat_states + drawn,
-            output_shape=output_shape,
-            reverse=reverse,
-            exporting=targets.current().exporting,
+            step, values, row_splits, flat_states + drawn, output_shape=output_shape, reverse=reverse
         )
     finally:
         for owner in dropout_cells:

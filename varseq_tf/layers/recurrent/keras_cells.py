@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from varseq_tf import engines
 from varseq_tf.layers.recurrent.passes import Pass
-from varseq_tf.ops import targets
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Sequences
 
@@ -80,7 +79,6 @@ def make_job(
         return_sequences=first.return_sequences,
         recompute=first.recompute,
         training=training,
-        exporting=targets.current().exporting,
     )
 
 

@@ -70,11 +70,6 @@ class Recurrent(SequenceLayer):
             )
 
     def choose_engine(self) -> engines.Choice:
-        if keras_names.is_exporting_onnx():
-            raise ValueError(
-                f"Keras's own ONNX export would write a file that does not load, since it cannot convert "
-                f"layer '{self.name}'. Use vs.export(model, path, format='onnx')."
-            )
         weights = self.cell.weights if isinstance(self.cell, keras.Layer) else []
         cell = keras_cells.describe(self.cell)
         return engines.choose(
@@ -85,7 +80,6 @@ class Recurrent(SequenceLayer):
             weights_device=keras_names.device_of(weights[0]) if weights else "",
             recurrent_dropout=bool(getattr(self.cell, "recurrent_dropout", 0)),
             allow_cudnn=getattr(self, "use_cudnn", "auto") is not False,
-            target=targets.current(),
         )
 
     def build(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> None:
@@ -169,7 +163,7 @@ class Recurrent(SequenceLayer):
 
     def _initial_state(self, given: Nested, steps: Sequences) -> Nested:
         """The states to start from, checked, in the cell's structure. None stands for zeros."""
-        if given is None and self.stateful and targets.current().keeps_state:
+        if given is None and self.stateful and targets.keeps_state():
             given = self.states
         if given is None and keras_cells.describe(self.cell):
             return None
@@ -196,7 +190,7 @@ class Recurrent(SequenceLayer):
         return state if keras_cells.describe(self.cell) else tf.cast(state, template.dtype)
 
     def _keep_states(self, states: list[Nested]) -> None:
-        if self.stateful and targets.current().keeps_state:
+        if self.stateful and targets.keeps_state():
             for variable, state in zip(*map(keras.tree.flatten, (self.states, states)), strict=True):
                 variable.assign(tf.cast(state, variable.dtype))
 

@@ -26,7 +26,7 @@ def write(draft: Path, earlier: Path, signatures: dict[str, Signature], batches:
     records = [
         _record(name, request)
         for name, signature in signatures.items()
-        for request in map(signature.ask, batches)
+        for request in map(signature.start, batches)
         if name != "ragged" and all(0 not in tensor.shape for tensor in request.values())
     ]
     if records:

@@ -22,18 +22,23 @@ _NOT_PORTABLE = ("CudnnRNN", "PyFunc", "EagerPyFunc", "Xla")
 def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool) -> None:
     if is_native:
         _check_engine(signatures.model)
-    target = targets.Target(
-        exporting=True, limits_padding=True, keeps_state=False, format="saved_model", native=is_native
-    )
+    engines = ("native", "blocks") if is_native else ("blocks",)
+    target = targets.Target(exporting=True, limits_padding=True, keeps_state=False, engines=engines)
     named = signatures.all()
     root = holder(signatures.model)
     root.serve = signatures.serve(target)
-    tf.saved_model.save(root, str(draft), signatures={n: own.function(target) for n, own in named.items()})
+    tf.saved_model.save(
+        root, str(draft), signatures={n: signatures.function(own, target) for n, own in named.items()}
+    )
     _check_ops(draft, {"VarseqRnn"} if is_native else set())
-    loaded, batches = tf.saved_model.load(str(draft)), verification.batches(signatures)
-    for name, signature in named.items():
-        verification.check(signatures.model, signature, batches, loaded.signatures[name])
-    warmup.write(draft, earlier, named, verification.single_rows(signatures)[:1])
+    loaded, trials = tf.saved_model.load(str(draft)), verification.batches(signatures)
+    verification.check(signatures, [(own, loaded.signatures[name]) for name, own in named.items()], trials)
+    warmup.write(
+        draft,
+        earlier,
+        named,
+        [own.inputs for own in verification.first_usable(signatures, [(3,), (24,), (1,), (512,)])],
+    )
 
 
 def holder(model: keras.Model) -> tf.Module:

@@ -1,0 +1,99 @@
+"""The loops over steps and over groups of rows, for formats whose loops cannot change their shapes."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from varseq_tf.ops import grid, grouped_attention, segments
+from varseq_tf.ops.aliases import Shape
+from varseq_tf.ops.grouped_attention import Rules, Side
+from varseq_tf.ops.scan import Scanned, Step
+
+# (steps done, states, the array that collects the outputs if they are wanted)
+_LoopVariables = tuple[tf.Tensor, list[tf.Tensor], list[tf.TensorArray]]
+
+
+def scan(
+    step: Step,
+    values: tf.Tensor,
+    row_splits: tf.Tensor,
+    states: list[tf.Tensor],
+    *,
+    output_shape: Shape | None = None,
+    reverse: bool = False,
+    project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values,
+) -> Scanned:
+    if grid.is_one_row(row_splits):
+        return _one_row(step, project(values), states, output_shape, reverse)
+    return _padded(step, project(values), row_splits, states, output_shape, reverse)
+
+
+def _one_row(
+    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Shape | None, reverse: bool
+) -> Scanned:
+    """For an export of exactly one row: LiteRT converts a loop only if all its shapes are fixed."""
+    count = tf.shape(inputs)[0]
+    states = [tf.reshape(state, [1, *state.shape[1:]]) for state in states]
+
+    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
+        time = count - 1 - done if reverse else done
+        outputs, states = step(tf.gather(inputs, [time]), states)
+        return done + 1, list(states), [array.write(time, outputs[0]) for array in arrays]
+
+    arrays = (
+        [] if output_shape is None else [tf.TensorArray(states[0].dtype, count, element_shape=output_shape)]
+    )
+    _, states, arrays = tf.while_loop(lambda done, *_: done < count, body, (tf.constant(0), states, arrays))
+    return Scanned(arrays[0].stack() if arrays else None, states)
+
+
+def _padded(
+    step: Step,
+    inputs: tf.Tensor,
+    row_splits: tf.Tensor,
+    states: list[tf.Tensor],
+    output_shape: Shape | None,
+    reverse: bool,
+) -> Scanned:
+    """For ONNX, whose loops collect outputs of one shape only: every row takes every step."""
+    lengths, width = segments.lengths_of(row_splits), grid.width(row_splits)
+    padded, count = grid.pad(inputs, row_splits, width, time_major=True), tf.cast(width, tf.int32)
+
+    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
+        time = tf.cast(count - 1 - done if reverse else done, tf.int64)
+        outputs, new = step(tf.gather(padded, time), states)
+        states = [segments.where_rows(time < lengths, *pair) for pair in zip(new, states, strict=True)]
+        return done + 1, states, [array.write(done, outputs) for array in arrays]
+
+    shapes = [] if output_shape is None else [[None, *output_shape]]
+    arrays = [tf.TensorArray(states[0].dtype, count, element_shape=shape) for shape in shapes]
+    _, states, arrays = tf.while_loop(lambda done, *_: done < count, body, (tf.constant(0), states, arrays))
+    if not arrays:
+        return Scanned(None, states)
+    # ONNX Runtime turns a gather of a plain range into a slice, and wrongly so if the range counts down.
+    outputs = tf.gather(arrays[0].stack(), count - 1 - tf.range(count)) if reverse else arrays[0].stack()
+    return Scanned(grid.unpad(outputs, row_splits, time_major=True), states)
+
+
+def attend(
+    queries: Side, keys: Side, rules: Rules, *, with_weights: bool
+) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
+    """All the rows as one group."""
+
+    def padded(values: tf.Tensor, side: Side) -> tf.Tensor:
+        return grid.pad(values, side.row_splits, grid.width(side.row_splits))
+
+    sides = (queries, keys)
+    query, key, value = (tf.transpose(padded(own, s), [0, 2, 1, 3]) for s in sides for own in s.tensors)
+    is_query, is_key = (grid.is_real(side.row_splits, grid.width(side.row_splits)) for side in sides)
+    rows, allowed = tf.range(tf.size(queries.row_splits, tf.int64) - 1), rules.allowed
+    if allowed is not None:
+        allowed = grouped_attention.part_of(allowed, rows, *(padded(side.places, side) for side in sides))
+    weights = grouped_attention.weigh(rules.score(query, key), is_key, allowed, rules, rows)
+    contexts = grid.unpad(tf.transpose(rules.drop(weights) @ value, [0, 2, 1, 3]), queries.row_splits)
+    if not with_weights:
+        return contexts, None
+    lengths = [segments.lengths_of(side.row_splits) for side in sides]
+    return contexts, grouped_attention.tables(
+        grouped_attention.real_weights(weights, is_query, is_key), value.shape[1], lengths, rows
+    )

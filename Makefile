@@ -8,12 +8,13 @@ CONDA ?= micromamba
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard varseq_tf/engines/native/cpp/*)
 PROBLEMS ?= 150
 JOBS ?= 2
+MARKS ?= not slow
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 # The install that a target needs. With EXTRA=dev, one install serves them all.
 with = $(VENV)/with-$(or $(EXTRA),$(1))
 
-.PHONY: install demo test test-slow test-extra oldest lint docs bench bench-quick
+.PHONY: install demo test oldest lint docs bench bench-quick
 .PHONY: strict clang aarch64 sanitize wheel test-wheel
 .DEFAULT_GOAL := demo
 
@@ -23,14 +24,9 @@ demo: $(call with,examples)
 	@# The two settings quieten TensorFlow's start-up notices about oneDNN and missing GPUs.
 	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python examples/vowels.py
 
+# The quick tests. `make test MARKS=` runs them all, and `MARKS=slow` the others.
 test: $(call with,test)
-	$(BIN)/pytest -n $(JOBS) -m "not slow and not extra" $(ARGS)
-
-test-slow: $(call with,test)
-	$(BIN)/pytest -n $(JOBS) -m "slow and not extra" $(ARGS)
-
-test-extra: $(call with,test)
-	$(BIN)/pytest -n $(JOBS) -m extra $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "$(MARKS)" $(ARGS)
 
 # The tests on the lower bounds in pyproject.toml. That TensorFlow needs NumPy 1, which pyarrow 26 refuses.
 oldest:

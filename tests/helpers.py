@@ -18,10 +18,6 @@ def slow(*case):
     return pytest.param(*case, marks=pytest.mark.slow)
 
 
-def extra(*case):
-    return pytest.param(*case, marks=pytest.mark.extra)
-
-
 def draw(lengths, *features, seed=0):
     random = np.random.default_rng(seed)
     return [random.standard_normal((n, *features)).astype("float32") for n in lengths]

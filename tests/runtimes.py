@@ -53,15 +53,16 @@ class Served:
         return dict(zip(names, self.session.run(None, tensors), strict=True))
 
     def __call__(self, x, chunk=None):
-        """The outputs for a batch, or a dict of them by name. The first is streamed `chunk` steps a call."""
+        """The outputs for a batch. Either may be a dict by name. The first input is cut into chunks."""
         named = {f"{name}_": own for name, own in x.items()} if isinstance(x, dict) else {"": x}
         if self.target != "litert":
             return self._run(named, chunk)
         count = next(iter(named.values())).shape[0]
-        return [self._run({n: own[i : i + 1] for n, own in named.items()}, chunk)[0] for i in range(count)]
+        rows = [self._run({n: own[i : i + 1] for n, own in named.items()}, chunk) for i in range(count)]
+        return tf.nest.map_structure(lambda *parts: [own[0] for own in parts], *rows)
 
     def _run(self, named, chunk):
-        (first, x), pieces = next(iter(named.items())), []
+        (first, x), replies = next(iter(named.items())), []
         states = {
             name: np.zeros([x.shape[0], *(max(n, 0) if isinstance(n, int) else 0 for n in shape[1:])])
             for name, (shape, _) in self.inputs.items()
@@ -70,10 +71,18 @@ class Served:
         for part in (list(vs.data.chunks(x, steps=chunk)) if chunk and x.shape[0] else []) or [x]:
             reply = self.request(**self._padded(named | {first: part}), **states)
             states = {name: reply[name] for name in states}
-            pieces.append(tf.constant(reply["outputs"]))
-            if "output_lengths" in reply:
-                pieces[-1] = tf.RaggedTensor.from_tensor(pieces[-1], reply["output_lengths"])
-        is_per_step = "output_lengths" in reply or (self.target == "litert" and pieces[-1].shape.rank == 3)
+            replies.append(reply)
+        prefixes = [name.removesuffix("outputs") for name in reply if name.endswith("outputs")]
+        outputs = {prefix[:-1]: self._joined(replies, prefix) for prefix in prefixes}
+        return outputs.get("", outputs)
+
+    def _joined(self, replies, prefix):
+        pieces = [tf.constant(reply[f"{prefix}outputs"]) for reply in replies]
+        if (lengths := f"{prefix}output_lengths") in replies[0]:
+            pieces = [
+                tf.RaggedTensor.from_tensor(a, b[lengths]) for a, b in zip(pieces, replies, strict=True)
+            ]
+        is_per_step = lengths in replies[0] or (self.target == "litert" and pieces[-1].shape.rank == 3)
         return tf.concat(pieces, 1) if is_per_step else pieces[-1]
 
     def _padded(self, named):

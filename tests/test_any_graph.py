@@ -5,7 +5,7 @@ import numpy as np
 import pieces
 import pytest
 import tensorflow as tf
-from helpers import all_close, batch, close, draw, extra, randomize, scatter, slow
+from helpers import all_close, batch, close, draw, randomize, scatter, slow
 
 import varseq_tf as vs
 
@@ -132,18 +132,16 @@ def random_graph(seed, depth=3):
     return function, random.integers(2, 7, 4).tolist(), ["right", "left", "holes"][random.integers(3)]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 10)), *map(extra, range(10, 40))])
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 40))])
 def test_random_graphs(seed):
     function, lengths, padding = random_graph(seed)
     check(function, lengths, FORMS, padding)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("seed", "depth"), [(100, 1), (101, 1), (102, 1), *(extra(s, 3) for s in range(100, 106))]
-)
-def test_random_graphs_in_fit_predict_and_an_export(seed, depth, tmp_path):
-    function, lengths, padding = random_graph(seed, depth)
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_random_graphs_in_fit_predict_and_an_export(seed, tmp_path):
+    function, lengths, padding = random_graph(seed)
     form = FORMS[seed % 3]
     models, rows, expected = check(function, lengths, [form], padding)
     model = models[form]

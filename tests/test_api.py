@@ -81,6 +81,19 @@ def test_imports_point_one_way():
                     assert order.index(target) >= order.index(own), f"{path} imports {target}"
 
 
+def test_no_two_modules_share_a_name():
+    """But for the homes of public classes, which pickles name."""
+    homes = {item.__module__ for item in PUBLIC.values() if inspect.isclass(item)}
+    paths = [path.relative_to(ROOT).with_suffix("") for path in (ROOT / "varseq_tf").rglob("[!_]*.py")]
+    names = [path.name for path in paths if ".".join(path.parts) not in homes]
+    assert [name for name in names if [path.name for path in paths].count(name) > 1] == []
+
+
+def test_layers_do_not_ask_for_the_export_format():
+    for path in (ROOT / "varseq_tf" / "layers").rglob("*.py"):
+        assert "targets.current" not in path.read_text(), path
+
+
 def test_another_backend_is_told_how_to_choose_tensorflow():
     done = python("-c", "import varseq_tf", check=False, KERAS_BACKEND="jax")
     assert done.returncode and "KERAS_BACKEND=tensorflow" in done.stderr

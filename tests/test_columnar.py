@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
@@ -142,3 +143,23 @@ def test_data_stays_in_host_memory_whatever_the_default_device():
             vs.data.sources.source_of(vs.data.batches(ROWS, np.ones(5), shuffle=True)).element,
         ]
     assert {tensor.device[-5:] for tensor in tf.nest.flatten(made, expand_composites=True)} == {"CPU:0"}
+
+
+@pytest.mark.parametrize(
+    "encode", [lambda values: pc.dictionary_encode(values, null_encoding="encode"), pc.run_end_encode]
+)
+def test_an_encoding_hides_no_null(encode):
+    assert vs.ragged(pa.ListArray.from_arrays([0, 2, 3], encode(pa.array([1, 1, 3])))).to_list() == [
+        [1, 1],
+        [3],
+    ]
+    with pytest.raises(ValueError, match=r"sequences\[0\]\[1\] is null"):
+        vs.ragged(pa.ListArray.from_arrays([0, 2, 3], encode(pa.array([1, None, 3]))))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_a_column_of_tensors_keeps_their_shape(order):
+    steps = np.arange(72, dtype="float32").reshape(3, 2, 3, 4).transpose(order)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(steps)
+    close(vs.ragged(pa.ListArray.from_arrays([0, 2, 3], tensors)), vs.ragged([steps[:2], steps[2:]]))
+    close(next(iter(vs.data.batches(tensors[1:]))), steps[1:])

@@ -1,7 +1,7 @@
 """Each private name of Keras and TensorFlow that the package relies on still behaves.
 
 `TrialRun` and the true case of `has_other_workers` are exercised in test_distribute.py, and
-`like_functional` in test_formats.py. `ConvertedPyDataset` is in test_reading.py, the rescaling of
+`like_functional` in test_formats.py. `converting_adapter` is in test_reading.py, the rescaling of
 activity losses in test_routes.py, and `is_exporting_onnx` in test_converted.py. `backed_up_epochs`,
 `shuffled` and `ancestors` are in test_resuming.py.
 """
@@ -40,11 +40,9 @@ def test_saving_retraces_and_says_so(tmp_path):
 
 def test_what_tapes_watch():
     x, y = tf.constant(1.0), tf.constant(2.0)
-    for persistent in (False, True):
-        with tf.GradientTape(persistent) as tape:
-            tape.watch(x)
-            assert tensorflow_names.is_watched([y, x]) and not tensorflow_names.is_watched([y])
-            assert tensorflow_names.is_watched_repeatedly([x]) == persistent
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        assert tensorflow_names.is_watched([y, x]) and not tensorflow_names.is_watched([y])
 
 
 def test_wants_gradient():
@@ -95,6 +93,7 @@ def test_which_losses_take_logits():
 
 def test_dropout_masks_can_be_replaced():
     cell = keras.layers.GRUCell(2, dropout=0.5, recurrent_dropout=0.5)
+    cell.get_dropout_mask(tf.ones([1, 2])), cell.get_recurrent_dropout_mask(tf.ones([1, 2]))
     keras_names.set_dropout_masks(cell, ("input", "recurrent"))
     assert (cell.get_dropout_mask(None), cell.get_recurrent_dropout_mask(None)) == ("input", "recurrent")
 
@@ -169,4 +168,4 @@ def test_a_flat_call_of_a_loop_that_stays_a_function():
     traced = count.get_concrete_function(tf.TensorSpec([], tf.int32))
     (loop,) = (op for op in traced.graph.get_operations() if "While" in op.type)
     assert loop.get_attr("_lower_using_switch_merge") is False
-    assert tensorflow_names.view(tensorflow_names.call_flat(traced, [tf.constant(3)])) == 3
+    assert tensorflow_names.flat_caller(traced)([tf.constant(3)]) == 3

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import runtimes
 import tensorflow as tf
-from helpers import classifier, close, draw, python, randomize, tagger
+from helpers import all_close, classifier, close, draw, python, randomize, tagger
 
 import varseq_tf as vs
 
@@ -223,3 +223,38 @@ def test_the_onnx_export_of_a_plain_keras_model_names_ours(layers, tmp_path):
     with pytest.raises(ValueError, match=r"vs\.export"):
         model.export(tmp_path / "model.onnx", format="onnx")
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_negative_numbers_in_onnx(dtype, tmp_path):
+    import onnx
+
+    x, row = keras.Input((None,), dtype=dtype, ragged=True), np.array([-15, -7, -1, 0, 2, 8], dtype)
+    classes = K.Lambda(lambda x: tf.one_hot(tf.cast(x, tf.int32)[..., None], 3, axis=2)[..., 0], (None, 3))
+    outputs = {"down": x // 7, "up": x // -7, "left": x % 7, "over": x % -7, "classes": classes(x)}
+    got = runtimes.export(vs.Model(x, outputs), tmp_path / "model", "onnx")(vs.ragged([row, row[:0]]))
+    expected = {"down": row // 7, "up": row // -7, "left": row % 7, "over": row % -7}
+    all_close(
+        {name: own[0] for name, own in got.items()}, expected | {"classes": row[:, None] == np.arange(3)}
+    )
+    assert "OneHot" not in {node.op_type for node in onnx.load(tmp_path / "model").graph.node}
+
+
+@FORMATS
+def test_positions_far_into_a_stream(target, tmp_path):
+    model = model_of(L.PositionEmbedding())
+    served, start = runtimes.export(model, tmp_path / "model", target, stream=True), 987_654_321
+    lengths = {"lengths": [2]} if target == "onnx" else {}
+    reply = served.request(sequences=np.zeros((1, 2, 3)), state_0=[[start]], **lengths)
+    angles = (start + np.arange(2)[:, None]) * [1, 1, 10000 ** (-2 / 3)]
+    close(reply["outputs"][0], np.sin(angles + np.array([0, np.pi / 2, 0])))
+
+
+@pytest.mark.parametrize("target", ["portable", "onnx"])
+def test_a_request_of_no_rows_may_claim_any_width(target, tmp_path):
+    """A tensor of this width would not fit in any memory."""
+    x, width = keras.Input((None, 3), ragged=True), 2**45
+    model = vs.Model(x, L.MultiHeadAttention(1, 2)(x, x, use_causal_mask=True))
+    served, nothing = runtimes.export(model, tmp_path / "model", target, stream=True), np.zeros((0, width, 3))
+    reply = served.request(sequences=nothing, lengths=[], state_0=nothing, state_1=np.zeros((0, 1)))
+    assert reply["outputs"].shape == (0, width, 3)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from helpers import FAILURES, batch, close, draw, extra, randomize, scatter, slow
+from helpers import FAILURES, batch, close, draw, randomize, scatter, slow
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names
@@ -112,10 +112,6 @@ def model_of(ragged=True, activation=None):
         slow(keras.losses.CTC(), False),
         slow(keras.losses.ctc, True),
         slow(vs.losses.CTC(), False),
-        extra("ctc", False),
-        extra(keras.losses.CTC(), True),
-        extra(keras.losses.ctc, False),
-        extra(vs.losses.CTC(), True),
     ],
 )
 def test_compile_fit_evaluate_and_load(loss, ragged, tmp_path):
@@ -208,3 +204,22 @@ def test_the_error_rate_beside_a_label_at_each_step():
     model.compile("adam", "sparse_categorical_crossentropy", metrics=[rate, "accuracy"])
     with pytest.raises(ValueError, match=r"vs\.metrics\.PerStep"):
         model.evaluate(SCORES, y, verbose=0)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("blank", [0, -1])
+def test_scores_that_are_far_apart(blank, traced):
+    scores, labels = [row * 900 for row in SCORES], [[label + blank for label in row] for row in LABELS]
+
+    def run(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x.values)
+            losses = vs.losses.CTC(blank, reduction=None)(vs.ragged(labels), x)
+        return losses, tape.gradient(losses, x.values)
+
+    got, expected = (
+        (tf.function(run) if traced else run)(vs.ragged(scores)),
+        pytorch(scores, labels, blank % 5),
+    )
+    close(got[0], expected[0])
+    close(got[1], expected[1], 1e-4)

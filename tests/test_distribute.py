@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import all_close, close, draw, extra, randomize
+from helpers import all_close, close, draw, randomize
 
 import varseq_tf as vs
 
@@ -34,13 +34,7 @@ def strategy():
 
 @pytest.mark.parametrize(
     ("train", "features", "labels"),
-    [
-        *product([job.with_tape], ["floats", "ids"], ["steps", "rows"]),
-        *product([job.with_fit], ["floats", "ids"], ["rows"]),
-        # The tests of shuffled epochs and of two workers fit these as well.
-        extra(job.with_fit, "ids", "steps"),
-        extra(job.with_fit, "floats", "steps"),
-    ],
+    list(product([job.with_tape, job.with_fit], ["floats", "ids"], ["steps", "rows"])),
 )
 def test_two_virtual_cpus(strategy, train, features, labels):
     all_close(*(plain(train(own, features, labels)) for own in (strategy, ALONE)), 1e-4)

@@ -205,7 +205,8 @@ def test_a_function_of_the_users_own_is_still_called():
 
 
 @pytest.mark.slow
-def test_nested_loops_and_branches_need_only_one_thread():
+def test_settings_of_the_whole_process():
+    """Nested loops and branches need only one thread, and op determinism trains alike."""
     code = """
 import keras, numpy as np, tensorflow as tf, varseq_tf as vs
 tf.config.threading.set_inter_op_parallelism_threads(1)
@@ -213,8 +214,18 @@ model = vs.Sequential([keras.Input((None, 1), ragged=True), vs.layers.SimpleRNN(
 model.compile(keras.optimizers.Adam(gradient_accumulation_steps=2), "mse")
 model.fit(vs.data.batches([np.ones((2, 1))] * 4, np.ones(4), batch_size=1).map(lambda *b: b), verbose=0)
 print(int(model.optimizer.iterations))
+
+def trained():
+    keras.utils.set_random_seed(0)
+    model = vs.Sequential([keras.Input((None, 1), ragged=True), vs.layers.GRU(1)])
+    model.compile("adam", "mse")
+    x = [np.ones((n, 1)) for n in range(1, 7)]
+    return model.fit(x, np.arange(6.0), batch_size=2, epochs=2, verbose=0).history["loss"]
+expected = trained()
+tf.config.experimental.enable_op_determinism()
+print(np.allclose(trained(), expected))
 """
-    assert python("-c", code).stdout.strip() == "2"
+    assert python("-c", code).stdout.split() == ["2", "True"]
 
 
 def test_training_gives_the_same_bits_every_time():
@@ -315,22 +326,3 @@ def test_common_mistakes_are_explained(mistake, message):
     model.compile("adam", LOSS)
     with pytest.raises(ValueError, match=message):
         mistake(model)
-
-
-@pytest.mark.slow
-def test_op_determinism_trains_alike():
-    code = """
-import keras, numpy as np, tensorflow as tf, varseq_tf as vs
-
-def trained():
-    keras.utils.set_random_seed(0)
-    model = vs.Sequential([keras.Input((None, 1), ragged=True), vs.layers.GRU(1)])
-    model.compile("adam", "mse")
-    x = [np.ones((n, 1)) for n in range(1, 7)]
-    return model.fit(x, np.arange(6.0), batch_size=2, epochs=2, verbose=0).history["loss"]
-
-expected = trained()
-tf.config.experimental.enable_op_determinism()
-print(np.allclose(trained(), expected))
-"""
-    assert python("-c", code).stdout.strip() == "True"

@@ -7,7 +7,7 @@ import pytest
 import reference
 import tensorflow as tf
 import torch
-from helpers import all_close, batch, draw, extra, randomize, scatter, slow
+from helpers import all_close, batch, draw, randomize, scatter, slow
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -83,8 +83,7 @@ def serves(engine, cell):
         *(("ragged", direction) for direction in ("forward", "backward", "both")),
         ("holes", "both"),
         *(slow("holes", direction) for direction in ("forward", "backward")),
-        *(slow(form, "both") for form in ("right", "left")),
-        *(extra(*case) for case in product(["right", "left"], ["forward", "backward"])),
+        *(slow(*case) for case in product(["right", "left"], ["forward", "backward", "both"])),
     ],
 )
 @pytest.mark.parametrize("cell", reference.CELLS)

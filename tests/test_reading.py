@@ -1,10 +1,15 @@
 """A model reads the same data alike, whatever holds it, and no cast changes an id."""
 
+import collections
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+import torch
 from helpers import FAILURES, all_close, close, draw, draw_ids, tagger
 
 import varseq_tf as vs
@@ -112,3 +117,94 @@ def test_shuffling_depends_on_the_seed_alone():
         return [tf.concat([ids for _, ids in batches], 0).numpy().tolist() for _ in range(2)]
 
     assert order(1, 0) == order(2, 0) != order(1, 5)
+
+
+class Lazy:
+    """A column that reads a row only when it is asked for."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+@pytest.mark.parametrize("column", [Lazy, collections.UserList, collections.deque])
+def test_a_lazy_column_is_read_as_a_list(column):
+    model, x, y = tagger(), column(ROWS), column(TAGS)
+    model.compile("sgd", LOSS, run_eagerly=True)
+    close(model.evaluate(x, y, verbose=0), model.evaluate(ROWS, TAGS, verbose=0))
+    close(model.predict(x, verbose=0), model(vs.ragged(ROWS)))
+    all_close(next(iter(vs.data.batches(x, y))), (vs.ragged(ROWS), vs.ragged(TAGS)))
+    all_close(vs.data.take(x, [4, 1]), [ROWS[4], ROWS[1]])
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("lengths", [[6, 3, 1, 2, 5], [3] * 5])
+def test_a_generator_may_yield_short_lists_of_rows(size, lengths):
+    model, rows = tagger(), draw(lengths, 3)
+    model.run_eagerly = True
+    got = model.predict((rows[start : start + size] for start in range(0, 5, size)), verbose=0)
+    close(got, model(vs.ragged(rows)))
+
+
+@pytest.mark.slow
+def test_a_torch_loader_may_yield_lists_of_rows(expected):
+    def collate(pairs):
+        return [list(map(torch.tensor, own)) for own in zip(*pairs, strict=True)]
+
+    loader = torch.utils.data.DataLoader(list(zip(ROWS, TAGS, strict=True)), batch_size=2, collate_fn=collate)
+    all_close(fitted(loader, validation_data=loader)[1], expected)
+
+
+PADDED = vs.ragged(ROWS).to_tensor()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (
+            lambda: tf.data.Dataset.from_tensor_slices(vs.ragged(ROWS)).map(tf.identity).padded_batch(3),
+            "looks padded",
+        ),
+        (lambda: tf.data.Dataset.from_tensor_slices(PADDED).batch(3), "looks padded"),
+        (lambda: vs.data.batches(PADDED), "looks padded"),
+        (lambda: tf.data.Dataset.from_tensors(tf.sparse.from_dense(PADDED)), "sparse.*from_sparse"),
+    ],
+)
+def test_padding_gets_a_warning_from_any_source(make, message):
+    with pytest.warns(UserWarning, match=message):
+        vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.GlobalPooling1D("mean")]).predict(
+            make(), verbose=0
+        )
+
+
+def test_sparse_rows_are_refused_where_lengths_are_needed():
+    with pytest.raises(ValueError, match=r"sparse.*from_sparse"):
+        vs.ragged(tf.sparse.from_dense(PADDED))
+
+
+def test_minus_one_steps_read_all_the_rows():
+    model = tagger()
+    with pytest.warns(UserWarning, match="ran out of data"):
+        close(model.predict(ROWS, batch_size=2, steps=-1, verbose=0), model(vs.ragged(ROWS)))
+
+
+def test_a_model_that_nothing_refers_to_is_freed():
+    def used():
+        inputs = keras.Input((None, 3), ragged=True)
+        encoder = vs.Model(inputs, vs.layers.GRU(4)(inputs))
+        model = vs.Model(inputs, keras.layers.Dense(2)(encoder(inputs)))
+        model.compile("sgd", "mse")
+        data = vs.data.batches(ROWS, np.ones((6, 2)), shuffle=True)
+        model.fit(data, verbose=0), model.predict(ROWS, verbose=0), vs.step(model, ROWS)
+        return list(map(weakref.ref, (encoder.layers[1], model, data)))
+
+    references = used()
+    keras.backend.clear_session()
+    for _ in range(4):
+        gc.collect()
+    assert [own() for own in references] == [None] * 3

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import all_close, draw, extra, randomize, slow
+from helpers import all_close, draw, randomize, slow
 
 import varseq_tf as vs
 
@@ -31,7 +31,7 @@ def rows_of(batches):
     return [tf.nest.flatten(batch)[0].to_list() for batch in batches]
 
 
-@pytest.mark.parametrize("cut", [slow(0), 3, slow(4), slow(5), extra(1), extra(9)])
+@pytest.mark.parametrize("cut", [slow(0), 3, slow(4), slow(5), slow(1), slow(9)])
 @pytest.mark.parametrize("kind", DATASETS)
 def test_a_repeated_dataset_goes_on_exactly(kind, cut, tmp_path):
     expected = rows_of(DATASETS[kind]().repeat(4))
@@ -93,8 +93,8 @@ def train(kind, *callbacks, seed=0, data=None, **options):
         ("lists", {}),
         *(slow(kind, {}) for kind in list(FITS)[1:]),
         slow("mapped", {"steps_per_execution": 2}),
-        extra("lists", {"steps_per_execution": 2}),
-        extra("lists", {"run_eagerly": True}),
+        slow("lists", {"steps_per_execution": 2}),
+        slow("lists", {"run_eagerly": True}),
     ],
 )
 @pytest.mark.filterwarnings("error:The resumed fit")

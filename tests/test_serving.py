@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import classifier, close, draw, python, randomize, scatter, slow, streamed, tagger
+from tensorflow.core.protobuf import saved_model_pb2
 
 import varseq_tf as vs
 from varseq_tf.__main__ import report
@@ -131,26 +132,22 @@ def test_a_huge_width_with_no_rows_allocates_nothing(tags):
 
 
 @pytest.mark.slow
-def test_an_export_runs_without_the_package(tags):
-    model, _, path = tags
-    code = (
-        "import sys, tensorflow as tf; sys.modules['varseq_tf'] = None; loaded = "
-        "tf.saved_model.load(sys.argv[1]);"
-        "print(*loaded.serve(tf.RaggedTensor.from_row_lengths(tf.ones([2, 3]), [2])).values.numpy().ravel())"
-    )
-    close(np.array(python("-c", code, path).stdout.split(), float), model(np.ones((1, 2, 3))).numpy().ravel())
-
-
-@pytest.mark.slow
-def test_a_native_export_needs_only_the_import(native):
-    model, path = native
-    assert "VarseqRnn" in ops(path)
-    code = (
-        "import sys, tensorflow as tf; loaded = tf.saved_model.load(sys.argv[1]);"
-        "print(*loaded.serve(tf.RaggedTensor.from_row_lengths(tf.ones([2, 3]), [2])).values.numpy().ravel())"
-    )
-    printed = python("-c", f"import varseq_tf; {code}", path).stdout
-    close(np.array(printed.split(), float), model(np.ones((1, 2, 3))).numpy().ravel())
+def test_an_export_runs_without_the_package_and_a_native_one_needs_only_its_import(tags, native):
+    assert "VarseqRnn" in ops(native[1])
+    code = """
+import sys, tensorflow as tf
+def serve(path):
+    loaded = tf.saved_model.load(path)
+    print(*loaded.serve(tf.RaggedTensor.from_row_lengths(tf.ones([2, 3]), [2])).values.numpy().ravel())
+sys.modules["varseq_tf"] = None
+serve(sys.argv[1])
+del sys.modules["varseq_tf"]
+import varseq_tf
+serve(sys.argv[2])
+"""
+    lines = python("-c", code, tags[2], native[1]).stdout.splitlines()
+    for line, model in zip(lines, (tags[0], native[0]), strict=True):
+        close(np.array(line.split(), float), model(np.ones((1, 2, 3))).numpy().ravel())
 
 
 @pytest.mark.slow
@@ -193,7 +190,7 @@ def program(tmp_path_factory):
 def test_a_c_program_serves_it_with_xla_disabled(kind, request, program):
     model, *_, path = request.getfixturevalue(kind)
     signature = (
-        tensorflow_names.saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes())
+        saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes())
         .meta_graphs[0]
         .signature_def["serving_default"]
     )

@@ -1,7 +1,9 @@
 """Real tables: the options of from_frame, and the way back. The reference is a loop over pandas's groups."""
 
+import datetime
 import io
 import pickle
+import zoneinfo
 
 import keras
 import numpy as np
@@ -392,3 +394,36 @@ def test_a_model_of_all_the_columns_trains_on_the_labels_that_exist_and_exports_
             f"{name}_lengths": data.x[name].row_lengths(),
         }
     close(served(**request)["outputs"], predictions.to_tensor())
+
+
+@pytest.mark.parametrize("make", [pa.table, pl.DataFrame])
+def test_large_codes_beside_a_null_stay_as_typed(make):
+    codes = [2**60 + 1, 2**60, None]
+    options = {"id_column": "id", "categorical_columns": ["code"], "missing": "carry"}
+    data = vs.data.from_frame(make({"id": [1, 1, 1], "code": codes}), **options)
+    assert data.x["code"].to_list() == [[str(code).encode() for code in (*codes[:2], codes[1])]]
+    with pytest.raises(ValueError, match="too large for floats"):
+        vs.data.from_frame(pd.DataFrame({"id": 1, "code": codes}), **options)
+
+
+def test_the_hour_that_comes_twice_in_autumn():
+    start, zone = datetime.datetime(2024, 10, 27, tzinfo=datetime.UTC), zoneinfo.ZoneInfo("Europe/Berlin")
+    times = [(start + datetime.timedelta(minutes=2 * step)).astimezone(zone) for step in range(60)]
+    table = pd.DataFrame({"id": 1, "time": pd.Series(times, dtype=object), "value": range(60)})[::-1]
+    data = vs.data.from_frame(table, **NAMES, time_gap=True)
+    assert data.x.to_list() == [[[step, 120 * (step > 0)] for step in range(60)]]
+    table.loc[3, "time"] = datetime.datetime(2024, 1, 1)
+    with pytest.raises(ValueError, match="with and without a time zone"):
+        vs.data.from_frame(table, **NAMES)
+
+
+def test_what_is_indexed_by_id_is_aligned_by_id():
+    table = pd.DataFrame({"id": ["b", "a", "b", "c"], "heat": [1.0, 2.0, 3.0, 4.0]})
+    data, by_id = vs.data.from_frame(table, id_column="id"), table.groupby("id")["heat"]
+    for values in (by_id.sum(), by_id.sum().to_frame(), by_id.sum().rename_axis(None)):
+        assert data.align(values)["prediction"].to_dict() == {"a": 2, "b": 4, "c": 4}
+    assert data.take([2, 1]).align(by_id.min())["prediction"].to_dict() == {"a": 2, "c": 4}
+    assert data.align(by_id.apply(list))["prediction"].tolist() == [1, 2, 3, 4]
+    assert data.align(pd.Series([7, 8, 9]))["prediction"].to_dict() == {"b": 7, "a": 8, "c": 9}
+    with pytest.raises(ValueError, match="lacks 'c'"):
+        data.align(by_id.sum()[:2])

@@ -1,4 +1,7 @@
-"""Every public layer through every export. Run this file to print the table in docs/serving.md."""
+"""Every public layer through every export. Run this file to print the table in docs/serving.md.
+
+Most of an export's time does not depend on its size, so one holds many layers, each as an output.
+"""
 
 import catalogue
 import keras
@@ -6,7 +9,7 @@ import numpy as np
 import pytest
 import runtimes
 import tensorflow as tf
-from helpers import ROOT, batch, close, draw, draw_ids, extra, randomize
+from helpers import ROOT, all_close, batch, close, draw, draw_ids, randomize
 
 import varseq_tf as vs
 from varseq_tf.ops import sequences
@@ -33,35 +36,19 @@ def test_the_table_in_the_docs_is_what_is_tested_here():
 
 
 def agrees(served, model, x, chunk=None):
-    expected = sequences.real_steps(model(x))
-    if served.target != "litert":
-        return close(served(x, chunk), expected)
-    # LiteRT's Python interpreter cannot return a tensor of no entries.
-    rows = [index for index in range(expected.shape[0]) if tf.size(expected[index])]
-    assert rows
-    got = served(keras.tree.map_structure(lambda own: tf.gather(own, rows), x), chunk)
-    for own, index in zip(got, rows, strict=True):
-        close(own, expected[index])
-    return None
-
-
-def cases(names):
-    """SavedModels are the slowest to write and differ only in their engine, so the two kinds take turns."""
-    return [
-        extra(name, target) if target == ("native", "portable")[index % 2] else (name, target)
-        for index, name in enumerate(names)
-        for target in runtimes.TARGETS
-    ]
-
-
-def layer_cases():
-    """Only recurrent layers have an engine. For the others, Conv1D shows that the choice does no harm."""
-    native = {"LSTM", "GRU", "SimpleRNN", "RNN", "Bidirectional", "FinalState", "Conv1D"}
-    return [
-        extra(name, target) if target == "native" and name not in native else (name, target)
-        for name in catalogue.LAYERS
-        for target in runtimes.TARGETS
-    ]
+    expected = keras.tree.map_structure(sequences.real_steps, model(x))
+    if served.target == "litert":  # Its Python interpreter cannot return a tensor of no entries.
+        flat = keras.tree.flatten(expected)
+        rows = [index for index in range(flat[0].shape[0]) if all(tf.size(own[index]) for own in flat)]
+        assert rows
+        x = keras.tree.map_structure(lambda own: tf.gather(own, rows), x)
+        expected = tf.nest.map_structure(lambda own: [own[index] for index in rows], expected)
+    got = served(x, chunk)
+    if isinstance(expected, dict) and len(expected) == 1:
+        got = dict.fromkeys(expected, got)
+    for name in expected if isinstance(expected, dict) else [None]:
+        print(name)  # shown if it fails
+        all_close(*((got, expected) if name is None else (got[name], expected[name])))
 
 
 def streaming(served, model, path):
@@ -72,41 +59,66 @@ def streaming(served, model, path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "target"), layer_cases())
-def test_a_layer_gives_its_numbers_or_is_refused_by_name(name, target, tmp_path):
-    model, path = randomize(catalogue.model(name)), tmp_path / "model"
-    if reason := catalogue.REFUSED.get((name, target)):
-        with pytest.raises(ValueError, match=f"'{model.layers[-1].name}'.*{reason}"):
-            runtimes.export(model, path, target)
-        assert not list(tmp_path.iterdir())
-        return
-    served = runtimes.export(model, path, target)
-    agrees(served, model, X)
-    for lengths in [] if target == "litert" else [[0, 0], [], [11]]:
-        agrees(served, model, batch(draw(lengths, 3), 3))
-    if hasattr(served, "loaded"):
-        close(served.loaded.serve(X), model(X))
-    if name in catalogue.STREAMING:
-        agrees(streaming(served, model, path), model, X, chunk=2)
-    else:
+@pytest.mark.filterwarnings("ignore:Layer .* is exported on the slower")
+@pytest.mark.parametrize("target", runtimes.TARGETS)
+@pytest.mark.parametrize("streams", [True, False])
+def test_each_layer_gives_its_numbers(streams, target, tmp_path):
+    groups, path = {}, tmp_path / "model"
+    for name in catalogue.LAYERS:
+        if (name in catalogue.STREAMING) == streams and (name, target) not in catalogue.REFUSED:
+            model = catalogue.model(name)
+            # In LiteRT, those that share a file must give an output for the same rows.
+            key = tuple(bool(tf.size(row)) for row in model(X)) if target == "litert" else ()
+            groups.setdefault(key, {})[name] = model
+    for models in groups.values():
+        x = keras.Input((None, 3), ragged=True)
+        model = randomize(vs.Model(x, {name: own(x) for name, own in models.items()}))
+        served = runtimes.export(model, path, target)
+        agrees(served, model, X)
+        for lengths in [] if target == "litert" else [[0, 0], [], [11]]:
+            agrees(served, model, batch(draw(lengths, 3), 3))
+        if hasattr(served, "loaded"):
+            all_close(served.loaded.serve(X), model(X))
+        if streams:
+            agrees(streaming(served, model, path), model, X, chunk=2)
+
+
+@pytest.mark.parametrize("name", [name for name in catalogue.LAYERS if name not in catalogue.STREAMING])
+def test_the_other_layers_refuse_to_stream(name, tmp_path):
+    for target in runtimes.TARGETS:
         with pytest.raises(ValueError, match="stream"):
-            runtimes.export(model, path, target, stream=True)
+            runtimes.export(catalogue.model(name), tmp_path / "model", target, stream=True)
+
+
+def with_several_inputs(names):
+    inputs = {own: keras.Input((None, 3), ragged=True, name=own) for own in "ab"}
+    inputs["v"] = keras.Input((4,), name="v")
+    return randomize(
+        vs.Model(inputs, {name: catalogue.SEVERAL_INPUTS[name](*inputs.values()) for name in names})
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "target"), cases(catalogue.SEVERAL_INPUTS))
-def test_several_inputs(name, target, tmp_path):
-    inputs = {own: keras.Input((None, 3), ragged=True, name=own) for own in "ab"}
-    inputs["v"] = keras.Input((4,), name="v")
-    model = randomize(vs.Model(inputs, catalogue.SEVERAL_INPUTS[name](*inputs.values())))
-    x = {"a": X, "b": vs.ragged(draw([2, 3, 6, 2], 3, seed=1)), "v": tf.constant(*draw([4], 4))}
-    if reason := catalogue.REFUSED.get((name, target)):
-        with pytest.raises(ValueError, match=reason):
+@pytest.mark.parametrize(("name", "target"), catalogue.REFUSED)
+def test_a_layer_is_refused_by_name(name, target, tmp_path):
+    for model in (catalogue.model(name), with_several_inputs([name])):
+        with pytest.raises(ValueError, match=f"'{model.layers[-1].name}'.*{catalogue.REFUSED[name, target]}"):
             runtimes.export(model, tmp_path / "model", target)
-        return
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", runtimes.TARGETS)
+@pytest.mark.parametrize("streams", [True, False])
+def test_several_inputs(streams, target, tmp_path):
+    names = [
+        own for own in catalogue.SEVERAL_INPUTS if (own not in ("Bidirectional", "PerSequence")) == streams
+    ]
+    model = with_several_inputs([name for name in names if (name, target) not in catalogue.REFUSED])
+    x = {"a": X, "b": vs.ragged(draw([2, 3, 6, 2], 3, seed=1)), "v": tf.constant(*draw([4], 4))}
     served = runtimes.export(model, tmp_path / "model", target)
     agrees(served, model, x)
-    if name not in ("Bidirectional", "PerSequence"):
+    if streams:
         agrees(streaming(served, model, tmp_path / "model"), model, x, chunk=3)
 
 
@@ -170,14 +182,21 @@ MODELS = {
         X,
     ),
 }
+# Each model that is exported, and another that shares its export.
+TOGETHER = {"tagger of ids": "Keras's TimeDistributed", "unusual cells": "Transformer"}
+TOGETHER |= {name: None for name in MODELS if name not in [*TOGETHER, *TOGETHER.values()]}
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Layer .* is exported on the slower")
-@pytest.mark.parametrize(("name", "target"), cases(MODELS))
+@pytest.mark.parametrize("target", runtimes.TARGETS)
+@pytest.mark.parametrize("name", TOGETHER)
 def test_whole_models(name, target, tmp_path):
-    make, x = MODELS[name]
-    model = randomize(make())
+    model, x = MODELS[name][0](), MODELS[name][1]
+    if TOGETHER[name]:
+        inputs = keras.Input(model.input_shape[1:], dtype=model.inputs[0].dtype, ragged=True)
+        model = vs.Model(inputs, {"first": model(inputs), "second": MODELS[TOGETHER[name]][0]()(inputs)})
+    randomize(model)
     if x is WORDS and target == "litert":
         with pytest.raises(ValueError, match="sequences of sequences"):
             runtimes.export(model, tmp_path / "model", target)

@@ -120,3 +120,11 @@ def test_a_users_own_loss_keeps_its_labels_and_is_warned():
     (x,) = draw([6], 2)
     with pytest.warns(UserWarning, match="each row with every other.*Reshape"):
         close(model.evaluate(vs.data.windows([x], steps=1), verbose=0), np.mean(np.diff(x, axis=0) ** 2))
+
+
+@pytest.mark.parametrize("total", [4**8, 4**8 + 1, 2**17 + 1, 4**9 + 1])
+def test_a_shuffle_of_many_windows_loses_none(total):
+    dataset = vs.data.windows([np.arange(total + 1)], steps=1, shuffle=True, seed=0, batch_size=2**16)
+    np.testing.assert_array_equal(
+        np.sort(np.concatenate([y[:, 0] for _, y in dataset])), np.arange(total) + 1
+    )

@@ -6,11 +6,13 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import all_close, close, draw, extra, python, randomize, slow
+import sklearn
+from helpers import all_close, close, draw, python, randomize, slow
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, cross_validate
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import varseq_tf as vs
 from varseq_tf.wrappers import SKLearnClassifier, SKLearnRegressor
@@ -102,7 +104,7 @@ def test_each_fold_trains_its_own_copy_of_a_given_model():
     assert scores[0].tolist() == scores[1].tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("y", [CODES / 2, slow(np.eye(3)[CODES]), extra(CODES[:, None] / 2)])
+@pytest.mark.parametrize("y", [CODES / 2, slow(np.eye(3)[CODES]), slow(CODES[:, None] / 2)])
 def test_the_regressor_predicts_in_the_shape_of_its_targets(y):
     options = {"loss": "mse", "activation": None, "rate": 0.1}
     regressor = SKLearnRegressor(build, True, options, FIT | {"epochs": 1})
@@ -190,3 +192,59 @@ def test_balanced_class_weights():
 def test_a_nested_parameter_is_told_how_to_search():
     with pytest.raises(ValueError, match=r"whole dicts.*'model_kwargs': \[{'units'"):
         SKLearnClassifier(build).set_params(model__units=3)
+
+
+def for_tables(X, y, loss, activation):
+    """Zeros and one batch make it repeatable."""
+    head = keras.layers.Dense(y.shape[1], activation, kernel_initializer="zeros")
+    model = vs.Sequential([keras.Input((X.shape[1],)), head])
+    model.compile(keras.optimizers.SGD(0.1, global_clipnorm=1), loss, run_eagerly=True)
+    return model
+
+
+QUICK = {"batch_size": 10_000, "shuffle": False, "verbose": 0}
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": "Keras divides a loss by the rows, not by their weights",
+}
+
+
+@pytest.mark.slow
+@parametrize_with_checks(
+    [
+        SKLearnClassifier(
+            for_tables, False, {"loss": "categorical_crossentropy", "activation": "softmax"}, QUICK
+        ),
+        SKLearnRegressor(for_tables, False, {"loss": "mse", "activation": None}, QUICK),
+    ],
+    expected_failed_checks=lambda _: EXPECTED_FAILURES,
+)
+def test_the_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_what_is_no_number_is_refused(bad):
+    classifier, rows = SKLearnClassifier(build, fit_kwargs=FIT).fit(X, LABELS), [*X[1:], np.full((2, 3), bad)]
+    for use in (
+        classifier.predict,
+        classifier.predict_proba,
+        lambda rows: clone(classifier).fit(rows, LABELS),
+    ):
+        with pytest.raises(ValueError, match=r"NaN|infinity"):
+            use(rows)
+    classifier.model_.set_weights([own * np.nan for own in classifier.model_.get_weights()])
+    with pytest.raises(ValueError, match="diverged"):
+        classifier.predict(X)
+
+
+@pytest.mark.slow
+def test_sample_weights_are_routed_to_fit():
+    options, weights = {"loss": "mse", "activation": None, "rate": 0.1}, np.arange(12.0)
+    with sklearn.config_context(enable_metadata_routing=True):
+        regressor = SKLearnRegressor(build, model_kwargs=options, fit_kwargs=FIT)
+        regressor.set_score_request(sample_weight=False).set_fit_request(sample_weight=True)
+        everything = [(np.arange(12), np.arange(12))]
+        found = cross_validate(
+            regressor, X, CODES, cv=everything, params={"sample_weight": weights}, return_estimator=True
+        )
+    close(found["estimator"][0].predict(X), trained(CODES[:, None], weights, **options)[:, 0])

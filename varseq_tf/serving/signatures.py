@@ -43,7 +43,7 @@ class Signatures:
     def __init__(self, model: keras.Model, input_signature: Nested, *, must_stream: bool = False) -> None:
         feeding.refuse_dropped_masks(model)
         self.model = model
-        self.stepper = None
+        self.stepper = self._serve = None
         try:
             self.stepper = chunked.stepper(model)
         except chunked.CannotStream:
@@ -67,12 +67,12 @@ class Signatures:
                 states = signature.states and {
                     site: [request[spec.name] for spec in own] for site, own in signature.states.items()
                 }
-                with targets.using(
-                    dataclasses.replace(
-                        target, limits_padding=target.limits_padding and not signature.is_padded
-                    )
-                ):
-                    outputs, new = self.run(signature.read(request), states, visit)
+                inputs, new = signature.read(request), chunked.States()
+                if signature.is_padded or self._serve is None:
+                    with targets.using(dataclasses.replace(target, limits_padding=False)):
+                        outputs, new = self.run(inputs, states, visit)
+                else:  # One trace of the model serves them all.
+                    outputs = self._serve(keras.tree.pack_sequence_as(self._specs, inputs))
                 sent = zip(signature.state_specs, itertools.chain(*new.values()), strict=True)
                 return signature.reply(outputs, request) | {
                     spec.name + state_suffix: ports.for_wire(own) for spec, own in sent
@@ -88,7 +88,8 @@ class Signatures:
             with targets.using(target):
                 return self.run(keras.tree.flatten(inputs))[0]
 
-        return tf.function(serve, input_signature=[self._specs], autograph=False)
+        self._serve = tf.function(serve, input_signature=[self._specs], autograph=False)
+        return self._serve
 
     def all(self) -> dict[str, Signature]:
         examples = Signature(

@@ -140,7 +140,7 @@ def test_data_stays_in_host_memory_whatever_the_default_device():
         made = [
             [vs.ragged(own) for own in (ROWS, LISTS, pa.array(LISTS), [["a"]], np.ones((2, 2)))],
             [(own.x, own.y, own.sample_weight) for own in (table, table.take([1]))],
-            vs.data.sources.source_of(vs.data.batches(ROWS, np.ones(5), shuffle=True)).element,
+            vs.data.origins.source_of(vs.data.batches(ROWS, np.ones(5), shuffle=True)).element,
         ]
     assert {tensor.device[-5:] for tensor in tf.nest.flatten(made, expand_composites=True)} == {"CPU:0"}
 

@@ -202,8 +202,7 @@ def test_the_error_rate_beside_a_label_at_each_step():
     close(logs["error_rate"], sum(edits(list(a), list(b)) for a, b in zip(found[:4], y, strict=False)) / 11)
     close(logs["accuracy"], np.mean(np.concatenate(found[:4]) == np.concatenate(y[:4])))
     model.compile("adam", "sparse_categorical_crossentropy", metrics=[rate, "accuracy"])
-    with pytest.raises(ValueError, match=r"vs\.metrics\.PerStep"):
-        model.evaluate(SCORES, y, verbose=0)
+    close(model.evaluate(SCORES[:4], y[:4], verbose=0)[1:], [logs["error_rate"], logs["accuracy"]])
 
 
 @pytest.mark.parametrize("traced", [False, True])

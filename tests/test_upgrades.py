@@ -20,6 +20,7 @@ from varseq_tf._compat import keras_names, keras_training, private, tensorflow_n
 
 K, L = keras.layers, vs.layers
 ROWS, Y = draw([3, 1], 2), np.ones((2, 1))
+LOOKUPS = ("get", "function", "method")
 
 
 def named():
@@ -27,8 +28,8 @@ def named():
     found = set()
     for path in (ROOT / "varseq_tf" / "_compat").glob("*_*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "get":
-                found |= {own.value for own in ast.walk(node.args[1]) if isinstance(own, ast.Constant)}
+            if isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix("private.") in LOOKUPS:
+                found |= {own.value for own in ast.walk(node.args[-1]) if isinstance(own, ast.Constant)}
     return found
 
 

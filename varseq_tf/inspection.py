@@ -1,6 +1,6 @@
 """Looks inside a model: every layer's output, and how each call is made."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import keras
 import tensorflow as tf
@@ -10,7 +10,6 @@ from varseq_tf.graph import entry, feeding, plans, route_choice, routes, running
 from varseq_tf.graph.plans import Site
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
 
 
 @tf.autograph.experimental.do_not_convert
@@ -54,16 +53,14 @@ def layer_outputs(
     wanted = names if layers is None else [getattr(layer, "name", layer) for layer in layers]
     if unknown := [name for name in wanted if name not in names]:
         raise ValueError(f"Expected `layers` from {names}, got {unknown}.")
+    records: list[tuple[Site, Nested]] = []
+    with keras_names.as_one_call(model):
+        routed = isinstance(model, plans.Routed)
+        running.run(model, x, training=training, routed=routed, visit=running.recorder(records))
     found: dict[str, list[Nested]] = {}
-
-    def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-        outputs = proceed()
+    for site, outputs in records:
         if site.operation.name in wanted and site in plan.sites:
             found.setdefault(site.operation.name, []).append(outputs)
-        return outputs
-
-    with keras_names.as_one_call(model):
-        running.run(model, x, training=training, routed=isinstance(model, plans.Routed), visit=visit)
     return {name: outputs[0] if len(outputs) == 1 else outputs for name, outputs in found.items()}
 
 

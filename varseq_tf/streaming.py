@@ -30,10 +30,7 @@ def step(
             initial state or a repeated vector is given whole at each call.
         states: None to start. Each has the rows on its first axis, so `tf.gather` reorders a beam.
     """
-    if not isinstance(model, keras.Model):
-        raise ValueError(
-            f"Expected a Keras model, got a {type(model).__name__}. Wrap a layer in vs.Sequential."
-        )
+    entry.require_model(model)
     stepper, x = chunked.stepper(model), entry.inputs(model, x)
     keyed = None if states is None else stepper.keyed(model, x, keras.tree.flatten(states))
     outputs, new = stepper(model, x, keyed)

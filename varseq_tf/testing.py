@@ -13,8 +13,7 @@ from varseq_tf.data import reader
 from varseq_tf.graph import entry, feeding, plans, running
 from varseq_tf.graph.plans import Site
 from varseq_tf.ops import hard_rows, segments, sequences, targets
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 __all__ = ["check_invariance"]
 
@@ -58,10 +57,7 @@ def check_invariance(model: keras.Model, x: Nested, *, tolerance: float | None =
         tolerance: The error allowed, both as it is and as a share of an output's largest value. By default
             only a share: 1e-4, or 3e-2 in half precision.
     """
-    if not isinstance(model, keras.Model):
-        raise ValueError(
-            f"Expected a Keras model, got a {type(model).__name__}. Wrap a layer in vs.Sequential."
-        )
+    entry.require_model(model)
     # Keras warns of each mask that a layer drops. Stateful layers start from zeros, and keep their state.
     with warnings.catch_warnings(action="ignore"), targets.using(targets.Target(keeps_state=False)):
         x = _as_ragged(model, entry.inputs(model, x))

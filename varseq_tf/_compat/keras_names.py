@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import private
-from varseq_tf._compat.private import get
+from varseq_tf._compat.private import function, get, method
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 _COMMON, _LAYER, _ONNX = "keras.src.backend.common", "keras.src.layers.layer", "keras.src.export.onnx"
@@ -23,6 +23,14 @@ _COMMON, _LAYER, _ONNX = "keras.src.backend.common", "keras.src.layers.layer", "
 Functional: Any = get("keras.src.models.functional", "Functional")
 # Keras 3.15 overrides a `training` that is written into the graph; 3.16 keeps it.
 MODEL_OVERRIDES_TRAINING = private.release(keras) < (3, 16)
+
+mark_as_default = function("keras.src.utils.python_utils", "default")
+# In this scope a `call` is traced on placeholders, only to learn shapes or to build layers.
+inferring_shapes = function(f"{_COMMON}.symbolic_scope", "SymbolicScope")
+is_inferring_shapes = function(f"{_COMMON}.symbolic_scope", "in_symbolic_scope")
+standardize_inputs = method(
+    "_standardize_inputs"
+)  # flat, checked and converted as a functional model does it
 
 if not get(f"{_COMMON}.masking", "get_keras_mask")(types.SimpleNamespace(_keras_mask=True)):
     raise private.lacking("_keras_mask")
@@ -69,21 +77,12 @@ def _check_logits() -> None:
         get(keras.activations.sigmoid(tf.zeros([1])), "_keras_logits")
 
 
-def map_with_logits(function: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
+def map_with_logits(change: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
     """Rearranges a softmax or sigmoid, and with it the logits that a cross-entropy looks for on it."""
-    result = function(tensor)
+    result = change(tensor)
     if has_logits(tensor):
-        result._keras_logits = function(tensor._keras_logits)
+        result._keras_logits = change(tensor._keras_logits)
     return result
-
-
-def mark_as_default(method: Callable[..., object]) -> None:
-    get("keras.src.utils.python_utils", "default")(method)
-
-
-def is_inferring_shapes() -> bool:
-    """Whether a `call` is being traced on placeholders, only to learn shapes or to build layers."""
-    return bool(get(f"{_COMMON}.symbolic_scope", "in_symbolic_scope")())
 
 
 def is_exporting_onnx() -> bool:
@@ -91,10 +90,6 @@ def is_exporting_onnx() -> bool:
     exporter = get(_ONNX, "__dict__")
     frames = () if tf.executing_eagerly() else traceback.walk_stack(None)
     return any(frame.f_globals is exporter for frame, _ in frames)
-
-
-def inferring_shapes() -> AbstractContextManager[object]:
-    return get(f"{_COMMON}.symbolic_scope", "SymbolicScope")()
 
 
 @contextlib.contextmanager
@@ -257,11 +252,6 @@ def match_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
     if isinstance(inputs, dict):
         inputs = {key: inputs.get(key) for key in graph.input}
     return list(keras.tree.flatten(inputs))
-
-
-def standardize_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
-    """The flat inputs, checked and converted as a functional model does it."""
-    return list(get(graph, "_standardize_inputs")(inputs))
 
 
 def build(

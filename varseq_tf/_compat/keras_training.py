@@ -9,15 +9,22 @@ import tensorflow as tf
 
 from varseq_tf._compat import private, tensorflow_names
 from varseq_tf._compat.keras_names import is_builtin
-from varseq_tf._compat.private import get
+from varseq_tf._compat.private import function, get, method
 
 _COMPILING, _UTILITIES = "keras.src.trainers.compile_utils", "keras.src.utils.python_utils"
 _TRAINER, _ADAPTERS = "keras.src.backend.tensorflow.trainer", "keras.src.trainers.data_adapters"
 
 
-def resolve_loss(identifier: object, y_true: tf.Tensor, y_pred: tf.Tensor) -> keras.Loss:
-    """The loss object that `compile` makes of a name, function or object."""
-    return get(_COMPILING, "get_loss")(identifier, y_true, y_pred)
+resolve_loss = function(_COMPILING, "get_loss")  # the object that `compile` makes of a name or function
+as_python = function(_UTILITIES, "pythonify_logs")
+join_batches = function(_TRAINER, "potentially_ragged_concat")
+array_adapter = function(_ADAPTERS, "ArrayDataAdapter")  # It can cut sparse arrays into batches.
+# Methods of a model.
+call_compute_loss = method("_compute_loss")  # An override of `compute_loss` need not take `training`.
+check_compiled = method("_assert_compile_called")
+validates = method("_should_eval")
+epoch_logs = method("_get_metrics_result_or_logs")  # the metrics' results, unless a step logs other things
+in_order = method("_flatten_metrics_in_order")
 
 
 def loss_options(loss: Any) -> dict[str, Any]:
@@ -70,11 +77,6 @@ def is_divided_by_replicas(
     return bool(tf.convert_to_tensor(loss.call(*arguments)).shape.rank != 0)
 
 
-def call_compute_loss(model: keras.Model, *arguments: object, training: bool) -> tf.Tensor:
-    """An override of `compute_loss` need not take `training`."""
-    return get(model, "_compute_loss")(*arguments, training=training)
-
-
 def set_loss_tracker(model: keras.Model, tracker: keras.Metric) -> None:
     get(model, "_loss_tracker")
     object.__setattr__(model, "_loss_tracker", tracker)
@@ -104,10 +106,6 @@ def allows_own_loop(model: keras.Model) -> bool:
     return not is_limited and private.allow("loop", *needs, *tensorflow_names.FOR_LOOPS)
 
 
-def check_compiled(model: keras.Model, method: str) -> None:
-    get(model, "_assert_compile_called")(method)
-
-
 def resumed_epoch(model: keras.Model) -> int | None:
     """The epoch at which BackupAndRestore has told the model to resume."""
     epoch: int | None = get(model, "_initial_epoch")
@@ -121,27 +119,6 @@ def backed_up_epochs(backup: keras.callbacks.BackupAndRestore) -> int:
         return 0
     with tf.io.gfile.GFile(path) as file:
         return int(json.load(file)["epoch"])
-
-
-def validates(model: keras.Model, epoch: int, frequency: int | list[int]) -> bool:
-    return bool(get(model, "_should_eval")(epoch, frequency))
-
-
-def epoch_logs(model: keras.Model, last: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """The metrics' results, unless a custom step logs other things."""
-    return get(model, "_get_metrics_result_or_logs")(last)
-
-
-def as_python(logs: dict[str, tf.Tensor]) -> dict[str, float]:
-    return dict(get(_UTILITIES, "pythonify_logs")(logs))
-
-
-def in_order(model: keras.Model, logs: dict[str, float]) -> float | list[float]:
-    return get(model, "_flatten_metrics_in_order")(logs)
-
-
-def join_batches(parts: list[tf.Tensor | tf.RaggedTensor]) -> tf.Tensor | tf.RaggedTensor:
-    return get(_TRAINER, "potentially_ragged_concat")(parts)
 
 
 class _FusedAdam(keras.optimizers.Adam):
@@ -183,11 +160,6 @@ def with_fused_update(
     object.__setattr__(fused, "__dict__", optimizer.__dict__)
     object.__setattr__(fused, "_update", update)
     return fused
-
-
-def array_adapter(*data: Any, **options: Any) -> Any:
-    """Keras's reader of arrays, which can cut sparse ones into batches."""
-    return get(_ADAPTERS, "ArrayDataAdapter")(*data, **options)
 
 
 def converting_adapter(source: Any, convert: Callable[[object], Any], signature: Any, shuffle: bool) -> Any:

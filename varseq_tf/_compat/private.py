@@ -1,7 +1,9 @@
 """Looks private names up, so that a missing one gives an error or a warning, never a wrong number."""
 
+import functools
 import importlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -38,6 +40,16 @@ def get(owner: object, name: str) -> Any:
         return getattr(importlib.import_module(owner) if isinstance(owner, str) else owner, name)
     except (AttributeError, ImportError):
         raise lacking(name) from None
+
+
+def method(name: str) -> Callable[..., Any]:
+    """A function that calls that method of its first argument."""
+    return lambda owner, *args, **kwargs: get(owner, name)(*args, **kwargs)
+
+
+def function(module: str, name: str) -> Callable[..., Any]:
+    """A function of that module, which is looked up when it is called."""
+    return functools.partial(method(name), module)
 
 
 def lacking(name: str) -> Unsupported:

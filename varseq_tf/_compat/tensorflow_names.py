@@ -1,6 +1,6 @@
 """The private names of TensorFlow. `tests/test_compat.py` takes each away in turn."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,24 +12,20 @@ from varseq_tf._compat.private import get
 _CONTEXT, _SAVING = "tensorflow.python.eager.context", "tensorflow.python.saved_model.save_context"
 _CONFIG = "tensorflow.python.framework.config"
 
+# Whether a SavedModel is being traced. TensorFlow retraces cached functions for it.
+is_saving = private.function(_SAVING, "in_save_context")
+# Whether an open gradient tape follows any of a list of tensors.
+is_watched = private.function("tensorflow.python.eager.record", "should_record_backprop")
+is_deterministic = private.function(_CONFIG, "is_op_determinism_enabled")
+
 
 def spec_of_none() -> tf.TypeSpec:
     return get("tensorflow.python.data.util.structure", "type_spec_from_value")(None)
 
 
-def is_saving() -> bool:
-    """Whether a SavedModel is being traced. TensorFlow retraces cached functions for it."""
-    return bool(get(_SAVING, "in_save_context")())
-
-
 def as_if_saving() -> AbstractContextManager[None]:
     """Traces as `tf.saved_model.save` would."""
     return get(_SAVING, "save_context")(tf.saved_model.SaveOptions())
-
-
-def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
-    """Whether an open gradient tape follows any of the tensors."""
-    return bool(get("tensorflow.python.eager.record", "should_record_backprop")(list(tensors)))
 
 
 def wants_gradient(op: tf.Operation, index: int) -> bool:
@@ -137,10 +133,6 @@ def flat_caller(function: tf.types.experimental.ConcreteFunction) -> Callable[[l
         return lambda tensors: function._call_flat(tensors, function.captured_inputs)
     specs = function.structured_input_signature[0]
     return lambda tensors: function(*tf.nest.pack_sequence_as(specs, tensors, expand_composites=True))
-
-
-def is_deterministic() -> bool:
-    return bool(get(_CONFIG, "is_op_determinism_enabled")())
 
 
 def keep_as_function_call() -> None:

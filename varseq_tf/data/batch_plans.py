@@ -37,12 +37,8 @@ class Plan(NamedTuple):
             shape=[len(self.splits) - 1], seed=seed + 1, dtype=tf.float64
         )
         turns = tf.raw_ops.TopKV2(input=turns, k=len(self.splits) - 1).indices
-        places, splits = segments.ranges(
-            tf.gather(self.splits[:-1], turns), tf.gather(self.splits[1:], turns)
-        )
-        return tf.RaggedTensor.from_row_splits(
-            tf.cast(tf.gather(order, places), tf.int64), splits, validate=False
-        )
+        bounds = (tf.gather(own, turns) for own in (self.splits[:-1], self.splits[1:]))
+        return segments.spans(tf.cast(order, tf.int64), *bounds)
 
 
 def check_sizes(batch_size: int | None, max_tokens: int | None) -> tuple[int | None, int | None]:

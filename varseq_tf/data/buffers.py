@@ -1,27 +1,12 @@
-"""Where data is kept: in host memory, and without the two copies that `tf.constant` makes of an array."""
+"""Turns an array into a tensor without the two copies that `tf.constant` makes."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 _ALIGNMENT = 64  # TensorFlow copies memory that is aligned less strictly.
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def on_host(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """For a function that handles a whole data set, which TensorFlow would put on the first GPU."""
-
-    @functools.wraps(function)
-    def placed(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with tf.device("/device:CPU:0"):
-            return function(*args, **kwargs)
-
-    return placed
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import buffers
-from varseq_tf.ops import segments, sequences
+from varseq_tf.ops import host, segments, sequences
 
 NAMES = ("x", "y", "sample_weight")
 
 
-@buffers.on_host
+@host.for_data
 def without_padding(structure: Any) -> Any:
     """A mask is an attribute, which would not survive the way into a batch."""
     return tf.nest.map_structure(sequences.real_steps, structure)
@@ -63,7 +62,7 @@ def leaves(value: Any, name: str) -> list[tuple[str, Any]]:
     return [leaf for key, item in items for leaf in leaves(item, f"{name}[{key!r}]")]
 
 
-@buffers.on_host
+@host.for_data
 def lengths(element: Any, rows: int) -> np.ndarray:
     """Each row's length in its longest ragged component."""
     ragged = [
@@ -76,7 +75,7 @@ def take(element: Any, rows: tf.Tensor) -> Any:
     return tf.nest.map_structure(lambda t: t if t is None else segments.take_rows(t, rows), element)
 
 
-@buffers.on_host
+@host.for_data
 def for_map(element: Any, read: Callable[[Any, tf.Tensor], Any]) -> Any:
     """`lambda key: read(element, key)`, for `Dataset.map`."""
     # tf.data's optimizer makes a full-size dummy of each tensor that a function captures. Boxed, the
@@ -85,7 +84,7 @@ def for_map(element: Any, read: Callable[[Any, tf.Tensor], Any]) -> Any:
     return tf.autograph.experimental.do_not_convert(lambda key: read(box.get_value(), key))
 
 
-@buffers.on_host
+@host.for_data
 def split(data: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:
     """The first rows, and the last `fraction` of them, as Keras's `validation_split` parts them."""
     rows = count_rows(data)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import arrow, buffers, naming
-from varseq_tf.ops import checks, sequences
+from varseq_tf.ops import checks, host, sequences
 
 
 @tf.autograph.experimental.do_not_convert
@@ -55,7 +55,7 @@ def ragged(
     is_array = tf.is_tensor(sequences) or (isinstance(sequences, np.ndarray) and sequences.ndim > 1)
     if is_array or lengths is not None or mask is not None:
         # A tensor stays on its device.
-        unpad = _from_padded if tf.is_tensor(sequences) else buffers.on_host(_from_padded)
+        unpad = _from_padded if tf.is_tensor(sequences) else host.for_data(_from_padded)
         return unpad(sequences, lengths, mask, dtype, time_axis, ragged_rank)
     return from_items(sequences, "sequences", dtype, time_axis=time_axis, ragged_rank=ragged_rank)
 
@@ -77,7 +77,7 @@ def dense(value: Any, name: str, dtype: Any = None) -> tf.Tensor:
     return _tensor(_stacked(array), name, dtype)
 
 
-@buffers.on_host
+@host.for_data
 def from_items(
     items: Any, name: str, dtype: Any = None, *, time_axis: int = 0, ragged_rank: int = 1
 ) -> tf.RaggedTensor:
@@ -218,7 +218,7 @@ def _is_text(values: np.ndarray) -> bool:
     return all(issubclass(kind, str | bytes) for kind in set(map(type, values.flat)))
 
 
-@buffers.on_host
+@host.for_data
 def _tensor(array: np.ndarray, name: str, dtype: Any, *, owned: bool = False) -> tf.Tensor:
     """An `owned` array is no one else's, so the tensor may take its memory."""
     constant = buffers.adopt if owned else tf.constant

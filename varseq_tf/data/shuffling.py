@@ -7,7 +7,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.data import buffers, checkpointable
+from varseq_tf.data import checkpointable
+from varseq_tf.ops import host
 
 # A pass gets its seed from the order of this many numbers. TensorFlow's own shuffle supplies it, since no
 # other source of randomness both changes with each pass and is saved with an iterator that has run out.
@@ -17,7 +18,7 @@ _DIGITS = 16
 class Shuffler:
     """The passes over its datasets, and the calls of `next_seed`, all draw from one series of seeds."""
 
-    @buffers.on_host
+    @host.for_data
     def __init__(self, seed: int | None) -> None:
         if seed is None:
             must_agree = tensorflow_names.has_other_workers() or "TF_CONFIG" in os.environ

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf.data import buffers, components, origins
+from varseq_tf.data import components, origins
 from varseq_tf.data.batch_plans import Plan
 from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
+from varseq_tf.ops import host
 
 
 class Source:
@@ -23,12 +24,12 @@ class Source:
     def with_seed(self, seed: int) -> "Source":
         return Source(self.element, self._plan, Shuffler(seed))
 
-    @buffers.on_host
+    @host.for_data
     def next_epoch(self) -> tf.RaggedTensor:
         """The rows of each batch, as the next pass over the Dataset would have them."""
         return self._plan.batches(None if self.shuffler is None else self.shuffler.next_seed())
 
-    @buffers.on_host
+    @host.for_data
     def dataset(self) -> tf.data.Dataset:
         def batches(seed: tf.Tensor | None) -> tf.data.Dataset:
             return tf.data.Dataset.from_tensor_slices(self._plan.batches(seed))

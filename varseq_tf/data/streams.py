@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf.data import batch_plans, buffers, checkpointable, origins
-from varseq_tf.ops import checks, sequences
+from varseq_tf.data import batch_plans, checkpointable, origins
+from varseq_tf.ops import checks, host, sequences
 
 _plain = tf.autograph.experimental.do_not_convert
 _MOST_BUCKETS = 32
@@ -16,7 +16,7 @@ _MOST_BUCKETS = 32
 _GROWTH = 1.2
 
 
-@buffers.on_host
+@host.for_data
 def bucket_by_sequence_length(
     dataset: tf.data.Dataset,
     *,

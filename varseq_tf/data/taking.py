@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import arrow, buffers, components, reader
-from varseq_tf.ops import segments, sequences
+from varseq_tf.data import arrow, components, reader
+from varseq_tf.ops import host, segments, sequences
 
 
-@buffers.on_host
+@host.for_data
 def take(data: Any, indices: Any) -> Any:
     """Those rows of any structure that `batches` takes.
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import buffers, components, conversion, reader, sources
+from varseq_tf.data import components, conversion, reader, sources
 from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
-from varseq_tf.ops import checks, segments
+from varseq_tf.ops import checks, host, segments
 
 
-@buffers.on_host
+@host.for_data
 def windows(
     x: Any,
     y: Any = None,
@@ -69,15 +69,12 @@ def windows(
         series = tf.searchsorted(window_splits[1:], number, side="right", out_type=tf.int64)
         first_step = tf.gather(row_splits, series)
         ends = first_step + first_end + stride * (number - tf.gather(window_splits, series))
-        past, splits = segments.ranges(tf.maximum(ends - steps, first_step), ends)
         future = ends[:, None] + tf.range(horizon, dtype=tf.int64)
 
         def window(part: Any) -> Any:
             if not isinstance(part, tf.RaggedTensor):
                 return tf.gather(part, series)
-            return tf.RaggedTensor.from_row_splits(
-                segments.take_rows(part.values, past), splits, validate=False
-            )
+            return segments.spans(part.values, tf.maximum(ends - steps, first_step), ends)
 
         targets = tf.nest.map_structure(lambda part: tf.gather(part.values, future), y)
         return tf.nest.map_structure(window, x), targets

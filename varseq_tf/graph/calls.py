@@ -10,8 +10,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.layers import time_distributed
 from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 
 class Form(NamedTuple):

@@ -15,8 +15,7 @@ from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.ops import targets
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 # The states of each call that has any, in running order.
 States = dict[Site, list[tf.Tensor]]

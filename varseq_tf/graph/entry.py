@@ -7,11 +7,17 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import buffers, components, reader
+from varseq_tf.data import components, reader
 from varseq_tf.graph import calls, plans
-from varseq_tf.ops import hard_rows
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops import hard_rows, host
+from varseq_tf.ops.aliases import Batch, Nested
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, keras.Model):
+        raise ValueError(
+            f"Expected a Keras model, got a {type(model).__name__}. Wrap a layer in vs.Sequential."
+        )
 
 
 def declared(model: keras.Model) -> Nested:
@@ -20,7 +26,7 @@ def declared(model: keras.Model) -> Nested:
     return plan and plan.structure
 
 
-@buffers.on_host
+@host.for_data
 def inputs(model: keras.Model, x: Any, rows: int | None = None) -> Nested:
     if (known := declared(model)) is not None:
         return reader.inputs(x, "x", known)
@@ -30,7 +36,7 @@ def inputs(model: keras.Model, x: Any, rows: int | None = None) -> Nested:
     return reader.read(tuple(x) if is_several else x, "x", rows=rows, floats=_floats(model))
 
 
-@buffers.on_host
+@host.for_data
 def examples(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Any, Any, Any]:
     """The three parts as tensors. Those that had a mask are ragged."""
     plan, loss = plans.plan_of(model), getattr(model, "loss", None)
@@ -71,13 +77,13 @@ def standardized(
     masks = [keras_names.get_mask(value) for value in given]
     for index, own in enumerate(keras_names.match_inputs(graph, mask) if mask is not None else []):
         masks[index] = masks[index] if own is None else own
-    for value, own, known in zip(given, masks, plan.declared, strict=False) if routed else ():
-        if own is None:
-            reader.warn_if_padded(value, known)
     if len(given) == len(plan.inputs):
         exact = dict(zip(map(id, given), map(reader.cast, given, plan.declared), strict=True))
         inputs = keras.tree.map_structure(lambda value: exact.get(id(value), value), inputs)
     values = keras_names.standardize_inputs(graph, inputs)
+    for raw, value, own, known in zip(given, values, masks, plan.declared, strict=False):
+        if routed and own is None:
+            reader.warn_if_padded(raw if isinstance(raw, tf.SparseTensor) else value, known)
     return [
         value if own is None or own is keras_names.get_mask(value) else calls.narrowed(value, own)
         for value, own in zip(values, masks, strict=False)

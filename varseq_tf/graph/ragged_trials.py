@@ -12,7 +12,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.graph.calls import Call, Form
 from varseq_tf.ops import hard_rows, tracing
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch
 
 _LENGTHS = (8, 12, 4)  # The longest is also run alone.
 

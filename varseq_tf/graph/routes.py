@@ -13,8 +13,8 @@ from varseq_tf.graph.calls import Call
 from varseq_tf.graph.stepwise_calls import Layout
 from varseq_tf.layers import statistics
 from varseq_tf.ops import by_length, segments, sequences, stepwise
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Nested
+from varseq_tf.ops.sequences import Sequences
 from varseq_tf.ops.stepwise import Role
 
 

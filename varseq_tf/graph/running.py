@@ -10,8 +10,7 @@ from varseq_tf.graph import calls, entry, plans
 from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import base, statistics
 from varseq_tf.ops import by_length, replicas, sequences, targets
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 # Replaces one call. It gets the site, its inputs, and a function that makes the call as usual.
 Visit = Callable[[Site, list[Batch], Callable[[], Nested]], Nested]
@@ -28,6 +27,18 @@ def run(
 ) -> Nested:
     """The outputs of a model that has a graph. If not `routed`, it is run as Keras would run it."""
     return _Run(visit).model(model, plans.required(model), inputs, mask, training, routed)
+
+
+def recorder(records: list[tuple[Site, Nested]]) -> Visit:
+    """Appends each call, with its outputs. Until a call has returned, those are None."""
+
+    def visit(site: Site, _: list[Batch], proceed: Callable[[], Nested]) -> Nested:
+        place = len(records)
+        records.append((site, None))
+        records[place] = (site, outputs := proceed())
+        return outputs
+
+    return visit
 
 
 class _Run:

@@ -1,18 +1,16 @@
 """Checks a converted model against its original, call by call, on unpadded rows."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names, private
 from varseq_tf.graph import entry, plans, running
 from varseq_tf.graph.plans import Site
 from varseq_tf.ops import hard_rows, tracing
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 # Tried in turn, since a model may need long rows for its pooling, or short ones for its positions.
 _LENGTHS = (32, 8, 512)
@@ -33,7 +31,7 @@ def check(original: keras.Model, converted: keras.Model, copies: dict[int, keras
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs]
 
     def each_alone(rows: _Rows) -> list[_Records]:
-        return [list(_alone(original, row, [])) for row in rows]
+        return [_recorded(original, row) for row in rows]
 
     def trial(length: int, *level: Any) -> tuple[_Rows, list[_Records]]:
         # The original may take a zero for padding. Two of the rows are equally long, and so run together.
@@ -53,7 +51,8 @@ def check(original: keras.Model, converted: keras.Model, copies: dict[int, keras
     else:
         raise refusals[0]
     for rows, expected in hard_rows.harder(functools.partial(trial, length), tame):
-        got = _together(converted, rows)
+        with hard_rows.no_effects():
+            got = _recorded(converted, list(map(_joined, zip(*rows, strict=True), graph.inputs)))
         again = functools.cache(functools.partial(hard_rows.reruns, original, each_alone, rows))
         for row, records in enumerate(expected):
             for index, (site, outputs) in enumerate(records):
@@ -64,57 +63,33 @@ def check(original: keras.Model, converted: keras.Model, copies: dict[int, keras
                     return [own[row][index][1][place][0] for own in again()]
 
                 # A shared layer's calls need not come in the same order.
-                calls = got.get(id(copies.get(id(site.operation))), [])
+                calls = [own for other, own in got if other.operation is copies.get(id(site.operation))]
                 if calls and not any(
                     _agree(own, row, outputs, hard_rows.tolerance(original), others) for own in calls
                 ):
                     raise Refusal(site.call.title, "in a batch it gives other numbers than on a row alone.")
 
 
-def _together(model: keras.Model, rows: _Rows) -> dict[int, list[Nested]]:
-    """The outputs of each call on one ragged batch, by the id of its layer."""
-    graph, got = plans.required(model).graph, dict[int, list[Nested]]()
-    batch = [
-        tf.RaggedTensor.from_row_lengths(tf.concat(own, 1)[0], [row.shape[1] for row in own])
-        if tensor.ragged
-        else tf.concat(own, 0)
-        for tensor, own in zip(graph.inputs, zip(*rows, strict=True), strict=True)
-    ]
-
-    def visit(site: Site, _: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-        got.setdefault(id(site.operation), []).append(outputs := _guarded(site, proceed))
-        return outputs
-
-    with hard_rows.no_effects():
-        running.run(model, keras.tree.pack_sequence_as(graph.input, batch), training=False, visit=visit)
-    return got
+def _recorded(model: keras.Model, inputs: list[Batch]) -> _Records:
+    """Each call of a layer. A model that has no routes runs as in Keras, but for any declared length."""
+    records: list[Any] = []
+    x, visit = (
+        keras.tree.pack_sequence_as(plans.required(model).graph.input, inputs),
+        running.recorder(records),
+    )
+    result = tracing.attempt(
+        lambda: running.run(model, x, training=False, routed=isinstance(model, plans.Routed), visit=visit)
+    )
+    if isinstance(result, Exception):
+        title = next((site.call.title for site, outputs in records[::-1] if outputs is None), model.name)
+        raise Refusal(title, f"it fails on rows of different lengths. {result}") from result
+    return [(site, keras.tree.flatten(outputs)) for site, outputs in records if site.inner is None]
 
 
-def _alone(
-    model: keras.Model, inputs: list[tf.Tensor], results: list[tf.Tensor]
-) -> Iterator[tuple[Site, list[tf.Tensor]]]:
-    """Each call as Keras makes it, with no check of declared lengths. The outputs go into `results`."""
-    plan = plans.required(model)
-    tensors = dict(zip(map(id, plan.inputs), inputs, strict=True))
-    for site in plan.sites:
-        values, outputs = [tensors[id(tensor)] for tensor in site.call.inputs], list[tf.Tensor]()
-        if site.inner is not None:
-            given = keras_names.match_inputs(plans.required(site.operation).graph, site.call.first_argument)
-            yield from _alone(site.operation, [tensors[id(tensor)] for tensor in given], outputs)
-        else:
-            outputs = keras.tree.flatten(_guarded(site, functools.partial(site.call, values, False)))
-            yield site, outputs
-        tensors |= dict(zip(map(id, site.call.outputs), outputs, strict=False))
-    results += [tensors[id(tensor)] for tensor in plan.outputs]
-
-
-def _guarded(site: Site, call: Callable[[], Nested]) -> Nested:
-    try:
-        return call()
-    except (Refusal, private.Unsupported):
-        raise
-    except Exception as error:  # Layers refuse input with errors of every type.
-        raise Refusal(site.call.title, f"it fails on rows of different lengths. {error}") from error
+def _joined(rows: Sequence[tf.Tensor], declared: keras.KerasTensor) -> Batch:
+    if not declared.ragged:
+        return tf.concat(rows, 0)
+    return tf.RaggedTensor.from_row_lengths(tf.concat(rows, 1)[0], [row.shape[1] for row in rows])
 
 
 def _agree(

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.engines import working_dtype
-from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states, register
+from varseq_tf.layers.base import Chunk, OwnLayer, Steps, checked_states, register
 from varseq_tf.ops import checks, grouped_attention, segments, sequences
-from varseq_tf.ops.aliases import Config, Shape
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Shape
+from varseq_tf.ops.sequences import Sequences
 
 _Item = TypeVar("_Item")
 # The output, or the output and the attention scores.
@@ -36,7 +36,7 @@ class _Options(NamedTuple):
     offsets: tf.Tensor | None = None
 
 
-class Attention(SequenceLayer):
+class Attention(OwnLayer):
     _window: int | None = None
 
     def _attend(self, inputs: _Inputs, options: _Options) -> _Attended:
@@ -105,10 +105,6 @@ class Attention(SequenceLayer):
         return (
             (output, keras.KerasTensor(scores, self.compute_dtype, ragged=ragged)) if with_scores else output
         )
-
-    def get_config(self) -> Config:
-        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
-        return super().get_config()
 
 
 @register

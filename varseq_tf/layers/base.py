@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, host, sequences, targets
-from varseq_tf.ops.aliases import Config, Nested, Shape
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Config, Nested, Shape
+from varseq_tf.ops.sequences import Sequences
 
 register = keras.saving.register_keras_serializable("varseq_tf.layers")
 
@@ -223,6 +223,18 @@ class SequenceLayer(keras.layers.Layer):
 
 # So that Keras still records the arguments of a subclass that has no `get_config` of its own.
 keras_names.mark_as_default(SequenceLayer.get_config)
+
+
+class OwnLayer(SequenceLayer):
+    """The base of the package's layers. By default the output has the input's features."""
+
+    _saved: tuple[str, ...] = ()  # the attributes that the config holds, beside those of Keras's layer
+
+    def compute_output_shape(self, input_shape: Shape) -> Nested:
+        return (input_shape[0], input_shape[-1]) if self.per_row else input_shape
+
+    def get_config(self) -> Config:
+        return super().get_config() | {name: getattr(self, name) for name in self._saved}
 
 
 def checked_states(given: list[tf.Tensor] | None, zeros: list[tf.Tensor]) -> list[tf.Tensor]:

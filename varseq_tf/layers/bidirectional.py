@@ -13,8 +13,8 @@ from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent import layer as recurrent
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import segments
-from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Config, Nested, Shape, TensorLike
+from varseq_tf.ops.sequences import Sequences
 
 _MERGES = {
     "concat": lambda a, b: tf.concat([a, b], -1),

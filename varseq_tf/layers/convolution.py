@@ -9,7 +9,7 @@ import tensorflow as tf
 from varseq_tf.layers.base import Chunk, Steps, checked_states, register
 from varseq_tf.layers.sliding import Windowed, Windows
 from varseq_tf.ops import segments, sequences
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch
 
 
 @register

@@ -6,15 +6,15 @@ from typing import Any
 import tensorflow as tf
 
 from varseq_tf.engines import working_dtype
-from varseq_tf.layers.base import SequenceLayer, Steps, register
+from varseq_tf.layers.base import OwnLayer, Steps, register
 from varseq_tf.ops import alignment, checks, heads, segments
-from varseq_tf.ops.aliases import Config, Shape, TensorLike
+from varseq_tf.ops.aliases import Batch, Shape, TensorLike
 from varseq_tf.ops.scan import scan
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.sequences import Sequences
 
 
 @register
-class CRF(SequenceLayer):
+class CRF(OwnLayer):
     """A linear-chain head. Its output is the best tag path of each row, one-hot.
 
     >>> model = vs.Sequential([
@@ -35,6 +35,8 @@ class CRF(SequenceLayer):
     Args:
         num_tags: Number of tags, which is also the width of the input: unnormalised scores.
     """
+
+    _saved = ("num_tags",)
 
     def __init__(self, num_tags: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -148,9 +150,3 @@ class CRF(SequenceLayer):
         )
         values = tf.concat([futures, certain], 1)
         return scan(step, values, steps.row_splits, [start], output_shape=[count])[0]
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
-
-    def get_config(self) -> Config:
-        return {**super().get_config(), "num_tags": self.num_tags}

@@ -3,14 +3,14 @@
 import keras
 import tensorflow as tf
 
-from varseq_tf.layers.base import SequenceLayer, Steps, register
+from varseq_tf.layers.base import OwnLayer, Steps, register
 from varseq_tf.ops import segments
-from varseq_tf.ops.aliases import Config, Shape
+from varseq_tf.ops.aliases import Shape
 from varseq_tf.ops.sequences import Sequences
 
 
 @register
-class SpatialDropout1D(SequenceLayer, keras.layers.SpatialDropout1D):
+class SpatialDropout1D(OwnLayer, keras.layers.SpatialDropout1D):
     """`keras.layers.SpatialDropout1D` for ragged or masked input: a row loses a feature at all its steps.
 
     >>> dropped = vs.layers.SpatialDropout1D(0.5)(vs.ragged([np.ones((5, 8))]), training=True)
@@ -41,7 +41,3 @@ class SpatialDropout1D(SequenceLayer, keras.layers.SpatialDropout1D):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_features(input_shape)
         return input_shape
-
-    def get_config(self) -> Config:
-        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
-        return super().get_config()

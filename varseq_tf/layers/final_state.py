@@ -6,13 +6,13 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.layers.base import Chunk, SequenceLayer, checked_states, register
+from varseq_tf.layers.base import Chunk, OwnLayer, checked_states, register
 from varseq_tf.layers.bidirectional import Bidirectional
 from varseq_tf.layers.padding import ToPadded, ToRagged
 from varseq_tf.layers.time_distributed import TimeDistributed
 from varseq_tf.ops import segments
-from varseq_tf.ops.aliases import Config, Shape
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Shape
+from varseq_tf.ops.sequences import Sequences
 
 # Layers after which each feature still belongs to the direction that it came from.
 _KEEP_FEATURES = (
@@ -27,7 +27,7 @@ _KEEP_FEATURES = (
 
 
 @register
-class FinalState(SequenceLayer):
+class FinalState(OwnLayer):
     """Each row's last step, from the per-step outputs of a recurrent layer. Zeros for an empty row.
 
     The backward half of a bidirectional layer finishes at a row's first step, so it is read there. Here the
@@ -46,6 +46,7 @@ class FinalState(SequenceLayer):
 
     per_row = True
     streams = True
+    _saved = ("bidirectional",)
 
     def __init__(self, *, bidirectional: bool, **kwargs: Any) -> None:
         if not isinstance(bidirectional, bool):
@@ -102,12 +103,6 @@ class FinalState(SequenceLayer):
         if widths[0] != widths[1]:
             return f"'{source.name}', whose halves have the unequal widths {widths}. {instead}"
         return None
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return (input_shape[0], input_shape[-1])
-
-    def get_config(self) -> Config:
-        return {**super().get_config(), "bidirectional": self.bidirectional}
 
 
 def _source(tensor: keras.KerasTensor) -> keras.Operation | None:

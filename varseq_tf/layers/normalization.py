@@ -8,16 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.data import reader
-from varseq_tf.layers.base import SequenceLayer, Steps, register
+from varseq_tf.layers.base import OwnLayer, Steps, register
 from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Nested, Shape, TensorLike
+from varseq_tf.ops.sequences import Sequences
 
 _STEPS_AT_ONCE = 2**16  # bounds the float64 copy that `adapt` makes
 
 
 @register
-class Normalization(SequenceLayer, keras.layers.Normalization):
+class Normalization(OwnLayer, keras.layers.Normalization):
     """`keras.layers.Normalization` for ragged or masked input. Every real step counts once in `adapt`.
 
     >>> layer = vs.layers.Normalization()
@@ -122,10 +122,3 @@ class Normalization(SequenceLayer, keras.layers.Normalization):
             values = np.asarray(getattr(values, "flat_values", values))
             for start in range(0, len(values), _STEPS_AT_ONCE):
                 yield values[start : start + _STEPS_AT_ONCE].astype(np.float64)
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
-
-    def get_config(self) -> Config:
-        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
-        return super().get_config()

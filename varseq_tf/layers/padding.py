@@ -6,13 +6,13 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.layers.base import SequenceLayer, Steps, register
+from varseq_tf.layers.base import OwnLayer, Steps, register
 from varseq_tf.ops import heads, sequences
-from varseq_tf.ops.aliases import Config, Shape
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Shape
+from varseq_tf.ops.sequences import Sequences
 
 
-class _Conversion(SequenceLayer):
+class _Conversion(OwnLayer):
     streams = True
     _takes_nested = True
     _gives_ragged: bool
@@ -31,10 +31,6 @@ class _Conversion(SequenceLayer):
         return keras.KerasTensor(
             self.compute_output_shape(inputs.shape), inputs.dtype, ragged=self._gives_ragged
         )
-
-    def get_config(self) -> Config:
-        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
-        return super().get_config()
 
 
 @register
@@ -56,9 +52,6 @@ class ToPadded(_Conversion):
             return restored
         padded, mask = sequences.pad(restored), keras_names.get_mask(restored)
         return padded if mask is None else keras_names.with_mask(padded, sequences.to_tensor(mask))
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
 
 @register

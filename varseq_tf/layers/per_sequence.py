@@ -11,8 +11,7 @@ from varseq_tf.layers import time_distributed
 from varseq_tf.layers.base import register
 from varseq_tf.layers.wrapper import Wrapper
 from varseq_tf.ops import by_length, recipes, sequences, tracing
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 
 @register

@@ -6,23 +6,16 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.engines import working_dtype
-from varseq_tf.layers.base import SequenceLayer, register
+from varseq_tf.layers.base import OwnLayer, register
 from varseq_tf.ops import checks, segments
-from varseq_tf.ops.aliases import Config, Shape
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Shape
+from varseq_tf.ops.sequences import Sequences
 
 _MODES = ("mean", "max", "sum", "first", "last")
 
 
-class _Pooling(SequenceLayer):
-    per_row = True
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return (input_shape[0], input_shape[-1])
-
-
 @register
-class GlobalPooling1D(_Pooling):
+class GlobalPooling1D(OwnLayer):
     """Pools each row's real steps. An empty row pools to zeros.
 
     >>> vs.layers.GlobalPooling1D("max")(vs.ragged([[[-3.0], [-1.0]], [], [[2.0]]])).numpy().tolist()
@@ -31,6 +24,9 @@ class GlobalPooling1D(_Pooling):
     Args:
         mode: `"mean"`, `"max"`, `"sum"`, `"first"` or `"last"`.
     """
+
+    per_row = True
+    _saved = ("mode",)
 
     def __init__(self, mode: str, **kwargs: Any) -> None:
         if mode not in _MODES:
@@ -55,12 +51,9 @@ class GlobalPooling1D(_Pooling):
         total = segments.sum_rows(values, steps.row_splits)
         return total if self.mode == "sum" else total / tf.cast(tf.maximum(lengths, 1), total.dtype)
 
-    def get_config(self) -> Config:
-        return {**super().get_config(), "mode": self.mode}
-
 
 @register
-class AttentionPooling1D(_Pooling):
+class AttentionPooling1D(OwnLayer):
     """A learned weighted mean of each row's real steps. An empty row pools to zeros.
 
     >>> vs.layers.AttentionPooling1D(16)(vs.ragged([np.ones((5, 3)), np.ones((2, 3))])).shape
@@ -74,6 +67,9 @@ class AttentionPooling1D(_Pooling):
     Call arguments:
         return_attention_scores: Also give each step's weight, `[rows, steps]`, in the form of the input.
     """
+
+    per_row = True
+    _saved = ("units",)
 
     def __init__(self, units: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -117,6 +113,3 @@ class AttentionPooling1D(_Pooling):
     ) -> keras.KerasTensor | tuple[keras.KerasTensor, keras.KerasTensor]:
         scores = keras.KerasTensor(inputs.shape[:2], self.compute_dtype, ragged=inputs.ragged)
         return (self._output_spec(inputs), scores) if return_attention_scores else self._output_spec(inputs)
-
-    def get_config(self) -> Config:
-        return {**super().get_config(), "units": self.units}

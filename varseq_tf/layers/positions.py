@@ -5,14 +5,14 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states, register
+from varseq_tf.layers.base import Chunk, OwnLayer, Steps, checked_states, register
 from varseq_tf.ops import checks, segments
-from varseq_tf.ops.aliases import Config, Shape
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Shape
+from varseq_tf.ops.sequences import Sequences
 
 
 @register
-class PositionEmbedding(SequenceLayer):
+class PositionEmbedding(OwnLayer):
     """Adds a vector for each step's position among the real steps of its row.
 
     >>> added = vs.layers.PositionEmbedding()(vs.ragged([np.zeros((2, 2))]))
@@ -26,6 +26,7 @@ class PositionEmbedding(SequenceLayer):
     """
 
     streams = True
+    _saved = ("max_length",)
 
     def __init__(self, max_length: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -64,9 +65,3 @@ class PositionEmbedding(SequenceLayer):
             ends = checks.require_rows(ends, ends <= self.max_length, message, ends)
             added = segments.take(tf.convert_to_tensor(self.embeddings), segments.ranges(starts, ends)[0])
         return Steps(tf.cast(steps.values, self.compute_dtype) + tf.cast(added, self.compute_dtype))
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
-
-    def get_config(self) -> Config:
-        return {**super().get_config(), "max_length": self.max_length}

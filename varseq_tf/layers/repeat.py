@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from varseq_tf.layers.base import SequenceLayer, Steps, register
 from varseq_tf.ops import checks, segments
-from varseq_tf.ops.aliases import Shape
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Shape
 
 
 @register

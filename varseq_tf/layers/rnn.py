@@ -9,8 +9,23 @@ from varseq_tf.layers.base import register
 from varseq_tf.layers.recurrent.layer import Recurrent
 
 
+class _WithUnits(Recurrent):
+    def __init__(
+        self,
+        units: int,
+        *args: Any,
+        engine: str = "auto",
+        recompute: bool = False,
+        weight_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            units, *args, engine=engine, recompute=recompute, weight_dropout=weight_dropout, **kwargs
+        )
+
+
 @register
-class LSTM(Recurrent, keras.layers.LSTM):
+class LSTM(_WithUnits, keras.layers.LSTM):
     """`keras.layers.LSTM` for ragged or masked input.
 
     >>> x = vs.ragged([np.ones((5, 3)), np.ones((2, 3)), np.ones((0, 3))])
@@ -44,22 +59,9 @@ class LSTM(Recurrent, keras.layers.LSTM):
         mask: `[rows, steps]`, true at real steps.
     """
 
-    def __init__(
-        self,
-        units: int,
-        *args: Any,
-        engine: str = "auto",
-        recompute: bool = False,
-        weight_dropout: float = 0.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            units, *args, engine=engine, recompute=recompute, weight_dropout=weight_dropout, **kwargs
-        )
-
 
 @register
-class GRU(Recurrent, keras.layers.GRU):
+class GRU(_WithUnits, keras.layers.GRU):
     """`keras.layers.GRU` for ragged or masked input. The extra arguments are those of `LSTM`.
 
     >>> output, state = vs.layers.GRU(8, return_state=True)(vs.ragged([np.ones((5, 3)), np.ones((2, 3))]))
@@ -86,22 +88,9 @@ class GRU(Recurrent, keras.layers.GRU):
     `activation` replaces `tanh`, and `recurrent_activation` replaces `sigmoid`.
     """
 
-    def __init__(
-        self,
-        units: int,
-        *args: Any,
-        engine: str = "auto",
-        recompute: bool = False,
-        weight_dropout: float = 0.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            units, *args, engine=engine, recompute=recompute, weight_dropout=weight_dropout, **kwargs
-        )
-
 
 @register
-class SimpleRNN(Recurrent, keras.layers.SimpleRNN):
+class SimpleRNN(_WithUnits, keras.layers.SimpleRNN):
     """`keras.layers.SimpleRNN` for ragged or masked input. The extra arguments are those of `LSTM`.
 
     >>> vs.layers.SimpleRNN(8, activation="relu")(vs.ragged([np.ones((5, 3)), np.ones((2, 3))])).shape
@@ -115,19 +104,6 @@ class SimpleRNN(Recurrent, keras.layers.SimpleRNN):
 
     `activation` replaces `tanh`.
     """
-
-    def __init__(
-        self,
-        units: int,
-        *args: Any,
-        engine: str = "auto",
-        recompute: bool = False,
-        weight_dropout: float = 0.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            units, *args, engine=engine, recompute=recompute, weight_dropout=weight_dropout, **kwargs
-        )
 
 
 @register

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
-from varseq_tf.layers.base import SequenceLayer, Steps
+from varseq_tf.layers.base import OwnLayer, Steps
 from varseq_tf.ops import host, segments, sequences
-from varseq_tf.ops.aliases import Config, Shape
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Shape
+from varseq_tf.ops.sequences import Sequences
 
 
 class Windows(NamedTuple):
@@ -15,7 +15,7 @@ class Windows(NamedTuple):
     inside: tf.Tensor  # [output steps, taps]
 
 
-class Windowed(SequenceLayer):
+class Windowed(OwnLayer):
     """A mixin to list before a Keras layer that has `strides`, `padding` and `data_format`."""
 
     streams = True
@@ -112,7 +112,3 @@ class Windowed(SequenceLayer):
             with tf.init_scope():
                 steps = int(self._output_lengths(tf.constant(steps)))
         return (input_shape[0], steps, self._features_out(cast(int, input_shape[2])))
-
-    def get_config(self) -> Config:
-        """Overridden so that Keras does not build a config from the arguments of `__init__`."""
-        return super().get_config()

@@ -10,8 +10,8 @@ from varseq_tf.layers import statistics
 from varseq_tf.layers.base import Steps, register
 from varseq_tf.layers.wrapper import Wrapper
 from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Nested, Shape
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Nested, Shape
+from varseq_tf.ops.sequences import Sequences
 
 
 @register

@@ -10,8 +10,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
 from varseq_tf.losses.sequence_loss import Part, RowLoss, register
 from varseq_tf.ops import checks, ctc_paths, segments
-from varseq_tf.ops.aliases import Config, Nested, TensorLike
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Config, Nested, TensorLike
 
 
 @register

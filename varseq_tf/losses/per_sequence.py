@@ -5,9 +5,8 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.losses.sequence_loss import Part, RowLoss, refuse_text, register
 from varseq_tf.ops import alignment, by_length, heads, segments, selection, sequences, tracing
-from varseq_tf.ops.aliases import Nested, TensorLike
+from varseq_tf.ops.aliases import Batch, Nested, TensorLike
 from varseq_tf.ops.recipes import group_spec
-from varseq_tf.ops.sequences import Batch
 
 
 @register

@@ -9,9 +9,8 @@ from varseq_tf._compat import keras_training
 from varseq_tf.losses import probing
 from varseq_tf.losses.sequence_loss import Part, SequenceLoss, refuse_text, register
 from varseq_tf.ops import alignment, heads, replicas, segments, selection, sequences
-from varseq_tf.ops.aliases import Nested, TensorLike
+from varseq_tf.ops.aliases import Batch, Nested, TensorLike
 from varseq_tf.ops.alignment import Flat
-from varseq_tf.ops.sequences import Batch
 
 
 @register
@@ -107,7 +106,7 @@ class Bare(PerStep):
                 "vs.losses.PerStep.",
                 stacklevel=2,
             )
-        if flat.has_steps and not keras_training.is_builtin_loss(loss):
+        if flat.has_steps:
             probing.warn_if_along_steps(loss, flat)
 
 

@@ -6,8 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.ops import alignment, checks, replicas
-from varseq_tf.ops.aliases import Config, LossLike, Nested, TensorLike
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Config, LossLike, Nested, TensorLike
 
 register = keras.saving.register_keras_serializable("varseq_tf.losses")
 

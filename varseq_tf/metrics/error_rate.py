@@ -50,7 +50,7 @@ class ErrorRate(keras.metrics.Metric):
         truth = checks.require_equal(
             truth, found.nrows(), truth.nrows(), "Expected labels for {} rows, got {}."
         )
-        edits = tf.edit_distance(_sparse(found), _sparse(truth), normalize=False)[:-1]
+        edits = tf.edit_distance(ctc_paths.as_sparse(found), ctc_paths.as_sparse(truth), normalize=False)[:-1]
         weight = tf.cast(1 if sample_weight is None else sample_weight, tf.float64)
         if isinstance(weight, tf.RaggedTensor) or weight.shape[1:].num_elements() != 1:
             raise ValueError(
@@ -65,11 +65,3 @@ class ErrorRate(keras.metrics.Metric):
 
     def get_config(self) -> Config:
         return {"blank": self.blank, "name": self.name}
-
-
-def _sparse(labels: tf.RaggedTensor) -> tf.SparseTensor:
-    """With one more row, since `tf.edit_distance` fails on a batch that has no labels."""
-    splits = tf.concat([labels.row_splits, labels.row_splits[-1:] + 1], 0)
-    return tf.RaggedTensor.from_row_splits(
-        tf.pad(labels.values, [[0, 1]]), splits, validate=False
-    ).to_sparse()

@@ -8,12 +8,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training, tensorflow_names
-from varseq_tf.data import batch_plans, buffers, components, origins, reader
+from varseq_tf.data import batch_plans, components, origins, reader
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
 from varseq_tf.graph import entry
 from varseq_tf.models import class_weights, python_batches
-from varseq_tf.ops import checks
+from varseq_tf.ops import checks, host
 
 _signature = functools.cache(inspect.signature)
 
@@ -44,7 +44,7 @@ def batch_size(given: int | None, steps: int | None, rows: int) -> int:
     return checks.positive_integer("batch_size", shared if given is None else given)
 
 
-@buffers.on_host
+@host.for_data
 def batches(
     model: keras.Model,
     data: Any,

@@ -1,28 +1,16 @@
-"""Where a loop of steps inside a graph gets its batches."""
+"""Where a loop of steps inside a graph gets its batches.
 
-from typing import Any, Protocol
+A feed has the `count` of batches in a pass, if known, and its `position` in the current one. `arguments`
+gives the flat tensors of `argument_spec`. In the graph, `read` returns `use(batch)` or else `otherwise()`.
+"""
+
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.data import components
 from varseq_tf.data.sources import Source
-
-
-class Feed(Protocol):
-    count: int | None  # of the batches in one pass, if it is known
-    position: int  # in the current pass
-    batch_spec: Any
-    argument_spec: Any
-
-    def restart(self) -> None: ...
-
-    def arguments(self) -> list[tf.Tensor]:
-        """The flat tensors of `argument_spec`, for the current pass."""
-
-    @staticmethod
-    def read(arguments: Any, position: tf.Tensor, use: Any, otherwise: Any) -> Any:
-        """In the graph: `use(batch)`, or `otherwise()` if there are no more."""
 
 
 class MemoryFeed:
@@ -78,6 +66,9 @@ class DatasetFeed:
         result = tf.cond(batch.has_value(), lambda: use(batch.get_value()), otherwise)
         tensorflow_names.keep_as_function_call()
         return result
+
+
+Feed: TypeAlias = MemoryFeed | DatasetFeed
 
 
 def _repeated(dataset: tf.data.Dataset) -> tf.data.Dataset:

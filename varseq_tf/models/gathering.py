@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 
 def logs(values: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:

@@ -17,9 +17,8 @@ from varseq_tf.losses.per_step import Bare
 from varseq_tf.losses.sequence_loss import Part, SequenceLoss
 from varseq_tf.models.tracker import Extra, LossTracker
 from varseq_tf.ops import alignment, heads, replicas, selection, sequences
-from varseq_tf.ops.aliases import LossLike, Nested
+from varseq_tf.ops.aliases import Batch, LossLike, Nested
 from varseq_tf.ops.alignment import Flat
-from varseq_tf.ops.sequences import Batch
 
 
 class Output(NamedTuple):

@@ -1,7 +1,7 @@
 """Traced functions that cost as little as possible to call: one for many steps, and one for a prediction."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -32,10 +32,10 @@ class Programs:
 
     def __init__(self, replaced: Any) -> None:
         self.replaced = replaced
-        self._known: dict[Hashable, Callable[..., Nested]] = {}
+        self._known: dict[object, Callable[..., Nested]] = {}
         self._lock = threading.RLock()
 
-    def get(self, key: Hashable, make: Callable[[], Callable[..., Nested]]) -> Callable[..., Nested]:
+    def get(self, key: object, make: Callable[[], Callable[..., Nested]]) -> Callable[..., Nested]:
         if key not in self._known:
             with self._lock:
                 if key not in self._known:

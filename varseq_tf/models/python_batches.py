@@ -12,8 +12,7 @@ from varseq_tf.data import reader
 from varseq_tf.graph import entry
 from varseq_tf.models import class_weights
 from varseq_tf.ops import checks
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 
 def is_one(x: object) -> bool:

@@ -1,4 +1,4 @@
-"""Names for the types that recur in annotations. `Batch`, a dense or ragged tensor, is in `sequences`."""
+"""Names for the types that recur in annotations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 import tensorflow as tf
+
+Batch: TypeAlias = tf.Tensor | tf.RaggedTensor
 
 # A tensor, or lists, tuples and dicts of them to any depth, as `keras.tree` walks them. Also such a structure
 # of their shapes, specs or masks. The nesting depends on the model, so a type checker cannot follow it.

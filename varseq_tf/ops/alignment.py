@@ -5,8 +5,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from varseq_tf.ops import checks, host, segments, sequences
-from varseq_tf.ops.aliases import Nested, TensorLike
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Nested, TensorLike
+from varseq_tf.ops.sequences import Sequences
 
 STEPS_HINT = "For a label at each step, use return_sequences=True."
 

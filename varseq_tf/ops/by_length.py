@@ -13,8 +13,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, segments, sequences, targets
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.tracing import Function
 
 

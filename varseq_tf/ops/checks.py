@@ -6,6 +6,7 @@ from typing import TypeVar
 import tensorflow as tf
 
 from varseq_tf.ops import host, targets
+from varseq_tf.ops.aliases import Batch
 
 _Guarded = TypeVar("_Guarded")  # a tensor, or a structure of them
 
@@ -60,9 +61,7 @@ def same_rows(tensor: tf.Tensor, rows: tf.Tensor, name: str) -> tf.Tensor:
 
 
 @host.pinned
-def exact_cast(
-    tensor: tf.Tensor | tf.RaggedTensor, dtype: tf.DType, name: str, remedy: str
-) -> tf.Tensor | tf.RaggedTensor:
+def exact_cast(tensor: Batch, dtype: tf.DType, name: str, remedy: str) -> Batch:
     """`tf.cast` of a dense or ragged tensor, which fails if it would change a value."""
     if tensor.dtype == dtype:
         return tensor

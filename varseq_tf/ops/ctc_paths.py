@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from varseq_tf.ops import checks, segments, sequences
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch
 
 
 class _Padded(NamedTuple):
@@ -90,11 +90,8 @@ def losses(labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int) -> tf.T
     scores = tf.cast(scores, tf.float64)
     labelled = tf.where(labels.row_lengths() > 0)[:, 0]
     own = segments.take_rows(labels, labelled)
-    padded = _padded(_rows(scores, labelled), blank)
-    values = own.values - tf.cast(own.values > blank, tf.int32)
-    sparse = tf.RaggedTensor.from_row_splits(
-        tf.pad(values, [[0, 1]]), tf.concat([own.row_splits, own.row_splits[-1:] + 1], 0), validate=False
-    ).to_sparse()
+    padded = _padded(segments.take_rows(scores, labelled), blank)
+    sparse = as_sparse(own.with_values(own.values - tf.cast(own.values > blank, tf.int32)))
 
     def by_the_op() -> tf.Tensor:
         given = {"labels_indices": sparse.indices, "labels_values": sparse.values}
@@ -106,10 +103,18 @@ def losses(labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int) -> tf.T
     found = tf.cond(is_near, by_the_op, lambda: _in_logarithms(padded, sparse))
     # With no labels there is one path: all blanks.
     unlabelled = tf.where(labels.row_lengths() == 0)[:, 0]
-    empty = _rows(scores, unlabelled)
+    empty = segments.take_rows(scores, unlabelled)
     blanks = tf.reduce_logsumexp(empty.values, 1) - empty.values[:, blank]
     totals = tf.concat([found[:-1], segments.sum_rows(blanks, empty.row_splits)], 0)
     return segments.put(totals, tf.concat([labelled, unlabelled], 0), labels.nrows())
+
+
+def as_sparse(labels: tf.RaggedTensor) -> tf.SparseTensor:
+    """With one more row, since TensorFlow's ops fail on a batch that has no labels."""
+    splits = tf.concat([labels.row_splits, labels.row_splits[-1:] + 1], 0)
+    return tf.RaggedTensor.from_row_splits(
+        tf.pad(labels.values, [[0, 1]]), splits, validate=False
+    ).to_sparse()
 
 
 def _in_logarithms(padded: _Padded, labels: tf.SparseTensor) -> tf.Tensor:
@@ -169,13 +174,6 @@ def _repeats(labels: tf.RaggedTensor) -> tf.Tensor:
     rows = segments.row_ids(labels.row_splits)
     rows_before, before = (tf.pad(own, [[1, 0]], constant_values=-1)[:-1] for own in (rows, labels.values))
     return (rows == rows_before) & (labels.values == before)
-
-
-def _rows(scores: tf.RaggedTensor, rows: tf.Tensor) -> tf.RaggedTensor:
-    steps, splits = segments.ranges(
-        tf.gather(scores.row_splits, rows), tf.gather(scores.row_splits, rows + 1)
-    )
-    return tf.RaggedTensor.from_row_splits(segments.take(scores.values, steps), splits, validate=False)
 
 
 def _padded(scores: tf.RaggedTensor, blank: int) -> _Padded:

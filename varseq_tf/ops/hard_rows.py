@@ -14,8 +14,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import targets, tracing
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 _Result = TypeVar("_Result")
 # The greatest floats and whole numbers at each level. The last are past what float16 and float32 can hold.

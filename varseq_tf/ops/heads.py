@@ -4,7 +4,8 @@ from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch
+from varseq_tf.ops.sequences import Sequences
 
 
 class Head(Protocol):

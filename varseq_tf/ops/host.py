@@ -10,14 +10,13 @@ Take the shape of a tensor of values before entering `scope`: inside, the whole 
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
 from varseq_tf.ops import targets
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def has_gpu() -> bool:
@@ -30,15 +29,23 @@ def scope() -> contextlib.AbstractContextManager[object]:
     return tf.device("/device:CPU:0") if has_gpu() else contextlib.nullcontext()
 
 
-def pinned(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """The whole function runs in `scope`."""
+def _inside(
+    make: Callable[[], contextlib.AbstractContextManager[object]],
+) -> Callable[[_Function], _Function]:
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def placed(*args: Any, **kwargs: Any) -> Any:
+            with make():
+                return function(*args, **kwargs)
 
-    @functools.wraps(function)
-    def on_host(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with scope():
-            return function(*args, **kwargs)
+        return cast(_Function, placed)
 
-    return on_host
+    return decorate
+
+
+pinned = _inside(scope)  # The whole function runs in `scope`.
+# For a function that handles a whole data set, which TensorFlow would put on the first GPU.
+for_data = _inside(lambda: tf.device("/device:CPU:0"))
 
 
 def identity(tensor: tf.Tensor) -> tf.Tensor:

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import sequences, tracing
+from varseq_tf.ops.aliases import Batch
 from varseq_tf.ops.by_length import Output, Recipe
-from varseq_tf.ops.sequences import Batch
 from varseq_tf.ops.tracing import Function, Spec
 
 _ROWS = 101  # A size that can be recognised in the output.

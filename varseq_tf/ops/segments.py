@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.ops import host, targets
-from varseq_tf.ops.aliases import Shape
+from varseq_tf.ops.aliases import Batch, Shape
 
 
 @targets.primitive
@@ -113,12 +113,17 @@ def edge_steps(values: tf.Tensor, row_splits: tf.Tensor, *, last: bool) -> tf.Te
     return put(take(values, tf.gather(positions, rows)), rows, tf.size(lengths))
 
 
-def take_rows(tensor: tf.Tensor | tf.RaggedTensor, rows: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
+def take_rows(tensor: Batch, rows: tf.Tensor) -> Batch:
     """Quicker than a ragged `tf.gather`, which copies one number at a time."""
     if not isinstance(tensor, tf.RaggedTensor):
-        return tf.gather(tensor, rows)
-    steps, row_splits = ranges(tf.gather(tensor.row_splits, rows), tf.gather(tensor.row_splits, rows + 1))
-    return tf.RaggedTensor.from_row_splits(take_rows(tensor.values, steps), row_splits, validate=False)
+        return take(tensor, rows) if tensor.dtype.is_floating else tf.gather(tensor, rows)
+    return spans(tensor.values, tf.gather(tensor.row_splits, rows), tf.gather(tensor.row_splits, rows + 1))
+
+
+def spans(values: Batch, starts: tf.Tensor, limits: tf.Tensor) -> tf.RaggedTensor:
+    """A row for each range of the values."""
+    steps, row_splits = ranges(starts, limits)
+    return tf.RaggedTensor.from_row_splits(take_rows(values, steps), row_splits, validate=False)
 
 
 def join_rows(first: tf.RaggedTensor, second: tf.RaggedTensor) -> tf.RaggedTensor:

@@ -1,15 +1,13 @@
 """Turns ragged or masked input into flat values and row splits, and back."""
 
 import dataclasses
-from typing import TypeAlias
 
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, host, segments, targets
-from varseq_tf.ops.aliases import Shape
+from varseq_tf.ops.aliases import Batch, Shape
 
-Batch: TypeAlias = tf.Tensor | tf.RaggedTensor
 SPARSE_HINT = (
     "Make uneven rows ragged with tf.RaggedTensor.from_sparse, or parse them with tf.io.RaggedFeature."
 )

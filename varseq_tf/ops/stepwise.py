@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, host, segments, sequences
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Nested
+from varseq_tf.ops.sequences import Sequences
 from varseq_tf.ops.tracing import Function
 
 _UNEQUAL = "The inputs of '{name}' must have equal lengths, but row {{}} has {{}} steps and {{}}."

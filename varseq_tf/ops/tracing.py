@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, private, tensorflow_names
 from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 
 _Result = TypeVar("_Result")
 # From the flat list of a call's tensors to its outputs, in any structure.

@@ -52,6 +52,11 @@ def convert(function: tf.types.experimental.PolymorphicFunction) -> Any:
         if node.name in messages:
             node.name = f"{messages[node.name]} ({node.name})"
     _drop_unread_steps(model.graph)
+    # OpenVINO cannot load a loop whose body returns an input under the same name.
+    for body in (attribute.g for node in list(nodes(model.graph)) for attribute in node.attribute):
+        for output in (own for own in body.output if own.name in {given.name for given in body.input}):
+            body.node.add(op_type="Identity", input=[output.name], output=[f"{output.name}_again"])
+            output.name += "_again"
     return model
 
 

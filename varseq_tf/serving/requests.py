@@ -6,7 +6,7 @@ Memory depends only on the size of what was sent, never on a length that the req
 import tensorflow as tf
 
 from varseq_tf.ops import checks, segments, targets
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch
 from varseq_tf.serving.ports import Port
 
 Request = dict[str, tf.Tensor]

@@ -4,6 +4,7 @@ import os
 
 import keras
 
+from varseq_tf.graph import entry
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.serving import atomic, litert_file, onnx_file
 from varseq_tf.serving.saved_model import writing
@@ -43,10 +44,7 @@ def export(
         stream: Makes an ONNX or LiteRT file take and return states, to run chunk by chunk. A SavedModel
             has that signature whenever it can, and with `stream=True` it is an error if it cannot.
     """
-    if not isinstance(model, keras.Model):
-        raise ValueError(
-            f"Expected a Keras model, got a {type(model).__name__}. Wrap a layer in vs.Sequential."
-        )
+    entry.require_model(model)
     format = "saved_model" if format == "tf_saved_model" else format  # Keras's name for it
     if format not in FORMATS:
         raise ValueError(f"Expected `format` to be one of {FORMATS}, got {format!r}.")

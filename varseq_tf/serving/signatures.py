@@ -12,8 +12,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.graph import chunked, feeding, plans, running
 from varseq_tf.ops import checks, segments, sequences, targets
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.serving import asking, ports, requests
 from varseq_tf.serving.ports import Port
 from varseq_tf.serving.requests import Request

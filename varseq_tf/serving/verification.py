@@ -11,10 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import entry
+from varseq_tf.graph import entry, running
 from varseq_tf.ops import hard_rows, segments, tracing
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.serving import ports
 from varseq_tf.serving.requests import Request
 from varseq_tf.serving.signatures import Signature, Signatures
@@ -31,7 +30,7 @@ class Failure(ValueError):
 class Trial(NamedTuple):
     inputs: list[Batch]
     outputs: Nested
-    inner: list[Nested]  # the outputs of each call
+    inner: list[Any]  # each call, with its outputs
 
 
 def batches(signatures: Signatures) -> list[Trial]:
@@ -54,17 +53,12 @@ def first_usable(
     """The tame trial at the first lengths for which the model gives an output, or else runs at all."""
 
     def run(lengths: Sequence[int], *level: Any) -> Trial:
-        inner: list[Nested] = []
-
-        def visit(_: object, __: object, proceed: Callable[[], Nested]) -> Nested:
-            inner.append(outputs := proceed())
-            return outputs
-
+        inner: list[Any] = []
         with hard_rows.no_effects(), tf.device("CPU:0"):  # A GPU takes ids that are out of range.
             inputs = entry.made_up(
                 signatures.model, [port.spec for port in signatures.ports], lengths, *level
             )
-            outputs, _ = signatures.run(inputs, visit=visit)
+            outputs, _ = signatures.run(inputs, visit=running.recorder(inner))
         return Trial(inputs, outputs, inner)
 
     found = []
@@ -175,5 +169,4 @@ def _replies(
 def _cut(rows: tf.RaggedTensor, start: tf.Tensor | int, stop: tf.Tensor | int) -> tf.RaggedTensor:
     """Each row from its own start up to its own stop."""
     bounds = (tf.minimum(rows.row_starts() + own, rows.row_limits()) for own in (start, stop))
-    steps, row_splits = segments.ranges(*bounds)
-    return tf.RaggedTensor.from_row_splits(segments.take_rows(rows.values, steps), row_splits, validate=False)
+    return segments.spans(rows.values, *bounds)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import buffers, reader, taking
+from varseq_tf.data import reader, taking
 from varseq_tf.data.frames.grouping import Grouping, stable_order
-from varseq_tf.ops import sequences
+from varseq_tf.ops import host, sequences
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,7 @@ class FrameData(_Fields):
         data._grouping = None if self._grouping is None else self._grouping.take(rows)
         return data
 
-    @buffers.on_host
+    @host.for_data
     def align(self, predictions: Any) -> pd.DataFrame:
         """Predictions as a DataFrame. Its column is `prediction`, or `prediction_0` and so on for several.
 

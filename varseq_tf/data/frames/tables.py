@@ -12,12 +12,13 @@ from varseq_tf.data import buffers, conversion
 from varseq_tf.data.frames import columns, result, times
 from varseq_tf.data.frames.grouping import Grouping, group
 from varseq_tf.data.frames.result import FrameData
+from varseq_tf.ops import host
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-@buffers.on_host
+@host.for_data
 def from_frame(
     frame: Any,
     *,

@@ -13,8 +13,8 @@ from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states
 from varseq_tf.layers.recurrent import custom_cells, keras_cells
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.ops import checks, segments, targets
-from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
-from varseq_tf.ops.sequences import Batch, Sequences
+from varseq_tf.ops.aliases import Batch, Config, Nested, Shape, TensorLike
+from varseq_tf.ops.sequences import Sequences
 
 
 class Recurrent(SequenceLayer):

@@ -45,6 +45,7 @@ def test_recurrent_layers_become_the_standard_nodes_with_lengths(stack):
     recurrent = [node for node in file.graph.node if node.op_type in ("LSTM", "GRU", "RNN", "Loop")]
     assert [node.op_type for node in recurrent] == ["LSTM", "GRU", "RNN"]
     assert all(node.input[4] for node in recurrent) and {node.domain for node in file.graph.node} == {""}
+    assert all("clip" in {own.name for own in node.attribute} for node in recurrent)  # for OpenVINO
     assert [own.name for own in file.graph.input] == ["sequences", "lengths"]
     assert {own.name for own in file.graph.output} == {"outputs", "output_lengths"}
 
@@ -258,3 +259,14 @@ def test_a_request_of_no_rows_may_claim_any_width(target, tmp_path):
     served, nothing = runtimes.export(model, tmp_path / "model", target, stream=True), np.zeros((0, width, 3))
     reply = served.request(sequences=nothing, lengths=[], state_0=nothing, state_1=np.zeros((0, 1)))
     assert reply["outputs"].shape == (0, width, 3)
+
+
+def test_no_loop_returns_an_input_under_its_own_name(tmp_path):
+    """OpenVINO would not load it."""
+    import onnx
+
+    runtimes.export(model_of(L.CRF(3)), tmp_path / "model", "onnx")
+    bodies = [
+        node.attribute[0].g for node in onnx.load(tmp_path / "model").graph.node if node.op_type == "Loop"
+    ]
+    assert bodies and not any({own.name for own in g.input} & {own.name for own in g.output} for g in bodies)

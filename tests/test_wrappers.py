@@ -1,5 +1,6 @@
 """vs.wrappers inside scikit-learn. The reference is the same model, trained by its own fit."""
 
+import dataclasses
 import pickle
 
 import keras
@@ -194,12 +195,18 @@ def test_a_nested_parameter_is_told_how_to_search():
         SKLearnClassifier(build).set_params(model__units=3)
 
 
-def for_tables(X, y, loss, activation):
-    """Zeros and one batch make it repeatable."""
-    head = keras.layers.Dense(y.shape[1], activation, kernel_initializer="zeros")
-    model = vs.Sequential([keras.Input((X.shape[1],)), head])
-    model.compile(keras.optimizers.SGD(0.1, global_clipnorm=1), loss, run_eagerly=True)
-    return model
+@dataclasses.dataclass(frozen=True)
+class ForTables:
+    """Zeros and one batch make it repeatable. Unlike a function's, its name is the same in every process."""
+
+    loss: str
+    activation: str | None = None
+
+    def __call__(self, X, y):
+        head = keras.layers.Dense(y.shape[1], self.activation, kernel_initializer="zeros")
+        model = vs.Sequential([keras.Input((X.shape[1],)), head])
+        model.compile(keras.optimizers.SGD(0.1, global_clipnorm=1), self.loss, run_eagerly=True)
+        return model
 
 
 QUICK = {"batch_size": 10_000, "shuffle": False, "verbose": 0}
@@ -211,10 +218,8 @@ EXPECTED_FAILURES = {
 @pytest.mark.slow
 @parametrize_with_checks(
     [
-        SKLearnClassifier(
-            for_tables, False, {"loss": "categorical_crossentropy", "activation": "softmax"}, QUICK
-        ),
-        SKLearnRegressor(for_tables, False, {"loss": "mse", "activation": None}, QUICK),
+        SKLearnClassifier(ForTables("categorical_crossentropy", "softmax"), fit_kwargs=QUICK),
+        SKLearnRegressor(ForTables("mse"), fit_kwargs=QUICK),
     ],
     expected_failed_checks=lambda _: EXPECTED_FAILURES,
 )

@@ -1,7 +1,5 @@
 """The recurrence as ONNX's own LSTM, GRU or RNN operator. It runs only in an ONNX export."""
 
-import dataclasses
-
 import keras
 import tensorflow as tf
 
@@ -27,14 +25,8 @@ def _activations(cell: Cell) -> list[str | None]:
 
 
 def run(job: Job) -> Result:
-    # OpenVINO gets a backward direction right only as the second of an LSTM or GRU.
-    if len(job.weights) == 2 and (job.reverse or job.cell.kind == "simple"):
+    if job.reverse and len(job.weights) == 2:  # The operator's first direction is the forward one.
         return side_by_side([run(direction) for direction in job.directions()])
-    if job.reverse:
-        values, states = run(
-            dataclasses.replace(job, values=segments.reverse_rows(job.values, job.row_splits), reverse=False)
-        )
-        return Result(None if values is None else segments.reverse_rows(values, job.row_splits), states)
     cell, splits, directions = job.cell, job.row_splits, len(job.weights)
     lengths = segments.lengths_of(splits)
     rows, width = tf.size(lengths), directions * cell.units
@@ -57,7 +49,8 @@ def run(job: Job) -> Result:
         inputs,
         [tf.TensorSpec([None, directions, None, cell.units]), *[state_spec] * cell.states],
         hidden_size=cell.units,
-        direction="bidirectional" if directions == 2 else "forward",
+        clip=float(tf.float32.max),  # It changes no number, but without it OpenVINO ignores the lengths.
+        direction="bidirectional" if directions == 2 else "reverse" if job.reverse else "forward",
         activations=_activations(cell) * directions,
         **({"linear_before_reset": int(cell.reset_after)} if cell.kind == "gru" else {}),
     )

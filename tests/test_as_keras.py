@@ -166,6 +166,7 @@ LOSSES = {
     "nested": ({"a": ["c", "d"], "b": "b"}, {"a": ["mse", "mae"], "b": "mae"}, None),
     "one on a structure": ({"a": {"c": "c", "d": "d"}, "b": "b"}, {"a": total_of_parts, "b": "mae"}, None),
     "by name for a list": (["b", "a"], {"a": "mse", "b": "mae"}, {"a": 2.0, "b": 5.0}),
+    "one object twice": (["a", "b"], [MSE := keras.losses.MeanSquaredError(), MSE], [1.0, 5.0]),
     "none for one": (["a", "b", "c"], ["mse", None, "mae"], None),
 }
 

@@ -40,7 +40,7 @@ SPOILT = {
         L.GlobalPooling1D("mean"), K.Dense(30_000), spoilt(tf.nn.softmax, lambda x: x * 0, (30_000,))
     ),
     "zeros for tiny numbers": lambda: model_of(
-        spoilt(lambda x: tf.sin(x) * 1e-9, lambda x: x * 0, (None, 3))
+        spoilt(lambda x: tf.sin(x) * 1e-9, lambda x: x * 1e-30, (None, 3))
     ),
     "the sign of negative integers": lambda: model_of(
         spoilt(whole(tf.identity), whole(tf.abs), (None,)), shape=(None,), dtype="int32"
@@ -48,7 +48,7 @@ SPOILT = {
     "an overflow": lambda: model_of(spoilt(tf.nn.softplus, lambda x: tf.math.log(1 + tf.exp(x)), (None, 3))),
     "the last id": lambda: model_of(
         K.Embedding(5000, 1, lambda shape, dtype: tf.range(5000.0)[:, None] // 4999),
-        spoilt(lambda x: x + 1, lambda x: x * 0 + 1, (None, 1)),
+        spoilt(lambda x: x + 1, lambda x: x * 1e-30 + 1, (None, 1)),
         shape=(None,),
         dtype="int32",
     ),

@@ -157,9 +157,13 @@ def test_an_encoding_hides_no_null(encode):
         vs.ragged(pa.ListArray.from_arrays([0, 2, 3], encode(pa.array([1, None, 3]))))
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
 def test_a_column_of_tensors_keeps_their_shape(order):
-    steps = np.arange(72, dtype="float32").reshape(3, 2, 3, 4).transpose(order)
-    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(steps)
-    close(vs.ragged(pa.ListArray.from_arrays([0, 2, 3], tensors)), vs.ragged([steps[:2], steps[2:]]))
+    stored = pa.FixedSizeListArray.from_arrays(np.arange(72, dtype="float32"), 24)
+    kind = pa.fixed_shape_tensor(pa.float32(), (2, 3, 4), permutation=order)
+    tensors = pa.ExtensionArray.from_storage(kind, stored)
+    steps = np.stack([own.transpose(order) for own in np.arange(72).reshape(3, 2, 3, 4)])
+    close(
+        vs.ragged(pa.ListArray.from_arrays([0, 2, 3], tensors)), vs.ragged([steps[:2], steps[2:]], "float32")
+    )
     close(next(iter(vs.data.batches(tensors[1:]))), steps[1:])

@@ -1,6 +1,7 @@
 """What is particular to ONNX and LiteRT files. `test_targets` has each layer's numbers."""
 
 import os
+import resource
 import sys
 
 import keras
@@ -232,7 +233,8 @@ def test_negative_numbers_in_onnx(dtype, tmp_path):
 
     x, row = keras.Input((None,), dtype=dtype, ragged=True), np.array([-15, -7, -1, 0, 2, 8], dtype)
     classes = K.Lambda(lambda x: tf.one_hot(tf.cast(x, tf.int32)[..., None], 3, axis=2)[..., 0], (None, 3))
-    outputs = {"down": x // 7, "up": x // -7, "left": x % 7, "over": x % -7, "classes": classes(x)}
+    down, up = (K.Lambda(lambda x, by=by: x // by, (None,))(x) for by in (7, -7))
+    outputs = {"down": down, "up": up, "left": x % 7, "over": x % -7, "classes": classes(x)}
     got = runtimes.export(vs.Model(x, outputs), tmp_path / "model", "onnx")(vs.ragged([row, row[:0]]))
     expected = {"down": row // 7, "up": row // -7, "left": row % 7, "over": row % -7}
     all_close(
@@ -253,12 +255,13 @@ def test_positions_far_into_a_stream(target, tmp_path):
 
 @pytest.mark.parametrize("target", ["portable", "onnx"])
 def test_a_request_of_no_rows_may_claim_any_width(target, tmp_path):
-    """A tensor of this width would not fit in any memory."""
-    x, width = keras.Input((None, 3), ragged=True), 2**45
+    x, width = keras.Input((None, 3), ragged=True), 2**30
     model = vs.Model(x, L.MultiHeadAttention(1, 2)(x, x, use_causal_mask=True))
     served, nothing = runtimes.export(model, tmp_path / "model", target, stream=True), np.zeros((0, width, 3))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     reply = served.request(sequences=nothing, lengths=[], state_0=nothing, state_1=np.zeros((0, 1)))
     assert reply["outputs"].shape == (0, width, 3)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.5 * before
 
 
 def test_no_loop_returns_an_input_under_its_own_name(tmp_path):

@@ -75,6 +75,11 @@ def test_a_generator_is_read_as_lists_are(form, expected):
     close(model.evaluate(batches(3), verbose=0), model.evaluate(ROWS, TAGS, verbose=0))
 
 
+def test_a_generator_that_is_used_up_says_so():
+    with pytest.warns(UserWarning, match="used up"):
+        fitted(Pairs("lists")[index] for index in range(3))
+
+
 def test_a_subclassed_model_still_takes_a_list_of_dense_inputs_from_a_generator():
     class Difference(vs.Model):
         def call(self, pair):

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import reader
+from varseq_tf.data import declarations
 from varseq_tf.graph import entry, feeding, plans, running
 from varseq_tf.graph.plans import Site
 from varseq_tf.ops import hard_rows, segments, sequences, targets
@@ -89,7 +89,7 @@ def _as_ragged(model: keras.Model, x: Nested) -> Nested:
         return keras.tree.map_structure(lambda t: sequences.real_steps(t), x)
 
     def convert(tensor: Batch, declared: keras.KerasTensor) -> Batch:
-        if not isinstance(tensor, tf.Tensor) or not reader.is_sequence(declared):
+        if not isinstance(tensor, tf.Tensor) or not declarations.is_sequence(declared):
             return tensor
         maskers = [layer for site in plan.readers(declared) for layer in site.maskers()]
         masks = [keras_names.get_mask(tensor), *(layer.compute_mask(tensor, None) for layer in maskers)]

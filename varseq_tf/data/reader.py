@@ -3,67 +3,37 @@
 A tuple or dict groups separate tensors, and a list holds rows. What a model declares may overrule that.
 """
 
-import dataclasses
 import itertools
-import warnings
 import weakref
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized, ValuesView
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
 from varseq_tf.data import arrow, buffers, components, conversion, naming
-from varseq_tf.ops import checks, sequences
+from varseq_tf.data.declarations import Declared, is_sequence
+from varseq_tf.ops import sequences
+from varseq_tf.ops.aliases import Shape
 
 # `from_frame` gives (x, y, ids), which unpacks just as (x, y, sample_weight) does.
 table_ids: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
-@dataclasses.dataclass(frozen=True)
-class Declared:
-    """What a model says of one input."""
-
-    tensor: keras.KerasTensor
-    id_readers: Sequence[keras.Layer]  # the layers that need it to hold whole numbers
-    is_masked: bool  # whether a layer looks for padding in it
-
-
-def is_sequence(tensor: keras.KerasTensor) -> bool:
-    """Whether a symbolic tensor is ragged, or has a time axis of any size."""
-    return bool(tensor.ragged or tensor.shape[1:2] == (None,))
-
-
 def in_memory(value: Any) -> bool:
     """False for what yields batches: a Dataset, a generator, a PyDataset or a loader."""
-    if isinstance(value, keras.utils.PyDataset) or type(value).__module__.startswith("grain"):
+    if isinstance(value, keras.utils.PyDataset | str | bytes) or type(value).__module__.startswith("grain"):
         return False
-    return (
-        tf.is_tensor(value)
-        or hasattr(value, "__array__")
-        or _is_column(value)
-        or isinstance(value, tuple | Mapping)
-    )
-
-
-def _is_column(value: Any) -> bool:
-    """A list, or a lazy stand-in for one."""
-    is_listed = isinstance(value, Sized) and (
-        hasattr(value, "__getitem__") or isinstance(value, type({}.values()))
-    )
-    return is_listed and not isinstance(value, str | bytes | tuple | Mapping)
+    is_column = isinstance(value, Sized) and (hasattr(value, "__getitem__") or isinstance(value, ValuesView))
+    return is_column or tf.is_tensor(value) or hasattr(value, "__array__")
 
 
 def _listed(value: Any) -> Any:
     """A lazy column is read once, and is a list from then on."""
-    is_array = not isinstance(value, Sequence) and any(hasattr(value, own) for own in ("shape", "__array__"))
-    return (
-        list(value)
-        if type(value) is not list and not is_array and in_memory(value) and _is_column(value)
-        else value
-    )
+    is_array = not isinstance(value, Sequence) and (hasattr(value, "shape") or hasattr(value, "__array__"))
+    is_read = is_array or isinstance(value, list | tuple | Mapping) or not in_memory(value)
+    return value if is_read else list(value)
 
 
 def is_ragged(value: Any) -> bool:
@@ -81,7 +51,8 @@ def row_count(value: Any) -> int | None:
     """The size of the first axis, and None for a scalar or a dict."""
     if hasattr(value, "shape"):
         return value.shape[0] if len(value.shape) else None
-    return len(value) if isinstance(value, tuple) or _is_column(value) else None
+    is_listed = isinstance(value, Sized) and not isinstance(value, Mapping) and in_memory(value)
+    return len(value) if is_listed else None
 
 
 def _rank(value: Any) -> int:
@@ -111,22 +82,19 @@ def read(value: Any, name: str, *, rows: int | None = None, floats: str | None =
         value = tuple(value)
     if isinstance(value, tuple | Mapping):
         return components.map_parts(lambda part, own: read(part, own, rows=rows, floats=floats), value, name)
-    if value is None or (tf.is_tensor(value) and (floats is None or sequences.has_lengths(value))):
+    is_float = str(getattr(getattr(value, "dtype", None), "name", "")).startswith("float")
+    if value is None or (
+        tf.is_tensor(value) and (not floats or not is_float or sequences.has_lengths(value))
+    ):
         return value
     if is_ragged(value):
         return conversion.from_items(value, name)
-    is_float = str(getattr(getattr(value, "dtype", None), "name", "")).startswith("float")
-    return (
-        value
-        if tf.is_tensor(value) and not is_float
-        else conversion.dense(value, name, floats if is_float else None)
-    )
+    return conversion.dense(value, name, floats if is_float else None)
 
 
 def _have(parts: Sequence[Any], rows: int | None) -> bool:
-    return bool(parts) and all(
-        part is None or isinstance(part, Mapping) or row_count(part) == rows for part in parts
-    )
+    counts = [row_count(part) for part in parts if part is not None and not isinstance(part, Mapping)]
+    return bool(parts) and rows is not None and all(count == rows for count in counts)
 
 
 def element(x: Any, y: Any, sample_weight: Any) -> tuple[Any, int]:
@@ -137,66 +105,52 @@ def element(x: Any, y: Any, sample_weight: Any) -> tuple[Any, int]:
     return keras.utils.pack_x_y_sample_weight(*data), components.count_rows(data)
 
 
-def is_packed(batch: Any, declared: Any) -> bool:
+def is_packed(batch: Any, inputs: Sequence[keras.KerasTensor]) -> bool:
     """Whether a batch is (x, y, sample_weight) or the start of that, and not `x` itself."""
     if not isinstance(batch, list) or not 0 < len(batch) <= 3:
         return isinstance(batch, tuple)
-    first, inputs = batch[0], keras.tree.flatten(declared)
-    if isinstance(first, tuple | Mapping) and (
-        declared is None or len(inputs) > 1 or isinstance(first, Mapping)
-    ):
+    first = batch[0]
+    if isinstance(first, Mapping) or (isinstance(first, tuple) and len(inputs) != 1):
         return True
-    if declared is None:
+    if not inputs:
         return _have(batch, row_count(first)) or holds_separate_tensors(batch)
-    shape = inputs[0].tensor.shape
+    shape = inputs[0].shape
     lacks_last_axis = shape[-1] == 1 and getattr(first, "shape", [1])[-1] != 1  # Keras adds that by itself.
     return _rank(first) + lacks_last_axis >= len(shape) + (len(inputs) > 1)
 
 
 def holds_separate_tensors(batch: Sequence[Any]) -> bool:
     """Whether all the arrays in a packed batch have one number of rows, as Keras needs them to."""
-    arrays = [
-        own
-        for part in batch
-        for own in (part if isinstance(part, list) else keras.tree.flatten(part))
-        if own is not None
-    ]
-    return all(hasattr(own, "shape") for own in arrays) and _have(arrays, row_count(arrays[0]) or -1)
+    parts = [part if isinstance(part, list) else keras.tree.flatten(part) for part in batch]
+    arrays = [own for part in parts for own in part if own is not None]
+    return all(hasattr(own, "shape") for own in arrays) and _have(arrays, row_count(arrays[0]))
 
 
 def inputs(value: Any, name: str, declared: Any) -> Any:
     """`declared` has the structure of the model's inputs. A list is several inputs if that has several."""
+    if declared is None:
+        return read(value, name)
     flat = keras.tree.flatten(declared)
     if isinstance(value, Mapping):
         named = declared if isinstance(declared, dict) else {own.tensor.name: own for own in flat}
-        paths = {key: f"{name}[{key!r}]" for key in value}
-        return {
-            k: inputs(v, paths[k], named[k]) if k in named else read(v, paths[k]) for k, v in value.items()
-        }
-    is_listed = isinstance(value, list | tuple)
-    if isinstance(value, tuple) and len(value) == 3 != len(flat) and id(value[2]) in table_ids:
+        return {key: inputs(own, f"{name}[{key!r}]", named.get(key)) for key, own in value.items()}
+    count = len(value) if isinstance(value, list | tuple) else None
+    if isinstance(value, tuple) and count == 3 != len(flat) and id(value[2]) in table_ids:
         raise ValueError("Expected inputs, got the whole result of from_frame. Pass its `x`, and its `y`.")
     if len(flat) == 1:
-        wrapped = (
-            is_listed and len(value) == 1 and len(getattr(value[0], "shape", ())) == len(flat[0].tensor.shape)
-        )
-        tensor = _input(value[0] if wrapped else value, name, flat[0])
-        return (tensor,) if wrapped and isinstance(declared, list | tuple) else tensor
-    parts = (
-        declared if is_listed and isinstance(declared, list | tuple) and len(declared) == len(value) else flat
-    )
-    if not is_listed or len(value) != len(parts):
-        got = f"{len(value)} items" if is_listed else f"a {type(value).__name__}"
+        is_wrapped = count == 1 and len(getattr(value[0], "shape", ())) == len(flat[0].tensor.shape)
+        value = value[0] if is_wrapped else value
+        tensor = value if value is None or tf.is_tensor(value) else _converted(value, name, flat[0])
+        flat[0].warn_if_padded(tensor)
+        tensor = flat[0].cast(tensor)
+        return (tensor,) if is_wrapped and isinstance(declared, list | tuple) else tensor
+    parts = declared if isinstance(declared, list | tuple) and len(declared) == count else flat
+    if count != len(parts):
+        got = f"a {type(value).__name__}" if count is None else f"{count} items"
         raise ValueError(
             f"The model has {len(flat)} inputs, so expected a list, tuple or dict of that many; got {got}."
         )
     return tuple(inputs(own, f"{name}[{index}]", parts[index]) for index, own in enumerate(value))
-
-
-def _input(value: Any, name: str, declared: Declared) -> Any:
-    tensor = value if value is None or tf.is_tensor(value) else _converted(value, name, declared)
-    warn_if_padded(tensor, declared)
-    return cast(tensor, declared)
 
 
 def _converted(value: Any, name: str, declared: Declared) -> Any:
@@ -243,15 +197,15 @@ def plain_rows(value: Any, declared: Any) -> tuple[np.ndarray, np.ndarray] | Non
     shape, features = declared.tensor.shape, declared.tensor.shape[2:]
     if declared.tensor.dtype != "float32" or not features or shape[1] is not None:
         return None
-    if not all(
-        type(row) is np.ndarray and row.dtype.kind == "f" and row.shape[1:] == features for row in value
-    ):
+    if not all(type(x) is np.ndarray and x.dtype.kind == "f" and x.shape[1:] == features for x in value):
         return None
     splits = np.array([0, *itertools.accumulate(map(len, value))], np.int64)
     return np.concatenate(value, out=buffers.empty((splits[-1], *features), np.float32)), splits
 
 
-def labels(value: Any, name: str, shapes: Sequence[Sequence[int | None] | None], **options: Any) -> Any:
+def labels(
+    value: Any, name: str, shapes: Sequence[Shape | None], rows: int | None, floats: str | None
+) -> Any:
     """Labels or weights for outputs of these shapes. A list is several outputs if there are several."""
     if isinstance(value, list) and len(shapes) >= max(len(value), 2) and not any(map(np.isscalar, value)):
         value = tuple(value)
@@ -262,57 +216,5 @@ def labels(value: Any, name: str, shapes: Sequence[Sequence[int | None] | None],
 
     # If no output has steps, a list of lists is a table, such as the column [[0], [2]].
     has_steps = any(shape is None or len(shape) > 2 or None in shape[1:] for shape in shapes)
-    tensors = read(value, name, **options)
+    tensors = read(value, name, rows=rows, floats=floats)
     return tensors if has_steps or not tf.executing_eagerly() else keras.tree.map_structure(as_table, tensors)
-
-
-def cast(value: Any, declared: Declared) -> Any:
-    """Whole numbers in the declared type. Keras's own cast could change an id."""
-    dtype, name = tf.as_dtype(declared.tensor.dtype), f"input '{declared.tensor.name}'"
-    if not (dtype.is_integer or (declared.id_readers and dtype.is_floating)) or not hasattr(value, "dtype"):
-        return value
-    value = value if tf.is_tensor(value) else tf.convert_to_tensor(value)
-    if value.dtype == tf.string or isinstance(value, tf.SparseTensor):
-        return value
-    mask = keras_names.get_mask(value)
-    if dtype.is_floating and value.dtype.is_floating:
-        value = checks.exact_cast(value, tf.int32, f"the ids of {name}", "Ids are whole numbers.")
-    remedy = 'Give whole numbers, and declare the Input with dtype="int64" if they are large.'
-    return keras_names.with_mask(checks.exact_cast(value, dtype, name, remedy), mask)
-
-
-def warn_if_padded(tensor: object, declared: Declared) -> bool:
-    """Warns of sparse rows, and of an array in which steps that are all 0 or NaN fill one end of the rows."""
-    symbol, got = declared.tensor, None
-    if declared.is_masked or symbol.sparse or not is_sequence(symbol):
-        return False
-    if isinstance(tensor, tf.SparseTensor):
-        got, remedy = "a sparse tensor", sequences.SPARSE_HINT
-    elif symbol.ragged and isinstance(tensor, tf.Tensor) and tf.executing_eagerly() and _looks_padded(tensor):
-        got, remedy = (
-            "a dense array that looks padded",
-            "Pass the unpadded rows, or vs.ragged(array, lengths=...).",
-        )
-    if got:
-        warnings.warn(
-            f"Input '{symbol.name}' takes rows of any length, but got {got}, and the padding will be read as "
-            f"data. {remedy}",
-            stacklevel=2,
-        )
-    return bool(got)
-
-
-def _looks_padded(tensor: tf.Tensor) -> bool:
-    if sequences.has_lengths(tensor) or tensor.shape.rank < 2:
-        return False
-    values = tensor.numpy()
-    blank = values == b"" if tensor.dtype == tf.string else (values == 0) | (values != values)
-    blank = blank.all(tuple(range(2, blank.ndim)))
-    counts, steps = blank.sum(1, keepdims=True), np.arange(blank.shape[1])
-    at_one_end = any(np.array_equal(own, steps < counts) for own in (blank, blank[:, ::-1]))
-    return (
-        at_one_end
-        and counts.max(initial=0) > 1
-        and (len(values) == 1 or np.ptp(counts) > 0)
-        and not blank.all()
-    )

@@ -21,47 +21,42 @@ def require_model(model: object) -> None:
 
 
 def declared(model: keras.Model) -> Nested:
-    """A `reader.Declared` for each input, in their structure. None for a model that has no graph."""
+    """A `Declared` for each input, in their structure. None for a model that has no graph."""
     plan = plans.plan_of(model)
     return plan and plan.structure
+
+
+def symbols(model: keras.Model) -> Nested:
+    """The inputs' shapes as symbolic tensors. A subclassed model has those of its first call, or None."""
+    if plan := plans.plan_of(model):
+        return plan.graph.input
+    built = keras_names.built_shape(model)
+    return None if built is None else keras.tree.map_shape_structure(keras.KerasTensor, built)
 
 
 @host.for_data
 def inputs(model: keras.Model, x: Any, rows: int | None = None) -> Nested:
     if (known := declared(model)) is not None:
         return reader.inputs(x, "x", known)
-    built = keras_names.built_shape(model)  # A subclassed model shows its inputs by its first call.
-    takes_several = isinstance(built, list | tuple) and all(isinstance(own, list | tuple) for own in built)
-    is_several = takes_several and isinstance(x, list) and len(x) == len(built)
+    is_several = (
+        isinstance(x, list) and isinstance(own := symbols(model), list | tuple) and len(own) == len(x)
+    )
     return reader.read(tuple(x) if is_several else x, "x", rows=rows, floats=_floats(model))
 
 
 @host.for_data
-def examples(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Any, Any, Any]:
+def examples(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
     """The three parts as tensors. Those that had a mask are ragged."""
     plan, loss = plans.plan_of(model), getattr(model, "loss", None)
-    shapes = (
-        [own.shape for own in plan.outputs]
-        if plan
-        else [None] * (len(loss) if isinstance(loss, list | tuple) else 1)
-    )
+    count = len(loss) if isinstance(loss, list | tuple) else 1
+    shapes = [own.shape for own in plan.outputs] if plan else [None] * count
     is_several = isinstance(y, tuple | dict) or (isinstance(y, list) and 1 < len(y) <= len(shapes))
-    x = inputs(
-        model,
-        x,
-        reader.row_count(next(iter(y.values() if isinstance(y, dict) else y), None) if is_several else y),
-    )
-    options: dict[str, Any] = {
-        "rows": next(
-            (own.shape[0] for own in tf.nest.flatten(x) if own is not None and own.shape.rank), None
-        ),
-        "floats": _floats(model),
-    }
-    y, sample_weight = (
-        reader.labels(*own, shapes, **options) for own in ((y, "y"), (sample_weight, "sample_weight"))
-    )
-    data: tuple[Any, Any, Any] = components.without_padding((x, y, sample_weight))
-    return data
+    first = next(iter(y.values() if isinstance(y, dict) else y), None) if is_several else y
+    x = inputs(model, x, reader.row_count(first))
+    rows = next(filter(None, map(reader.row_count, tf.nest.flatten(x))), None)
+    y = reader.labels(y, "y", shapes, rows, _floats(model))
+    sample_weight = reader.labels(sample_weight, "sample_weight", shapes, rows, _floats(model))
+    return components.without_padding((x, y, sample_weight))
 
 
 def _floats(model: keras.Model) -> str | None:
@@ -69,21 +64,19 @@ def _floats(model: keras.Model) -> str | None:
     return None if model.compute_dtype == "float64" != keras.config.floatx() else str(keras.config.floatx())
 
 
-def standardized(
-    graph: keras.Function, plan: plans.Plan, inputs: Nested, mask: Nested, routed: bool
-) -> list[Batch]:
+def standardized(plan: plans.Plan, inputs: Nested, mask: Nested, routed: bool) -> list[Batch]:
     """The flat inputs in their declared types, with their masks."""
-    given = keras_names.match_inputs(graph, inputs)
+    given = keras_names.match_inputs(plan.graph, inputs)
     masks = [keras_names.get_mask(value) for value in given]
-    for index, own in enumerate(keras_names.match_inputs(graph, mask) if mask is not None else []):
+    for index, own in enumerate(keras_names.match_inputs(plan.graph, mask) if mask is not None else []):
         masks[index] = masks[index] if own is None else own
     if len(given) == len(plan.inputs):
-        exact = dict(zip(map(id, given), map(reader.cast, given, plan.declared), strict=True))
+        exact = {id(value): own.cast(value) for value, own in zip(given, plan.declared, strict=True)}
         inputs = keras.tree.map_structure(lambda value: exact.get(id(value), value), inputs)
-    values = keras_names.standardize_inputs(graph, inputs)
+    values = keras_names.standardize_inputs(plan.graph, inputs)
     for raw, value, own, known in zip(given, values, masks, plan.declared, strict=False):
         if routed and own is None:
-            reader.warn_if_padded(raw if isinstance(raw, tf.SparseTensor) else value, known)
+            known.warn_if_padded(raw if isinstance(raw, tf.SparseTensor) else value)
     return [
         value if own is None or own is keras_names.get_mask(value) else calls.narrowed(value, own)
         for value, own in zip(values, masks, strict=False)

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import reader
+from varseq_tf.data import declarations
 from varseq_tf.graph import route_choice, routes
 from varseq_tf.graph.calls import Call, Form
 from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, time_distributed
@@ -274,7 +274,7 @@ class Plan:
             facts |= dict(zip(map(id, site.call.outputs), site.output_facts(), strict=False))
         self.output_facts = [facts.get(id(tensor)) for tensor in self.outputs]
         self.declared = [
-            reader.Declared(
+            declarations.Declared(
                 tensor,
                 [own for site in sites for own in site.id_readers()],
                 any(site.maskers() for site in sites),
@@ -327,7 +327,7 @@ def required(model: keras.Layer) -> Plan:
 
 
 def _declared(tensor: keras.KerasTensor) -> Known | None:
-    if not reader.is_sequence(tensor):
+    if not declarations.is_sequence(tensor):
         return None
     depth = sequences.ragged_rank(tensor.shape) if tensor.ragged else 1
     return Known(Form(bool(tensor.ragged), depth), bool(tensor.ragged), nested=depth > 1)

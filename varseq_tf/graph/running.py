@@ -54,8 +54,7 @@ class _Run:
         training: bool | None,
         routed: bool,
     ) -> Nested:
-        graph = plan.graph
-        values = entry.standardized(graph, plan, inputs, mask, routed)
+        values = entry.standardized(plan, inputs, mask, routed)
         if routed and targets.current().loses_lengths:
             for value, declared in zip(values, plan.inputs, strict=True):
                 if declared.ragged and not sequences.has_lengths(value) and value.shape[0] != 1:
@@ -64,7 +63,7 @@ class _Run:
         for site in plan.sites:
             outputs = self.site(site, [tensors[id(tensor)] for tensor in site.call.inputs], training, routed)
             tensors.update(zip(map(id, site.call.outputs), keras.tree.flatten(outputs), strict=False))
-        outputs = keras.tree.pack_sequence_as(graph.output, [tensors[id(tensor)] for tensor in plan.outputs])
+        outputs = keras.tree.pack_sequence_as(plan.graph.output, [tensors[id(own)] for own in plan.outputs])
         return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
     def site(self, site: Site, values: list[Batch], training: bool | None, routed: bool) -> Nested:

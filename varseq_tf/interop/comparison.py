@@ -1,7 +1,7 @@
 """Checks a converted model against its original, call by call, on unpadded rows."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ import tensorflow as tf
 from varseq_tf.graph import entry, plans, running
 from varseq_tf.graph.plans import Site
 from varseq_tf.ops import hard_rows, tracing
-from varseq_tf.ops.aliases import Batch, Nested
+from varseq_tf.ops.aliases import Batch
 
 # Tried in turn, since a model may need long rows for its pooling, or short ones for its positions.
 _LENGTHS = (32, 8, 512)
@@ -56,17 +56,10 @@ def check(original: keras.Model, converted: keras.Model, copies: dict[int, keras
         again = functools.cache(functools.partial(hard_rows.reruns, original, each_alone, rows))
         for row, records in enumerate(expected):
             for index, (site, outputs) in enumerate(records):
-
-                def others(
-                    place: int, row: int = row, index: int = index, again: Any = again
-                ) -> list[tf.Tensor]:
-                    return [own[row][index][1][place][0] for own in again()]
-
                 # A shared layer's calls need not come in the same order.
                 calls = [own for other, own in got if other.operation is copies.get(id(site.operation))]
-                if calls and not any(
-                    _agree(own, row, outputs, hard_rows.tolerance(original), others) for own in calls
-                ):
+                agrees = functools.partial(_agree, outputs, row, index, hard_rows.tolerance(original), again)
+                if calls and not any(map(agrees, calls)):
                     raise Refusal(site.call.title, "in a batch it gives other numbers than on a row alone.")
 
 
@@ -93,12 +86,17 @@ def _joined(rows: Sequence[tf.Tensor], declared: keras.KerasTensor) -> Batch:
 
 
 def _agree(
-    together: Nested, row: int, alone: list[tf.Tensor], share: float, others: Callable[[int], Any]
+    alone: list[tf.Tensor], row: int, call: int, share: float, again: Any, together: list[Batch]
 ) -> bool:
-    for place, (got, expected) in enumerate(zip(keras.tree.flatten(together), alone, strict=True)):
+    """`again()` gives the reruns of all the rows alone."""
+
+    def others(place: int) -> list[tf.Tensor]:
+        return [own[row][call][1][place][0] for own in again()]
+
+    for place, (got, expected) in enumerate(zip(together, alone, strict=True)):
         if not expected.shape.rank or expected.shape[0] != 1 or got.shape[0] == 1:
             continue  # It has no axis of rows, as with position vectors that all rows share.
         own = got[row].to_tensor() if isinstance(got[row], tf.RaggedTensor) else got[row]
-        if hard_rows.difference(own, expected[0], share, share / 1000, functools.partial(others, place)):
+        if hard_rows.difference(own, expected[0], share, 0, functools.partial(others, place)):
             return False
     return True

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training, tensorflow_names
-from varseq_tf.data import batch_plans, components, origins, reader
+from varseq_tf.data import batch_plans, components, declarations, origins, reader
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
 from varseq_tf.graph import entry
@@ -69,12 +69,8 @@ def batches(
         data = python_batches.adapter(model, data, bool(shuffle), class_weight, read_ahead=not again)
     elif source := origins.source_of(data):
         for tensor, declared in _inputs(model, source.element):
-            reader.warn_if_padded(tensor, declared)
-        return (
-            source.with_element(class_weights.weighed(model, source.element, class_weight))
-            if class_weight
-            else source
-        )
+            declared.warn_if_padded(tensor)
+        return source.with_element(class_weights.weighed(model, source.element, class_weight))
     elif isinstance(data, tf.data.Dataset):
         data = _watched(model, class_weights.add_to(model, data, class_weight) if class_weight else data)
     elif class_weight:
@@ -85,7 +81,7 @@ def batches(
     return tensorflow_names.keeping_features(data) if is_split else data
 
 
-def _inputs(model: keras.Model, batch: Any) -> list[tuple[Any, reader.Declared]]:
+def _inputs(model: keras.Model, batch: Any) -> list[tuple[Any, declarations.Declared]]:
     graph, x = keras_names.graph_of(model), batch[0] if isinstance(batch, tuple) else batch
     declared = keras.tree.flatten(entry.declared(model))
     return [] if graph is None else list(zip(keras_names.match_inputs(graph, x), declared, strict=False))
@@ -93,15 +89,13 @@ def _inputs(model: keras.Model, batch: Any) -> list[tuple[Any, reader.Declared]]
 
 def _watched(model: keras.Model, dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Looks for padding in dense batches for ragged inputs. A traced model cannot see their values."""
-    pairs = enumerate(_inputs(model, dataset.element_spec))
-    pending = {
-        i: own
-        for i, (spec, own) in pairs
-        if isinstance(spec, tf.TensorSpec) and own.tensor.ragged and not own.is_masked
-    }
+    pending = {}
+    for index, (spec, own) in enumerate(_inputs(model, dataset.element_spec)):
+        if isinstance(spec, tf.TensorSpec) and own.tensor.ragged and not own.is_masked:
+            pending[index] = own
 
     def look(index: int, tensor: tf.Tensor) -> None:
-        if index in pending and reader.warn_if_padded(tensor, pending[index]):
+        if index in pending and pending[index].warn_if_padded(tensor):
             pending.pop(index, None)
 
     def watch(*parts: Any) -> Any:
@@ -115,9 +109,8 @@ def _watched(model: keras.Model, dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 def shufflers(data: object) -> list[Shuffler]:
     """The shuffles of `vs.data` that the batches have been through."""
-    return [
-        own.shuffler for own in ([data] if isinstance(data, Source) else origins.of(data)) if own.shuffler
-    ]
+    records = [data] if isinstance(data, Source) else origins.of(data)
+    return [own.shuffler for own in records if own.shuffler]
 
 
 def for_keras(data: Any) -> Any:

@@ -10,7 +10,7 @@ from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.engines import adam
 from varseq_tf.graph import plans
 from varseq_tf.layers import statistics
-from varseq_tf.models import objective
+from varseq_tf.models import metric_updates, objective
 from varseq_tf.models.tracker import Extra
 from varseq_tf.ops import replicas
 from varseq_tf.ops.aliases import Nested
@@ -27,9 +27,7 @@ def step(model: keras.Model, data: Nested, *, training: bool) -> dict[str, tf.Te
 def step_without_logs(model: keras.Model, data: Nested, *, training: bool) -> None:
     """Among many steps in one call, only the last one's running means are ever read."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    model._objective.update_metrics(
-        model, y, _run(model, x, y, sample_weight, training, fused=True), sample_weight
-    )
+    metric_updates.update(model, y, _run(model, x, y, sample_weight, training, fused=True), sample_weight)
 
 
 def _run(

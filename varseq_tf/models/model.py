@@ -19,6 +19,7 @@ from varseq_tf.models import (
     class_weights,
     gathering,
     loops,
+    metric_updates,
     objective,
     prediction,
     programs,
@@ -275,7 +276,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     def compute_metrics(
         self, x: Nested, y: Nested, y_pred: Nested, sample_weight: Nested = None
     ) -> dict[str, tf.Tensor]:
-        self._objective.update_metrics(self, y, y_pred, sample_weight)
+        metric_updates.update(self, y, y_pred, sample_weight)
         return dict(self.get_metrics_result())
 
     @property

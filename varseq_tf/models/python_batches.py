@@ -2,13 +2,16 @@
 
 import inspect
 import itertools
+import warnings
+from collections.abc import Iterator
+from operator import length_hint
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training, tensorflow_names
-from varseq_tf.data import reader
+from varseq_tf.data import declarations, reader
 from varseq_tf.graph import entry
 from varseq_tf.models import class_weights
 from varseq_tf.ops import checks
@@ -32,9 +35,9 @@ def adapter(
         first = list(itertools.islice(x, 2))
     if not first:
         raise ValueError(f"Expected at least one batch, but the {type(x).__name__} gave none.")
-    declared = entry.declared(model)
-    is_packed = all(reader.is_packed(batch, declared) for batch in first)
-    is_separate = is_packed and declared is None and all(map(reader.holds_separate_tensors, first))
+    inputs = [own for own in keras.tree.flatten(entry.symbols(model)) if own is not None]
+    is_packed = all(reader.is_packed(batch, inputs) for batch in first)
+    is_separate = is_packed and not inputs and all(map(reader.holds_separate_tensors, first))
 
     def read(batch: Nested) -> Nested:
         parts = [
@@ -51,13 +54,19 @@ def adapter(
 
     if not inspect.isgenerator(x):
         return keras_training.converting_adapter(x, convert, signature, shuffle)
-    batches = map(convert, itertools.chain(first, x))
+    has_lengths = any(isinstance(spec, tf.RaggedTensorSpec) for spec in keras.tree.flatten(signature))
+    has_lengths |= any(own and own.is_masked for own in keras.tree.flatten(entry.declared(model)))
+    ahead = iter(first) if has_lengths else first  # Keras starts every pass with the two that it looked at.
+
+    def batches() -> Iterator[Nested]:
+        if inspect.getgeneratorstate(x) == inspect.GEN_CLOSED and not length_hint(ahead):
+            warnings.warn("The generator is used up. For several passes, give a PyDataset.", stacklevel=1)
+        return map(convert, itertools.chain(ahead, x))
+
     # Each validation makes a new iterator, and what the last had read ahead would be lost.
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
-    dataset = tf.data.Dataset.from_generator(lambda: batches, output_signature=signature).with_options(
-        options
-    )
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=signature).with_options(options)
     return dataset.prefetch(2) if read_ahead else dataset
 
 
@@ -92,8 +101,8 @@ def _with_any_width(model: keras.Model, signature: Nested) -> Nested:
         return signature
     x, *labels = keras.utils.unpack_x_y_sample_weight(signature)
     pairs = zip(keras_names.match_inputs(graph, x), graph.inputs, strict=False)
-    free = [spec for spec, declared in pairs if reader.is_sequence(declared)]
-    if all(map(reader.is_sequence, graph.outputs)):
+    free = [spec for spec, declared in pairs if declarations.is_sequence(declared)]
+    if all(map(declarations.is_sequence, graph.outputs)):
         free += [spec for spec in keras.tree.flatten(labels) if getattr(spec, "shape", [])[1:2] != [1]]
 
     def loosen(spec: tf.TypeSpec) -> tf.TypeSpec:

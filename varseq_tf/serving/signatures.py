@@ -95,7 +95,7 @@ class Signatures:
             [tf.TensorSpec([None], tf.string, "examples")],
             lambda request: [requests.from_examples(port, request["examples"]) for port in self.ports],
             functools.partial(asking.examples, self.ports),
-            lambda outputs, _: self._reply(outputs, padded=True),
+            lambda outputs, _: self.reply(outputs, padded=True),
         )
         flat = self._by_ports(False, requests.from_flat, asking.flat)
         named = {"serving_default": self.padded(stream=False), "ragged": flat, "examples": examples}
@@ -121,7 +121,7 @@ class Signatures:
                 for s, t, port in zip(specs, inputs, self.ports, strict=True)
             },
             lambda outputs, _: {
-                n: own for n, own in self._reply(outputs, padded=True).items() if n.endswith("outputs")
+                n: own for n, own in self.reply(outputs, padded=True).items() if n.endswith("outputs")
             },
             states={site: list(map(of_one, own)) for site, own in self._state_specs.items()}
             if stream
@@ -132,7 +132,7 @@ class Signatures:
         self, padded: bool, read: Callable[[Port, Request], Batch], ask: Callable[[Port, Batch], Request]
     ) -> Signature:
         def reply(outputs: Nested, request: Request) -> Request:
-            return self._reply(
+            return self.reply(
                 outputs, padded=padded, like=[request.get(f"{own.prefix}sequences") for own in self.ports]
             )
 
@@ -165,7 +165,7 @@ class Signatures:
             lambda t: ports.for_wire(sequences.real_steps(t)), outputs
         ), new_states
 
-    def _reply(self, outputs: Nested, *, padded: bool, like: Sequence[tf.Tensor | None] = ()) -> Request:
+    def reply(self, outputs: Nested, *, padded: bool, like: Sequence[tf.Tensor | None] = ()) -> Request:
         reply = {}
         prefixes = ports.output_prefixes(self.model, outputs)
         for index, (prefix, output) in enumerate(zip(prefixes, keras.tree.flatten(outputs), strict=True)):

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import entry, running
+from varseq_tf.graph import chunked, entry, running
 from varseq_tf.ops import hard_rows, segments, tracing
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.serving import ports
@@ -20,6 +20,8 @@ from varseq_tf.serving.signatures import Signature, Signatures
 
 Reply = Mapping[str, tf.Tensor | np.ndarray]
 Runtime = Callable[..., Reply]  # takes the named tensors of a request
+_Expect = Callable[[Nested], Request]  # what a reply should hold, given the outputs for whole rows
+_Replies = Iterator[tuple[Reply, _Expect]]
 _CHUNKS = 3
 
 
@@ -41,10 +43,8 @@ def batches(signatures: Signatures) -> list[Trial]:
 
 def single_rows(signatures: Signatures) -> list[Trial]:
     """Without those that give no output, which LiteRT cannot return."""
-    trials = first_usable(signatures, [(24,), (3,), (1,), (512,)], harder=True) + first_usable(
-        signatures, [(3,)]
-    )
-    return list(filter(_has_output, trials))
+    long = first_usable(signatures, [(24,), (3,), (1,), (512,)], harder=True)
+    return list(filter(_has_output, long + first_usable(signatures, [(3,)])))
 
 
 def first_usable(
@@ -83,87 +83,81 @@ def check(signatures: Signatures, served: Sequence[tuple[Signature, Runtime]], t
             "run. Compare the two on real rows before you serve it.",
             stacklevel=4,
         )
-    # Runtimes compute a sigmoid to about 1e-7, however small it is. Other outputs have no such excuse.
-    squashes = any(
-        getattr(own, "activation", None) is keras.activations.sigmoid for own in keras_names.all_layers(model)
-    )
-    scales = [
-        [hard_rows.scale(getattr(t, "flat_values", t)) for t in keras.tree.flatten(own.outputs)]
-        for own in trials
-    ]
-    floor = (
-        1e-6 if squashes else min([1e-6, *(max(own) / 10 for own in zip(*scales, strict=True) if max(own))])
-    )
     for index, (signature, runtime) in enumerate(served):
         for trial in trials[: 2 if index else None]:  # The first has tried the model's own operations.
-            again = functools.cache(
-                functools.partial(hard_rows.reruns, model, lambda x: signatures.run(x)[0], trial.inputs)
-            )
-            for reply, expect in _replies(signatures, signature, runtime, trial):
-                for name, expected in expect(trial.outputs).items():
-
-                    def others(name: str = name, expect: Any = expect, again: Any = again) -> list[tf.Tensor]:
-                        return [expect(own)[name] for own in again()]
-
-                    if problem := hard_rows.difference(
-                        reply[name], expected, hard_rows.tolerance(model), floor, others
-                    ):
-                        raise Failure(
-                            f"The export does not give the model's numbers: its `{name}` {problem}"
-                            f"{' when run in chunks' * (signature.states is not None)}. Run vs.testing."
-                            "check_invariance, and look for a layer that acts differently when traced."
-                        )
+            send = _whole if signature.states is None else _in_chunks
+            for reply, expect in send(signatures, signature, runtime, trial):
+                _compare(signatures, reply, expect, trial, trials)
 
 
-def _replies(
-    signatures: Signatures, signature: Signature, runtime: Runtime, trial: Trial
-) -> Iterator[tuple[Reply, Callable[[Nested], Request]]]:
-    """Each reply, with a function from the outputs for whole rows to what that reply should hold."""
+def _compare(
+    signatures: Signatures, reply: Reply, expect: _Expect, trial: Trial, trials: list[Trial]
+) -> None:
+    model = signatures.model
+    activations = [getattr(own, "activation", None) for own in keras_names.all_layers(model)]
 
-    def ask(request: Request) -> Reply:
-        if isinstance(reply := tracing.attempt(lambda: runtime(**request)), Exception):
-            raise Failure(f"The export fails on rows that the model takes: {reply}") from reply
-        return reply
+    def reruns(name: str) -> list[tf.Tensor]:
+        outputs = hard_rows.reruns(model, lambda inputs: signatures.run(inputs)[0], trial.inputs)
+        return [expect(own)[name] for own in outputs]
 
-    if signature.states is None or signatures.stepper is None:
-        yield ask(request := signature.start(trial.inputs)), lambda outputs: signature.reply(outputs, request)
-        return
-    prefixes, states = ports.output_prefixes(signatures.model, trial.outputs), dict[str, tf.Tensor]()
-    done: dict[str, Any] = dict.fromkeys(prefixes, 0)  # steps of each output so far
-    for chunk in range(1, _CHUNKS + 1):
-        inputs = [
-            _cut(own, *(own.row_lengths() * n // _CHUNKS for n in (chunk - 1, chunk))) if cuts else own
-            for own, cuts in zip(trial.inputs, signatures.stepper.cuts_input, strict=True)
-        ]
-        if chunk < _CHUNKS and not all(map(tf.size, inputs)):
+    for name, expected in expect(trial.outputs).items():
+        if not hard_rows.difference(reply[name], expected, share := hard_rows.tolerance(model)):
             continue
-        reply = ask(request := signature.start(inputs) | states)
-        states = {spec.name: tf.constant(reply[spec.name]) for spec in signature.state_specs}
-        wholes = dict(zip(prefixes, keras.tree.flatten(trial.outputs), strict=True))
-        cut = [own for own, cuts in zip(prefixes, signatures.stepper.cuts_output, strict=True) if cuts]
-        spans = {}
-        for own in (
-            own for own in cut if isinstance(wholes[own], tf.RaggedTensor) and wholes[own].shape[1] is None
+        # Runtimes compute a sigmoid to about 1e-7, however small it is. Other outputs may not be lost whole.
+        most = max(hard_rows.scale(signatures.reply(own.outputs, padded=True).get(name, 0)) for own in trials)
+        floor = 1e-6 if keras.activations.sigmoid in activations or not most else min(1e-6, most / 10)
+        if problem := hard_rows.difference(
+            reply[name], expected, share, floor, functools.partial(reruns, name)
         ):
-            count = reply.get(f"{own}output_lengths", reply[f"{own}outputs"].shape[1])
-            spans[own] = done[own], done[own] + count if chunk < _CHUNKS else 2**40
-            done[own] = spans[own][1]
-        # An output that does not come in chunks is known only at the end.
-        known = [*spans, *(own for own in prefixes if own not in cut and chunk == _CHUNKS)]
+            raise Failure(
+                f"The export does not give the model's numbers: its `{name}` {problem}. Run "
+                "vs.testing.check_invariance, and look for a layer that acts differently when traced or "
+                "when run in chunks."
+            )
 
-        def expect(
-            outputs: Nested, request: Request = request, spans: Any = spans, known: Any = known
-        ) -> Request:
-            pairs = zip(prefixes, keras.tree.flatten(outputs), strict=True)
-            parts = [_cut(own, *spans[prefix]) if prefix in spans else own for prefix, own in pairs]
-            full = signature.reply(keras.tree.pack_sequence_as(outputs, parts), request)
-            return {
-                name: own
-                for name, own in full.items()
-                if re.sub("(inner_)?output(s|_lengths)$", "", name) in known
-            }
 
-        yield reply, expect
+def _send(runtime: Runtime, request: Request) -> Reply:
+    if isinstance(reply := tracing.attempt(lambda: runtime(**request)), Exception):
+        raise Failure(f"The export fails on rows that the model takes: {reply}") from reply
+    return reply
+
+
+def _whole(_: Signatures, signature: Signature, runtime: Runtime, trial: Trial) -> _Replies:
+    request = signature.ask(trial.inputs)
+    yield _send(runtime, request), lambda outputs: signature.reply(outputs, request)
+
+
+def _in_chunks(signatures: Signatures, signature: Signature, runtime: Runtime, trial: Trial) -> _Replies:
+    """An output that has steps is compared chunk by chunk. Any other is known only at the end."""
+    stepper, flat = chunked.stepper(signatures.model), keras.tree.flatten(trial.outputs)
+    prefixes, states = ports.output_prefixes(signatures.model, trial.outputs), Request()
+    spans: dict[str, Any] = {}  # the steps of each output that the latest chunk gave
+    cuts = dict(zip(prefixes, stepper.cuts_output, strict=True))
+    # The scores of several heads have their steps on a later axis, and are left out.
+    stepped = [
+        p for p, own in zip(prefixes, flat, strict=True) if cuts[p] and own.shape[1:2].as_list() == [None]
+    ]
+
+    def expect(outputs: Nested) -> Request:
+        pairs = zip(prefixes, keras.tree.flatten(outputs), strict=True)
+        parts = [_cut(own, *spans[prefix]) if prefix in spans else own for prefix, own in pairs]
+        known = stepped + [own for own in prefixes if is_last and not cuts[own]]
+        full = signature.reply(keras.tree.pack_sequence_as(outputs, parts), request).items()
+        return {name: own for name, own in full if re.sub("(inner_)?output(s|_lengths)$", "", name) in known}
+
+    for chunk in range(_CHUNKS):
+        inputs = [
+            _cut(own, *(own.row_lengths() * n // _CHUNKS for n in (chunk, chunk + 1))) if is_cut else own
+            for own, is_cut in zip(trial.inputs, stepper.cuts_input, strict=True)
+        ]
+        if (is_last := chunk == _CHUNKS - 1) or all(map(tf.size, inputs)):
+            reply = _send(runtime, request := signature.start(inputs) | states)
+            states = {spec.name: tf.constant(reply[spec.name]) for spec in signature.state_specs}
+            for prefix in stepped:
+                done = spans[prefix][1] if prefix in spans else 0
+                count = reply.get(f"{prefix}output_lengths", reply[f"{prefix}outputs"].shape[1])
+                spans[prefix] = done, 2**40 if is_last else done + count
+            yield reply, expect
 
 
 def _cut(rows: tf.RaggedTensor, start: tf.Tensor | int, stop: tf.Tensor | int) -> tf.RaggedTensor:

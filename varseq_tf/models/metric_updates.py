@@ -1,0 +1,60 @@
+"""Gives each compiled metric whole rows if it asks for them, and otherwise the steps that the loss counts."""
+
+import keras
+import tensorflow as tf
+
+from varseq_tf import losses, metrics
+from varseq_tf._compat import keras_names, keras_training
+from varseq_tf.losses import probing
+from varseq_tf.losses.sequence_loss import SequenceLoss
+from varseq_tf.models import matching
+from varseq_tf.models.matching import Output
+from varseq_tf.ops import alignment, selection, sequences
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.alignment import Flat
+
+
+def update(model: keras.Model, y: Nested, y_pred: Nested, weight: Nested) -> None:
+    if (compiled := keras_training.compiled_metrics(model)) is None:
+        return
+    terms, is_first = model._objective.terms(model, y_pred), not compiled.built
+    outputs = list(map(_with_one_label, matching.outputs(model, terms, y, y_pred, weight)))
+    by_place = {term.place: term.loss for term in terms if isinstance(term.place, int)}
+    shapes = zip(*(_shapes(own, by_place.get(place)) for place, own in enumerate(outputs)), strict=True)
+    packed = [keras.tree.pack_sequence_as(y_pred, list(own)) for own in shapes]
+    steps: dict[int, Flat] = {}
+    for place, metric, is_weighted in keras_training.metrics_by_output(compiled, *packed):
+        output, loss, kind = outputs[place], by_place.get(place), type(metric)
+        is_builtin = keras_names.is_builtin(kind) and kind is not keras.metrics.MeanMetricWrapper
+        if isinstance(loss, losses.CTC) and is_builtin:
+            raise ValueError(
+                f"The metric '{metric.name}' needs a label at each step, which CTC does not have. Use "
+                "vs.metrics.ErrorRate()."
+            )
+        if isinstance(loss, losses.CTC) or isinstance(metric, metrics.ErrorRate | metrics.PerSequence):
+            flat = Flat(output.y_true, sequences.real_steps(output.y_pred), output.weight)
+        else:
+            flat = steps[place] = steps.get(place) or _steps(output, loss)
+        if is_first and flat.has_steps and not is_builtin and not isinstance(metric, metrics.PerStep):
+            probing.warn_if_along_steps(metric, flat)
+        metric.update_state(flat.y_true, flat.y_pred, sample_weight=flat.weight if is_weighted else None)
+
+
+def _steps(output: Output, loss: SequenceLoss | None) -> Flat:
+    return loss._for_metrics(*output) if loss else selection.for_metrics(alignment.flatten(*output), None)
+
+
+def _with_one_label(output: Output) -> Output:
+    """Of several labels for one output, Keras gives a metric the first."""
+    first = keras.tree.flatten(output.y_true)[0] if isinstance(output.y_true, tuple | dict) else output.y_true
+    return output._replace(y_true=first if first is None else alignment.as_tensor(first))
+
+
+def _shapes(output: Output, loss: SequenceLoss | None) -> tuple[tf.TensorSpec | None, tf.TensorSpec]:
+    """The shapes by which Keras should tell what "accuracy" means."""
+    shape = output.y_pred.shape
+    shape = [*shape, 1] if shape.rank == sequences.depth(output.y_pred) + 1 > 1 else shape
+    labels = None if output.y_true is None else output.y_true.shape
+    if isinstance(output.y_true, tf.RaggedTensor) and len(shape) == 2:  # a table, given as a list of lists
+        labels = [None, 1] if loss and keras_training.is_sparse(loss.loss) else shape
+    return None if labels is None else tf.TensorSpec(labels), tf.TensorSpec(shape)

@@ -38,7 +38,8 @@ class Objective:
 
     def compute(self, model: keras.Model, x: Nested, y: Nested, y_pred: Nested, weight: Nested) -> tf.Tensor:
         """This replica's share of the total."""
-        terms, rows = self.terms(model, y_pred), row_count(x, y_pred)
+        # Read first: at a sum over replicas the next replica runs, and replaces the layers' losses.
+        penalties, terms, rows = model.losses, self.terms(model, y_pred), row_count(x, y_pred)
         outputs = matching.outputs(model, terms, y, y_pred, weight) if terms else []
         _check_heads(model, terms, outputs)
         # The logs of dense data have Keras's names and order. Others follow the outputs.
@@ -55,7 +56,7 @@ class Objective:
             self.tracker.add(number, value, count, 1.0 if term.weight is None else term.weight, name)
             share = tf.cast(share, dtype)
             shares.append(share if term.weight is None else term.weight * share)
-        if penalties := model.losses:
+        if penalties:
             penalty = tf.add_n([tf.reduce_sum(tf.cast(value, dtype)) for value in penalties])
             self.tracker.add(Extra.PENALTIES, penalty, rows)
             shares.append(penalty * replicas.fraction(tf.cast(rows, dtype)))

@@ -164,6 +164,7 @@ def test_a_column_of_tensors_keeps_their_shape(order):
     tensors = pa.ExtensionArray.from_storage(kind, stored)
     steps = np.stack([own.transpose(order) for own in np.arange(72).reshape(3, 2, 3, 4)])
     close(
-        vs.ragged(pa.ListArray.from_arrays([0, 2, 3], tensors)), vs.ragged([steps[:2], steps[2:]], dtype="float32")
+        vs.ragged(pa.ListArray.from_arrays([0, 2, 3], tensors)),
+        vs.ragged([steps[:2], steps[2:]], dtype="float32"),
     )
     close(next(iter(vs.data.batches(tensors[1:]))), steps[1:])

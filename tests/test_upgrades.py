@@ -17,6 +17,7 @@ from helpers import ROOT, all_close, draw, randomize
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names, keras_training, private, tensorflow_names
+from varseq_tf.ops import tracing
 
 K, L = keras.layers, vs.layers
 ROWS, Y = draw([3, 1], 2), np.ones((2, 1))
@@ -30,7 +31,7 @@ def named():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix("private.") in LOOKUPS:
                 found |= {own.value for own in ast.walk(node.args[-1]) if isinstance(own, ast.Constant)}
-    return found
+    return {name for name in found if isinstance(name, str)}
 
 
 def small(*layers):
@@ -65,6 +66,7 @@ def single_functions():
     for source in (Batches(), torch.utils.data.DataLoader([1])):
         keras_training.converting_adapter(source, None, None, False)
     keras_names._check_logits.__wrapped__()
+    tracing.run(lambda values: values, [], layer), keras_training.loss_options(keras.losses.Huber())
     return 0
 
 

@@ -9,7 +9,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
@@ -18,6 +18,7 @@ from varseq_tf._compat import private
 from varseq_tf._compat.private import function, get, method
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
+_Tensor: TypeAlias = tf.Tensor | tf.RaggedTensor
 _COMMON, _LAYER, _ONNX = "keras.src.backend.common", "keras.src.layers.layer", "keras.src.export.onnx"
 
 Functional: Any = get("keras.src.models.functional", "Functional")
@@ -28,9 +29,7 @@ mark_as_default = function("keras.src.utils.python_utils", "default")
 # In this scope a `call` is traced on placeholders, only to learn shapes or to build layers.
 inferring_shapes = function(f"{_COMMON}.symbolic_scope", "SymbolicScope")
 is_inferring_shapes = function(f"{_COMMON}.symbolic_scope", "in_symbolic_scope")
-standardize_inputs = method(
-    "_standardize_inputs"
-)  # flat, checked and converted as a functional model does it
+standardize_inputs = method("_standardize_inputs")  # flat, checked and converted, for a functional model
 
 if not get(f"{_COMMON}.masking", "get_keras_mask")(types.SimpleNamespace(_keras_mask=True)):
     raise private.lacking("_keras_mask")
@@ -42,13 +41,11 @@ def like_functional(init: _Function) -> _Function:
     return init
 
 
-def get_mask(tensor: object) -> tf.Tensor | tf.RaggedTensor | None:
+def get_mask(tensor: object) -> _Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 
 
-def with_mask(
-    tensor: tf.Tensor | tf.RaggedTensor, mask: tf.Tensor | tf.RaggedTensor | None
-) -> tf.Tensor | tf.RaggedTensor:
+def with_mask(tensor: _Tensor, mask: _Tensor | None) -> _Tensor:
     if mask is not None or hasattr(tensor, "_keras_mask"):
         tensor._keras_mask = mask
     return tensor

@@ -47,9 +47,8 @@ def has_other_workers() -> bool:
 
 def saved_nodes(serialized: bytes) -> Iterator[tf.compat.v1.NodeDef]:
     """The NodeDefs of a `saved_model.pb`, those inside its functions included."""
-    for graph in (
-        get("tensorflow.core.protobuf.saved_model_pb2", "SavedModel").FromString(serialized).meta_graphs
-    ):
+    saved = get("tensorflow.core.protobuf.saved_model_pb2", "SavedModel").FromString(serialized)
+    for graph in saved.meta_graphs:
         yield from graph.graph_def.node
         for function in graph.graph_def.library.function:
             yield from function.node_def

@@ -53,12 +53,9 @@ class Stepper:
             last = next((last for output, last in lasts if output is values[0]), None)
             values = running.bare_values(site, values)
             given = dict(zip(map(id, site.bare.inputs), values, strict=True))
-            initial = site.bare.named_arguments().get("initial_state")
-            more = (
-                {}
-                if initial is None
-                else {"initial": [given.get(id(t), t) for t in keras.tree.flatten(initial)]}
-            )
+            more = {}
+            if (initial := site.bare.named_arguments().get("initial_state")) is not None:
+                more["initial"] = [given.get(id(t), t) for t in keras.tree.flatten(initial)]
             first = given[id(keras.tree.flatten(site.bare.first_argument)[0])]
             chunk = site.operation._stream(first, states and states.get(site), last, **more)
             lasts.append((keras.tree.flatten(chunk.outputs)[0], chunk.last))

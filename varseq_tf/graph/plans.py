@@ -67,9 +67,7 @@ class Site:
             given = {id(tensor): own for tensor, own in zip(call.inputs, known, strict=True)}
             inputs = keras_names.match_inputs(graph, call.first_argument)
             self.inner = Plan(graph, [given.get(id(tensor)) for tensor in inputs], tolerant=tolerant)
-        elif type(self.operation).call is TimeDistributed.call and isinstance(
-            self.operation, TimeDistributed
-        ):
+        elif isinstance(layer := self.operation, TimeDistributed) and type(layer).call is SequenceLayer.call:
             step, outer = time_distributed.step_spec(call.inputs[0]), known[0]
             inner = None
             if outer and outer.form.depth > 1:
@@ -94,14 +92,13 @@ class Site:
     def marks_its_own_padding(self) -> bool:
         """Whether this is a user's layer whose `compute_mask` finds the padding in its own input."""
         layer, inputs = self.operation, self.call.inputs
-        if (
-            not route_choice.is_users(layer)
-            or route_choice.takes_mask(layer)
-            or self.inner
-            or len(inputs) != 1
-        ):
+        if not route_choice.is_users(layer) or route_choice.takes_mask(layer) or self.inner:
             return False
-        if inputs[0].shape[1:2] != (None,) or keras_names.is_builtin(type(layer).compute_mask):
+        if (
+            len(inputs) != 1
+            or inputs[0].shape[1:2] != (None,)
+            or keras_names.is_builtin(type(layer).compute_mask)
+        ):
             return False
         spec = tracing.Spec(inputs[0].shape, inputs[0].dtype)
         trial = tracing.run(lambda values: layer.compute_mask(values[0], None), [spec], layer)
@@ -120,11 +117,9 @@ class Site:
             return self.inner.declared[0].id_readers
         if isinstance(self.operation, ToPadded | ToRagged):
             return [layer for site in self.readers for layer in site.id_readers()]
-        return (
-            self.wrapped.id_readers()
-            if self.wrapped
-            else [self.operation] * isinstance(self.operation, _TAKE_IDS)
-        )
+        if self.wrapped is not None:
+            return self.wrapped.id_readers()
+        return [self.operation] if isinstance(self.operation, _TAKE_IDS) else []
 
     def warn_if_slow(self, route: routes.Route) -> None:
         if isinstance(route, routes.Lengths | routes.Masked) and not self.has_warned:

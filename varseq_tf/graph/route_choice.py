@@ -18,11 +18,8 @@ from varseq_tf.ops.tracing import Spec
 _RECURRENT = (layers.LSTM, layers.GRU, layers.SimpleRNN)
 _FASTER = {
     **{name: name for name in ("LSTM", "GRU", "SimpleRNN", "RNN", "Bidirectional", "SpatialDropout1D")},
-    **{name: name for name in ("MultiHeadAttention", "AdditiveAttention")},
-    **{
-        name: name
-        for name in ("Conv1D", "DepthwiseConv1D", "SeparableConv1D", "MaxPooling1D", "AveragePooling1D")
-    },
+    **{name: name for name in ("MultiHeadAttention", "AdditiveAttention", "Conv1D", "DepthwiseConv1D")},
+    **{name: name for name in ("SeparableConv1D", "MaxPooling1D", "AveragePooling1D")},
     "GlobalAveragePooling1D": 'GlobalPooling1D("mean")',
     "GlobalMaxPooling1D": 'GlobalPooling1D("max")',
 }

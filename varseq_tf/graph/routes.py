@@ -107,14 +107,10 @@ class Masked(Route):
 
 def _padded(ragged: tf.RaggedTensor) -> tf.Tensor:
     """At least one step wide, since Keras's layers fail on none."""
-    ragged = keras_names.with_mask(sequences.within_padding_limit(ragged), keras_names.get_mask(ragged))
-    width, mask = tf.maximum(segments.longest(ragged.row_lengths()), 1), keras_names.get_mask(ragged)
+    mask, ragged = keras_names.get_mask(ragged), sequences.within_padding_limit(ragged)
+    width = tf.maximum(segments.longest(ragged.row_lengths()), 1)
     padded = sequences.pad(ragged, width)
-    return (
-        padded
-        if mask is None
-        else keras_names.with_mask(padded, sequences.without_mask(sequences.pad(mask, width)))
-    )
+    return padded if mask is None else keras_names.with_mask(padded, sequences.to_tensor(mask, width))
 
 
 def _like(output: tf.Tensor, padded: Sequences, source: Batch) -> Batch:

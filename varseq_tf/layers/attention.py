@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
@@ -83,6 +83,11 @@ class Attention(OwnLayer):
             message = "Expected a key for each value, but row {} has {} values and {} keys."
             splits = checks.require_rows(splits, value.lengths == lengths, message, value.lengths, lengths)
         return _Inputs(query, dataclasses.replace(value, row_splits=splits), key)
+
+    def _dropping(self, options: _Options, seeded: keras.Layer) -> Callable[[tf.Tensor], tf.Tensor]:
+        if not options.training or not self.dropout:
+            return lambda weights: weights
+        return lambda weights: keras.random.dropout(weights, self.dropout, seed=seeded.seed_generator)
 
     def _scores_for(self, weights: tf.RaggedTensor, inputs: _Inputs) -> Batch:
         weights = tf.cast(weights, self.compute_dtype)
@@ -174,12 +179,7 @@ class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
         queries, values, keys = (
             tf.cast(project(dense, own.values), dtype) for dense, own in zip(denses, inputs, strict=True)
         )
-
-        def drop(weights: tf.Tensor) -> tf.Tensor:
-            if not options.training or not self.dropout:
-                return weights
-            return keras.random.dropout(weights, self.dropout, seed=dropout.seed_generator)
-
+        drop = self._dropping(options, dropout)
         allowed = None if options.allowed is None else self._checked_mask(options.allowed, inputs)
         query_columns, key_columns = (None if allowed is None else _columns(own) for own in inputs[:2])
         contexts, weights = grouped_attention.attend(
@@ -283,15 +283,12 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
         def score(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
             return tf.tensordot(tf.tanh(tf.expand_dims(query, 3) + tf.expand_dims(key, 2)), scale, 1)
 
-        def drop(weights: tf.Tensor) -> tf.Tensor:
-            if not options.training or not self.dropout:
-                return weights
-            return keras.random.dropout(weights, self.dropout, seed=self.seed_generator)
-
         contexts, weights = grouped_attention.attend(
             grouped_attention.Side([queries], read.query.row_splits),
             grouped_attention.Side([keys, values], read.value.row_splits),
-            grouped_attention.Rules(score, drop, options.causal, offsets=options.offsets),
+            grouped_attention.Rules(
+                score, self._dropping(options, self), options.causal, offsets=options.offsets
+            ),
             with_weights=options.with_scores,
         )
         output = self._finish(Steps(tf.cast(tf.squeeze(contexts, 1), self.compute_dtype)), read.query)

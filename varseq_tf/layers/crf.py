@@ -110,9 +110,8 @@ class CRF(OwnLayer):
             tag = tf.argmax(tf.gather(transitions, states[0]) + future, axis=1, output_type=tf.int32)
             return tag, [tag]
 
-        return scan(step, futures, steps.row_splits, [tf.fill([steps.rows], self.num_tags)], output_shape=[])[
-            0
-        ]
+        start = tf.fill([steps.rows], self.num_tags)
+        return scan(step, futures, steps.row_splits, [start], output_shape=[])[0]
 
     def _conditionals(self, steps: Sequences, tags: tf.Tensor, known: tf.Tensor | None = None) -> tf.Tensor:
         """[N, tags]: the logits of each step's tag, given the known tags before it. Others are never read."""

@@ -88,10 +88,8 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     def fit(self, x: Any = None, y: Nested = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         options = arguments.bind(super().fit, x, y, *args, **kwargs)
         keras_training.check_compiled(self, "fit")
-        data, validation = (
-            arguments.read(self, x, options.pop("y"), options.pop("sample_weight")),
-            options["validation_data"],
-        )
+        data = arguments.read(self, x, options.pop("y"), options.pop("sample_weight"))
+        validation = options["validation_data"]
         if validation is not None:
             validation = arguments.read(self, *keras.utils.unpack_x_y_sample_weight(validation))
         elif options["validation_split"] and isinstance(data, tuple):
@@ -101,21 +99,14 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
                 f"`validation_split` needs lists or arrays, got a {type(x).__name__}. Split the rows before "
                 "you batch them, and pass the held-out part as `validation_data`."
             )
-        size, steps, held_out_steps = (
-            options["batch_size"],
-            options["steps_per_epoch"],
-            options["validation_steps"],
-        )
+        size, steps = options["batch_size"], options["steps_per_epoch"]
         x = arguments.batches(self, data, size, steps, options["shuffle"], options.pop("class_weight"))
         x = resuming.as_if_unbroken(self, x, options)
         held_out = None
         if validation is not None:
-            validation = arguments.batches(
-                self, validation, options["validation_batch_size"] or size, held_out_steps, again=True
-            )
-            held_out = (
-                None if self._overrides("evaluate") else loops.feed(self, "test", validation, held_out_steps)
-            )
+            size, count = options["validation_batch_size"] or size, options["validation_steps"]
+            validation = arguments.batches(self, validation, size, count, again=True)
+            held_out = None if self._overrides("evaluate") else loops.feed(self, "test", validation, count)
         if (validation is None or held_out) and (feed := loops.feed(self, "train", x, steps)):
             return loops.fit(self, feed, held_out, options)
         options |= {"x": arguments.for_keras(x), "validation_data": arguments.for_keras(validation)}
@@ -153,9 +144,8 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
         if reader.in_memory(x) and loops.can_run(self, "predict") and (rows := prediction.read(self, x)):
             size = arguments.batch_size(batch_size, steps, rows.size)
             if rows.size and 0 <= (steps or 0) * size < rows.size + size:
-                return prediction.predict(
-                    self, rows, size, {"verbose": verbose, "steps": steps, "callbacks": callbacks}
-                )
+                options = {"verbose": verbose, "steps": steps, "callbacks": callbacks}
+                return prediction.predict(self, rows, size, options)
         x = arguments.batches(self, arguments.read(self, x), batch_size, steps)
         if arguments.shufflers(x):
             warnings.warn(
@@ -217,12 +207,9 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
 
     def reset_state(self, rows: TensorLike | None = None) -> None:
         """Zeroes the stateful layers' states: of all rows, or those given as indices or a boolean mask."""
-        stateful = [
-            own for own in keras_names.all_layers(self) if own is not self and getattr(own, "stateful", False)
-        ]
-        if rows is not None and (
-            others := [own.name for own in stateful if not isinstance(own, SequenceLayer)]
-        ):
+        stateful = [own for own in keras_names.all_layers(self)[1:] if getattr(own, "stateful", False)]
+        others = [own.name for own in stateful if not isinstance(own, SequenceLayer)]
+        if rows is not None and others:
             raise ValueError(f"The layers {others} can only reset all their rows. Use those of vs.layers.")
         for layer in stateful:
             layer.reset_state(*([] if rows is None else [rows]))
@@ -239,9 +226,8 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     def _make(self, mode: str, make: Callable[[bool], object], force: bool) -> None:
         if force or getattr(self, f"{mode}_function") is None:
             make(force)
-            self.__dict__.setdefault("_programs", {})[mode] = programs.Programs(
-                getattr(self, f"{mode}_function")
-            )
+            made = programs.Programs(getattr(self, f"{mode}_function"))
+            self.__dict__.setdefault("_programs", {})[mode] = made
 
     def _overrides(self, *names: str) -> bool:
         return any(getattr(getattr(self, own), "__func__", None) is not getattr(Model, own) for own in names)

@@ -112,9 +112,8 @@ def losses(labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int) -> tf.T
 def as_sparse(labels: tf.RaggedTensor) -> tf.SparseTensor:
     """With one more row, since TensorFlow's ops fail on a batch that has no labels."""
     splits = tf.concat([labels.row_splits, labels.row_splits[-1:] + 1], 0)
-    return tf.RaggedTensor.from_row_splits(
-        tf.pad(labels.values, [[0, 1]]), splits, validate=False
-    ).to_sparse()
+    values = tf.pad(labels.values, [[0, 1]])
+    return tf.RaggedTensor.from_row_splits(values, splits, validate=False).to_sparse()
 
 
 def _in_logarithms(padded: _Padded, labels: tf.SparseTensor) -> tf.Tensor:
@@ -125,24 +124,17 @@ def _in_logarithms(padded: _Padded, labels: tf.SparseTensor) -> tf.Tensor:
     places = tf.reshape(tf.stack([tf.zeros_like(dense) + blank, dense], 2), [tf.shape(dense)[0], -1])
     places = tf.pad(places, [[0, 0], [0, 1]], constant_values=blank)
     may_skip = places != tf.pad(places, [[0, 0], [2, 0]], constant_values=blank)[:, :-2]
-    chances = tf.gather(
-        tf.transpose(tf.nn.log_softmax(tf.maximum(padded.scores, never)), [1, 0, 2]),
-        places,
-        axis=2,
-        batch_dims=1,
-    )
+    logarithms = tf.transpose(tf.nn.log_softmax(tf.maximum(padded.scores, never)), [1, 0, 2])
+    chances = tf.transpose(tf.gather(logarithms, places, axis=2, batch_dims=1), [1, 0, 2])
 
     def step(totals: tf.Tensor, given: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
         before = tf.pad(totals, [[0, 0], [2, 0]], constant_values=never)
         ways = tf.stack([totals, before[:, 1:-1], tf.where(may_skip, before[:, :-2], never)])
-        return tf.where(
-            given[1][:, None] < padded.lengths[:, None], tf.reduce_logsumexp(ways, 0) + given[0], totals
-        )
+        chance, time = given
+        return tf.where(time < padded.lengths[:, None], tf.reduce_logsumexp(ways, 0) + chance, totals)
 
     start = tf.where(tf.range(tf.shape(places)[1]) == 0, tf.zeros_like(places, tf.float64), never)
-    totals = tf.foldl(
-        step, (tf.transpose(chances, [1, 0, 2]), tf.range(tf.shape(chances)[1])[:, None]), start
-    )
+    totals = tf.foldl(step, (chances, tf.range(tf.shape(chances)[0])), start)
     return -tf.reduce_logsumexp(tf.gather(totals, 2 * counts[:, None] - [0, 1], batch_dims=1), 1)
 
 
@@ -164,9 +156,8 @@ def beam_search(scores: tf.RaggedTensor, blank: int, width: int) -> tf.RaggedTen
     )
     labels = tf.cast(values[0], tf.int32)
     labels += tf.cast(labels >= blank, tf.int32)
-    return tf.RaggedTensor.from_value_rowids(labels, indices[0][:, 0], scores.nrows() + 1, validate=False)[
-        :-1
-    ]
+    rows = tf.RaggedTensor.from_value_rowids(labels, indices[0][:, 0], scores.nrows() + 1, validate=False)
+    return rows[:-1]
 
 
 def _repeats(labels: tf.RaggedTensor) -> tf.Tensor:

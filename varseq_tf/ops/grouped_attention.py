@@ -26,9 +26,8 @@ class Side(NamedTuple):
 
 
 class Rules(NamedTuple):
-    score: Callable[
-        [tf.Tensor, tf.Tensor], tf.Tensor
-    ]  # [n, heads, Q, F], [n, heads, K, F] to [n, heads, Q, K]
+    # From [n, heads, Q, F] and [n, heads, K, F] to [n, heads, Q, K].
+    score: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
     drop: Callable[[tf.Tensor], tf.Tensor]
     causal: bool = False
     window: int | None = None  # A key must be fewer steps than this from its query.
@@ -70,11 +69,8 @@ def attend(
             tf.sequence_mask(tf.gather(own, rows), tf.shape(padded, tf.int64)[2])
             for own, padded in zip(lengths, (query, key), strict=True)
         )
-        allowed = (
-            None
-            if rules.allowed is None
-            else part_of(rules.allowed, rows, query_parts[-1][:, 0], key_parts[-1][:, 0])
-        )
+        if (allowed := rules.allowed) is not None:
+            allowed = part_of(allowed, rows, query_parts[-1][:, 0], key_parts[-1][:, 0])
         weights = weigh(rules.score(query, key), is_key, allowed, rules, rows)
         # Padded values are zeros, so a query with no keys has a zero context.
         results = [tf.reshape(rules.drop(weights) @ value, [-1, features])]

@@ -130,12 +130,10 @@ def tolerance(model: keras.Layer) -> float:
 
 def scale(values: Any) -> float:
     """The largest finite size among numbers."""
-    array = np.asarray(values)
-    return (
-        0.0
-        if array.dtype.kind in "OSU"
-        else float(np.abs(array := array.astype(float))[np.isfinite(array)].max(initial=0))
-    )
+    if (array := np.asarray(values)).dtype.kind in "OSU":
+        return 0.0
+    sizes = np.abs(array.astype(float))
+    return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
 def difference(

@@ -243,11 +243,8 @@ def _checked_mask(mask: Batch, inputs: Batch) -> Batch:
     if not mask.shape.is_compatible_with(inputs.shape[:2]):
         raise ValueError(f"Expected a mask of shape {inputs.shape[:2]}, got {mask.shape}. {remedy}")
     if isinstance(mask, tf.RaggedTensor):
-        what, expected, got = (
-            "row splits",
-            inputs.row_splits,
-            tf.cast(mask.row_splits, inputs.row_splits.dtype),
-        )
+        what, expected = "row splits", inputs.row_splits
+        got = tf.cast(mask.row_splits, expected.dtype)
     else:
         what, expected, got = "shape", tf.shape(inputs)[:2], tf.shape(mask)
     with host.scope():

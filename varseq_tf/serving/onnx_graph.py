@@ -132,17 +132,16 @@ def _erfc(graph: Any, node: Any, *_: object) -> None:
 
 def _floored(graph: Any, node: Any, *_: object) -> None:
     """`//` and `%`. On whole numbers, tf2onnx rounds towards 0."""
-    (a, b), is_whole = node.input, graph.get_dtype(node.input[0]) not in _FLOATS
-    make = functools.partial(_node, graph)
-
-    if node.type == "FloorMod":
-        node.type, inputs = (
-            ("Mod", [a, b]) if is_whole else ("Sub", [a, make("Mul", make("Floor", make("Div", a, b)), b)])
-        )
+    (a, b), make = node.input, functools.partial(_node, graph)
+    if graph.get_dtype(a) in _FLOATS:
+        kind, *inputs = "Floor", make("Div", a, b)
+        if node.type == "FloorMod":
+            kind, *inputs = "Sub", a, make("Mul", make(kind, *inputs), b)
+    elif node.type == "FloorMod":
+        kind, *inputs = "Mod", a, b
     else:
-        node.type, inputs = (
-            ("Div", [make("Sub", a, make("Mod", a, b)), b]) if is_whole else ("Floor", [make("Div", a, b)])
-        )
+        kind, *inputs = "Div", make("Sub", a, make("Mod", a, b)), b
+    node.type = kind
     graph.replace_inputs(node, inputs)
 
 
@@ -155,7 +154,6 @@ def _one_hot(graph: Any, node: Any, *_: object) -> None:
         return str(graph.make_const(f"{node.name}_{name}", np.array(value, "int64")).output[0])
 
     make = functools.partial(_node, graph)
-
     classes = make("Range", constant("first", 0), make("Cast", depth, to=_INT64), constant("step", 1))
     later = 0 if axis == -1 else len(graph.get_shape(indices)) - axis
     classes = make("Reshape", classes, constant("shape", [-1, *[1] * later]))

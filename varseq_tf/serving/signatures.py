@@ -123,9 +123,7 @@ class Signatures:
             lambda outputs, _: {
                 n: own for n, own in self.reply(outputs, padded=True).items() if n.endswith("outputs")
             },
-            states={site: list(map(of_one, own)) for site, own in self._state_specs.items()}
-            if stream
-            else None,
+            states={s: list(map(of_one, own)) for s, own in self._state_specs.items()} if stream else None,
         )
 
     def _by_ports(
@@ -161,9 +159,8 @@ class Signatures:
         else:
             with keras_names.no_warning_of_lost_mask(self.model):
                 outputs = self.model(feeding.feed(self.model, x), training=False)
-        return keras.tree.map_structure(
-            lambda t: ports.for_wire(sequences.real_steps(t)), outputs
-        ), new_states
+        outputs = keras.tree.map_structure(lambda t: ports.for_wire(sequences.real_steps(t)), outputs)
+        return outputs, new_states
 
     def reply(self, outputs: Nested, *, padded: bool, like: Sequence[tf.Tensor | None] = ()) -> Request:
         reply = {}

@@ -33,12 +33,8 @@ def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool
     _check_ops(draft, {"VarseqRnn"} if is_native else set())
     loaded, trials = tf.saved_model.load(str(draft)), verification.batches(signatures)
     verification.check(signatures, [(own, loaded.signatures[name]) for name, own in named.items()], trials)
-    warmup.write(
-        draft,
-        earlier,
-        named,
-        [own.inputs for own in verification.first_usable(signatures, [(3,), (24,), (1,), (512,)])],
-    )
+    short = verification.first_usable(signatures, [(3,), (24,), (1,), (512,)])
+    warmup.write(draft, earlier, named, [own.inputs for own in short])
 
 
 def holder(model: keras.Model) -> tf.Module:

@@ -86,7 +86,7 @@ def _as_ragged(model: keras.Model, x: Nested) -> Nested:
     """Padded inputs lose their padding, by their own mask or the one that the model makes of them."""
     plan = plans.plan_of(model)
     if plan is None:
-        return keras.tree.map_structure(lambda t: sequences.real_steps(t), x)
+        return keras.tree.map_structure(sequences.real_steps, x)
 
     def convert(tensor: Batch, declared: keras.KerasTensor) -> Batch:
         if not isinstance(tensor, tf.Tensor) or not declarations.is_sequence(declared):
@@ -121,17 +121,10 @@ def _run(model: keras.Model, x: Nested) -> _Run:
         started.append(title)
         outputs = proceed()
         started.pop()
-        flat = [
-            output
-            for output in keras.tree.flatten(outputs)
-            if isinstance(output, tf.Tensor | tf.RaggedTensor)
-        ]
-        real = [sequences.real_steps(output) for output in flat]
-        took = [
-            v
-            for v, mask in zip(values, masks, strict=True)
-            if mask is not None and keras_names.get_mask(v) is None
-        ]
+        flat = [own for own in keras.tree.flatten(outputs) if isinstance(own, Batch)]
+        real = list(map(sequences.real_steps, flat))
+        masked = [value for value, mask in zip(values, masks, strict=True) if mask is not None]
+        took = [value for value in masked if keras_names.get_mask(value) is None]
         records[key] = _Record(title, values, masks, flat, real, took)
         return outputs
 
@@ -178,15 +171,8 @@ def _blame(run: _Run, record: _Record, alone: _Record, rows: int) -> str:
     pairs = zip(record.inputs, alone.inputs, strict=True)
     is_padded = any(isinstance(a, tf.Tensor) and a.shape[1:] != b.shape[1:] for a, b in pairs)
     for earlier in [*sources, record] if is_padded else ():
-        takers = [
-            own.title
-            for own in run.records.values()
-            if any(
-                t is v and m is None
-                for t in own.took_mask
-                for v, m in zip(earlier.inputs, earlier.masks, strict=True)
-            )
-        ]
+        bare = {id(own) for own, mask in zip(earlier.inputs, earlier.masks, strict=True) if mask is None}
+        takers = [own.title for own in run.records.values() if bare & set(map(id, own.took_mask))]
         if takers:
             then = "" if earlier is record else f", {earlier.name} passes on none"
             return f"{takers[0]} takes the mask off its input{then}, so {record.name} reads padding as data"
@@ -211,11 +197,8 @@ def _sources(run: _Run, record: _Record) -> Iterator[_Record]:
     """The calls that lead to this one through tensors that have lost their lengths, nearest first."""
     pending = [record]
     for earlier in reversed(run.records.values()):
-        lost = [
-            t
-            for t, real in zip(earlier.outputs, earlier.real, strict=True)
-            if not isinstance(real, tf.RaggedTensor)
-        ]
+        outputs = zip(earlier.outputs, earlier.real, strict=True)
+        lost = [t for t, real in outputs if not isinstance(real, tf.RaggedTensor)]
         widths = {value.shape[1] for value in earlier.inputs if len(getattr(value, "shape", ())) > 1}
         # One vector for each row has no padding left to read.
         lost = [t for t in lost if t.shape.rank != 2 or t.shape[1] in widths]

@@ -279,18 +279,15 @@ def _inputs(model: keras.Model, X: Any) -> Any:
         X = {key: [row[key] for row in X] for key in X[0]}
     x = entry.examples(model, X)[0] if isinstance(model, Model) else reader.read(X, "X")
     for name, tensor in components.leaves(x, "X"):
-        assert_all_finite(
-            np.asarray(getattr(tensor, "flat_values", tensor)) if tensor.dtype.is_floating else [],
-            input_name=name,
-        )
+        if tensor.dtype.is_floating:
+            assert_all_finite(np.asarray(getattr(tensor, "flat_values", tensor)), input_name=name)
     return x
 
 
 def _targets(y: Any) -> np.ndarray:
-    steps = isinstance(y, tf.RaggedTensor) or (reader.is_ragged(y) and len(set(map(len, y))) > 1)
     if y is None:
         raise ValueError("The wrapper requires y to be passed, but the target y is None.")
-    if steps:
+    if isinstance(y, tf.RaggedTensor) or (reader.is_ragged(y) and len(set(map(len, y))) > 1):
         raise ValueError(
             "Expected `y` with one label for each sequence, got one for each step. "
             "For labels at each step, call the model's own fit, with folds from vs.data.take."

@@ -66,9 +66,8 @@ def read(
     if len(splits) < ragged_rank:
         raise _too_few_lists(name, ragged_rank, whole.type)
     # Lists with nothing in them say nothing of the feature axes, like an empty Python list.
-    return _values(level, name, as_float32).reshape(
-        [0] if shape[0] == 0 and 0 in shape[1:] else shape
-    ), splits
+    shape = [0] if shape[0] == 0 and 0 in shape[1:] else shape
+    return _values(level, name, as_float32).reshape(shape), splits
 
 
 def as_lists(column: Any, name: str) -> list[np.ndarray]:
@@ -111,11 +110,8 @@ def _decoded(level: Any) -> Any:
         return _decoded(pa.chunked_array([own.dictionary_decode() for own in level.chunks], kind.value_type))
     if not isinstance(kind, pa.FixedShapeTensorType) or level.null_count:
         return level
-    order = (
-        np.arange(math.prod(kind.shape))
-        .reshape(kind.shape)
-        .transpose(kind.permutation or tuple(range(len(kind.shape))))
-    )
+    order = np.arange(math.prod(kind.shape)).reshape(kind.shape)
+    order = order.transpose(kind.permutation) if kind.permutation else order
     places = np.arange(len(level))[:, None] * order.size + order.ravel()
     values = level.combine_chunks().storage.flatten().take(places.ravel())
     for size in reversed(order.shape):

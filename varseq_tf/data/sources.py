@@ -42,9 +42,7 @@ def pipeline(
     keys: tf.data.Dataset, element: Any, read: Callable[[Any, tf.Tensor], Any], origin: Origin
 ) -> tf.data.Dataset:
     """A batch `read(element, key)` for each key, made ahead of time and ready for tf.distribute."""
-    dataset = keys.map(components.for_map(element, read), num_parallel_calls=2, deterministic=True).prefetch(
-        2
-    )
+    dataset = keys.map(components.for_map(element, read), num_parallel_calls=2, deterministic=True)
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    return origins.finish(dataset.with_options(options), origin)
+    return origins.finish(dataset.prefetch(2).with_options(options), origin)

@@ -145,9 +145,8 @@ def _with_estimated_keys(measured: tf.data.Dataset, sample_size: int, rows: Any)
 
     # In a box, an example of any shape is one scalar, and can be batched without being copied.
     def box(length: tf.Tensor, element: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        return length, tf.nest.flatten(tf.experimental.Optional.from_value(element), expand_composites=True)[
-            0
-        ]
+        (boxed,) = tf.nest.flatten(tf.experimental.Optional.from_value(element), expand_composites=True)
+        return length, boxed
 
     def unbox(key: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, Any]:
         spec = tf.OptionalSpec(measured.element_spec[1])

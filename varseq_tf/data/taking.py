@@ -74,10 +74,8 @@ def _take(data: Any, rows: np.ndarray) -> Any:
         return components.map_parts(lambda part, _: _take(part, rows), data, "")
     if tf.is_tensor(data):
         return segments.take_rows(sequences.real_steps(data), tf.constant(rows, tf.int64))
+    if type(data).__module__.startswith("pyarrow"):
+        return data.take(rows)
     if arrow.is_column(data) or hasattr(data, "shape"):
-        return (
-            data.take(rows)
-            if type(data).__module__.startswith("pyarrow")
-            else getattr(data, "iloc", data)[rows]
-        )
+        return getattr(data, "iloc", data)[rows]
     return [data[row] for row in rows.tolist()]

@@ -66,13 +66,9 @@ def check(original: keras.Model, converted: keras.Model, copies: dict[int, keras
 def _recorded(model: keras.Model, inputs: list[Batch]) -> _Records:
     """Each call of a layer. A model that has no routes runs as in Keras, but for any declared length."""
     records: list[Any] = []
-    x, visit = (
-        keras.tree.pack_sequence_as(plans.required(model).graph.input, inputs),
-        running.recorder(records),
-    )
-    result = tracing.attempt(
-        lambda: running.run(model, x, training=False, routed=isinstance(model, plans.Routed), visit=visit)
-    )
+    x = keras.tree.pack_sequence_as(plans.required(model).graph.input, inputs)
+    visit, routed = running.recorder(records), isinstance(model, plans.Routed)
+    result = tracing.attempt(lambda: running.run(model, x, training=False, routed=routed, visit=visit))
     if isinstance(result, Exception):
         title = next((site.call.title for site, outputs in records[::-1] if outputs is None), model.name)
         raise Refusal(title, f"it fails on rows of different lengths. {result}") from result

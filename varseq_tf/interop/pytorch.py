@@ -83,9 +83,8 @@ def _parse(state: Mapping[str, Any]) -> dict[tuple[int, bool], dict[str, np.ndar
         )
     parts: dict[tuple[int, bool], dict[str, np.ndarray]] = {}
     for key, match in found.items():
-        parts.setdefault((int(match["layer"]), bool(match["reverse"])), {})[match["part"]] = _array(
-            state[key]
-        )
+        place = int(match["layer"]), bool(match["reverse"])
+        parts.setdefault(place, {})[match["part"]] = _array(state[key])
     return parts
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.layers import rnn
-from varseq_tf.layers.base import SequenceLayer, Steps, register
+from varseq_tf.layers.base import Steps, register
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent import layer as recurrent
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import segments
-from varseq_tf.ops.aliases import Batch, Config, Nested, Shape, TensorLike
+from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
 from varseq_tf.ops.sequences import Sequences
 
 _MERGES = {
@@ -27,7 +27,7 @@ _OURS = {getattr(keras.layers, ours.__name__): ours for ours in (rnn.LSTM, rnn.G
 
 
 @register
-class Bidirectional(SequenceLayer):
+class Bidirectional(recurrent.Recurring):
     """`keras.layers.Bidirectional` for ragged or masked input: backward starts at each row's own last step.
 
     >>> layer = vs.layers.Bidirectional(vs.layers.LSTM(8, return_sequences=True))
@@ -103,15 +103,6 @@ class Bidirectional(SequenceLayer):
                 self.set_weights(self._initial_weights)
             self._initial_weights = None
 
-    def call(
-        self,
-        sequences: Batch,
-        initial_state: Nested = None,
-        mask: Batch | None = None,
-        training: bool = False,
-    ) -> Nested:
-        return self._apply(sequences, mask, training=training, initial_state=initial_state)
-
     def _compute(self, steps: Sequences, training: bool | None, initial_state: Nested = None) -> Nested:
         initial: list[Nested] = [None, None]
         if initial_state is not None:
@@ -182,11 +173,6 @@ class Bidirectional(SequenceLayer):
         return keras.tree.map_structure(
             lambda spec: keras.KerasTensor(spec.shape, self.compute_dtype, ragged=spec.ragged),
             self._pack([a] if self.merge_mode else [a, b], states + more),
-        )
-
-    def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> Nested:
-        return keras.tree.map_structure(
-            lambda t: t.shape, self._output_spec(keras.KerasTensor(sequences_shape))
         )
 
     def get_config(self) -> Config:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
 from varseq_tf.losses.sequence_loss import Part, RowLoss, register
-from varseq_tf.ops import checks, ctc_paths, segments
+from varseq_tf.ops import ctc_paths, segments
 from varseq_tf.ops.aliases import Batch, Config, Nested, TensorLike
 
 
@@ -48,10 +48,7 @@ class CTC(RowLoss):
             )
         scores, blank = ctc_paths.read_scores(reader.read(y_pred, "y_pred"), self.blank)
         count = tf.cast(scores.nrows(), tf.int32)
-        labels = ctc_paths.read_labels(reader.read(y_true, "y_true"), blank)
-        labels = checks.require_equal(
-            labels, scores.nrows(), labels.nrows(), "Expected labels for {} rows, got {}."
-        )
+        labels = ctc_paths.read_labels(reader.read(y_true, "y_true"), blank, scores.nrows())
         weight = self._row_weights(weight, count)
         read = tf.ones([count], tf.bool) if weight is None else weight != 0
         labels = ctc_paths.checked_labels(labels, scores, blank, read)

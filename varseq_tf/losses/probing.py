@@ -36,10 +36,8 @@ def warn_if_along_steps(measure: keras.Loss | keras.Metric, flat: Flat) -> None:
 
 def _rows(y_true: tf.Tensor, y_pred: tf.Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
     """Labels and predictions, for classes and for real numbers. All but the last two steps are right."""
-    shape, noise = (
-        (_STEPS, *y_true.shape[1:]),
-        hard_rows.draw(tf.TensorSpec(y_pred.shape), [1] * _STEPS).numpy(),
-    )
+    shape = (_STEPS, *y_true.shape[1:])
+    noise = hard_rows.draw(tf.TensorSpec(y_pred.shape), [1] * _STEPS).numpy()
     classes, is_wrong = np.arange(_STEPS) % 2, np.arange(_STEPS) >= _STEPS - 2
 
     def spread(classes: np.ndarray, shape: tuple[int, ...], one_hot: bool) -> np.ndarray:

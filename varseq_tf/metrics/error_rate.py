@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
-from varseq_tf.ops import checks, ctc_paths, sequences
+from varseq_tf.ops import ctc_paths, sequences
 from varseq_tf.ops.aliases import Config, TensorLike
 
 
@@ -43,13 +43,8 @@ class ErrorRate(keras.metrics.Metric):
         elif y_pred.shape.rank == 3 and y_pred.shape[2] != 1:
             scores = sequences.to_ragged(y_pred)
             y_pred = scores.with_values(tf.argmax(scores.values, 1))
-        found, truth = (
-            ctc_paths.read_labels(y_pred, blank),
-            ctc_paths.read_labels(reader.read(y_true, "y_true"), blank),
-        )
-        truth = checks.require_equal(
-            truth, found.nrows(), truth.nrows(), "Expected labels for {} rows, got {}."
-        )
+        found = ctc_paths.read_labels(y_pred, blank)
+        truth = ctc_paths.read_labels(reader.read(y_true, "y_true"), blank, found.nrows())
         edits = tf.edit_distance(ctc_paths.as_sparse(found), ctc_paths.as_sparse(truth), normalize=False)[:-1]
         weight = tf.cast(1 if sample_weight is None else sample_weight, tf.float64)
         if isinstance(weight, tf.RaggedTensor) or weight.shape[1:].num_elements() != 1:

@@ -39,9 +39,8 @@ class PerSequence(MetricWrapper):
             if not isinstance(metric := self._resolved(), keras.Metric):
                 return tf.cast(metric(y_true, y_pred), self.dtype)
             metric.reset_state()
-            return tf.reduce_mean(
-                tf.cast(metric(y_true, y_pred), self.dtype)
-            )  # One number: rows come singly.
+            # Being one number, this has the rows come singly.
+            return tf.reduce_mean(tf.cast(metric(y_true, y_pred), self.dtype))
 
         given = reader.read(y_true, "y_true"), reader.read(y_pred, "y_pred")
         self.mean.update_state(*losses.PerSequence(of_rows, self.name)._row_values(*given, sample_weight))

@@ -18,10 +18,8 @@ class MetricWrapper(keras.metrics.Metric):
         own_name = getattr(resolved, "name", getattr(resolved, "__name__", None))
         super().__init__(name=name or (metric if isinstance(metric, str) else own_name))
         # In closures, so that Keras does not track a metric object twice.
-        self._identifier, self._resolved = (
-            lambda: metric if isinstance(metric, str) else resolved,
-            lambda: resolved,
-        )
+        self._identifier = lambda: metric if isinstance(metric, str) else resolved
+        self._resolved = lambda: resolved
         self.metric = (
             resolved if isinstance(resolved, keras.Metric) else keras.metrics.MeanMetricWrapper(resolved)
         )

@@ -45,9 +45,8 @@ def read(model: keras.Model, x: Nested, *, in_tuple: bool = False) -> Rows | Non
         tensors = [tensor for column in columns for tensor in _cut(column, start, stop)]
         if len(tensors) == len(columns):  # Dense data is traced as Keras traces it, for the shapes that come.
             return model.predict_function([packed(tf.nest.pack_sequence_as(specs, tensors))])
-        return model._programs["predict"].get(
-            (repr(specs), in_tuple and model._overrides("predict_step")), make
-        )(tensors)
+        key = repr(specs), in_tuple and model._overrides("predict_step")
+        return model._programs["predict"].get(key, make)(tensors)
 
     return Rows(size, predict)
 

@@ -72,12 +72,8 @@ def many_steps(feed: Feed, step: Callable[[Nested], Nested], results: Callable[[
                 lambda batch: (position + 1, tf.constant(True), _tensors(traced(batch))),
                 lambda: (position, tf.constant(False), logs),
             )
-            return (
-                position,
-                more,
-                more & (position < limit) & (tf.timestamp() < deadline if timed else False),
-                logs,
-            )
+            has_time = tf.timestamp() < deadline if timed else False
+            return position, more, more & (position < limit) & has_time, logs
 
         scalar = tf.TensorShape([])
         position, more, _, logs = tf.while_loop(
@@ -91,15 +87,10 @@ def many_steps(feed: Feed, step: Callable[[Nested], Nested], results: Callable[[
         if results is not None:
             return position, more, results()
         remaining = iter(logs)
-        return (
-            position,
-            more,
-            tf.nest.map_structure(
-                lambda t: t if t is None else next(remaining),
-                traced.structured_outputs,
-                expand_composites=True,
-            ),
+        filled = tf.nest.map_structure(
+            lambda t: t if t is None else next(remaining), traced.structured_outputs, expand_composites=True
         )
+        return position, more, filled
 
     return Program(run, [feed.argument_spec, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int64)])
 

@@ -37,7 +37,7 @@ def read_scores(scores: Batch, blank: int) -> tuple[tf.RaggedTensor, int]:
     return sequences.to_ragged(scores), blank % classes
 
 
-def read_labels(labels: Batch, blank: int | None) -> tf.RaggedTensor:
+def read_labels(labels: Batch, blank: int | None, rows: tf.Tensor | None = None) -> tf.RaggedTensor:
     """Int32. Labels that have no lengths end where only blanks or negative numbers follow."""
     if labels.shape.rank == 3 and labels.shape[2] == 1:
         labels = sequences.to_ragged(labels)[:, :, 0] if sequences.has_lengths(labels) else labels[:, :, 0]
@@ -54,6 +54,8 @@ def read_labels(labels: Batch, blank: int | None) -> tf.RaggedTensor:
         is_label = is_label if blank is None else is_label & (tf.cast(labels, tf.float64) != blank)
         real = tf.cumsum(tf.cast(is_label, tf.int32), 1, reverse=True) > 0
     ragged = sequences.from_input(labels, real).to_ragged()
+    if rows is not None:
+        ragged = checks.require_equal(ragged, rows, ragged.nrows(), "Expected labels for {} rows, got {}.")
     return checks.exact_cast(ragged, tf.int32, "the labels", "Labels are the numbers of classes.")
 
 

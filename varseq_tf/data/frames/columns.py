@@ -132,13 +132,8 @@ def as_categories(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """A code for each row, and the text of each code. A missing value has code 0, whose text is empty."""
     codes, values = column.factorize()
     if values.dtype.kind == "f":
-        remedy = 'Read the column as text, or as "Int64".'
-        refuse(
-            column,
-            np.append(abs(values.to_numpy()) >= 2**53, False)[codes],
-            "has codes too large for floats",
-            remedy,
-        )
+        is_large = np.append(abs(values.to_numpy()) >= 2**53, False)[codes]
+        refuse(column, is_large, "has codes too large for floats", 'Read the column as text, or as "Int64".')
     texts = [_text(value) for value in values]
     spaced = np.array([text != text.strip() for text in texts] + [False])
     remedy = f"Remove them with frame[{column.name!r}].str.strip(), or give read_csv `skipinitialspace=True`."

@@ -41,11 +41,8 @@ def _refuse_mixed_zones(column: pd.Series, has_zone: np.ndarray) -> None:
 def sortable(column: pd.Series) -> np.ndarray:
     """Numbers that are in the order of the times."""
     kind = _kind(column)
-    if kind in (
-        "datetime64",
-        "datetime",
-        "timedelta64",
-    ):  # Python takes a repeated hour of one zone as equal.
+    # Python takes the two times of an hour that a zone repeats as equal.
+    if kind in ("datetime64", "datetime", "timedelta64"):
         return _ticks(column)[0]
     return columns.as_numbers(column, _REMEDY) if kind == "number" else column.factorize(sort=True)[0]
 

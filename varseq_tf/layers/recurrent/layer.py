@@ -17,7 +17,24 @@ from varseq_tf.ops.aliases import Batch, Config, Nested, Shape, TensorLike
 from varseq_tf.ops.sequences import Sequences
 
 
-class Recurrent(SequenceLayer):
+class Recurring(SequenceLayer):
+    """The signatures that Keras's recurrent layers and its Bidirectional have in common."""
+
+    def call(
+        self,
+        sequences: Batch,
+        initial_state: Nested = None,
+        mask: Batch | None = None,
+        training: bool = False,
+    ) -> Nested:
+        return self._apply(sequences, mask, training=training, initial_state=initial_state)
+
+    def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> Nested:
+        specs = self._output_spec(keras.KerasTensor(sequences_shape))
+        return keras.tree.map_structure(lambda tensor: tensor.shape, specs)
+
+
+class Recurrent(Recurring):
     streams = True
 
     def __init__(
@@ -86,15 +103,6 @@ class Recurrent(SequenceLayer):
         if keras_cells.describe(self.cell):
             self._check_features(sequences_shape)
         super().build(sequences_shape)
-
-    def call(
-        self,
-        sequences: Batch,
-        initial_state: Nested = None,
-        mask: Batch | None = None,
-        training: bool = False,
-    ) -> Nested:
-        return self._apply(sequences, mask, training=training, initial_state=initial_state)
 
     def _compute(self, steps: Sequences, training: bool | None, initial_state: Nested = None) -> Nested:
         return self._results(run([self], steps, [initial_state], bool(training)), steps)
@@ -205,11 +213,6 @@ class Recurrent(SequenceLayer):
         shape = (*inputs.shape[: 2 if self.return_sequences else 1], *step_shape)
         output = keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged and self.return_sequences)
         return (output, *states) if self.return_state else output
-
-    def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> Nested:
-        return keras.tree.map_structure(
-            lambda tensor: tensor.shape, self._output_spec(keras.KerasTensor(sequences_shape))
-        )
 
     def get_config(self) -> Config:
         # Neither `engine` nor `use_cudnn` is saved, so that a file loads on any machine.

@@ -185,6 +185,17 @@ def test_every_structure_of_losses(name):
     side_by_side(make, lambda model, options: model.fit(X, y, 4, shuffle=False, **options).history)
 
 
+def test_a_step_of_ones_own_gets_no_complaint_from_autograph(caplog):
+    class Own(vs.Model):
+        def test_step(self, data):
+            x, y = data
+            self.compute_loss(x, y, self(x), W)
+            return self.compute_metrics(x, y, self(x), W)
+
+    assert simple(Own).evaluate(X, Y, verbose=0)[0] > 0
+    assert "AutoGraph" not in caplog.text
+
+
 def test_two_outputs_of_one_layer():
     def make(kind):
         x = keras.Input((4, 3))

@@ -75,6 +75,11 @@ def test_a_generator_is_read_as_lists_are(form, expected):
     close(model.evaluate(batches(3), verbose=0), model.evaluate(ROWS, TAGS, verbose=0))
 
 
+def test_a_generator_of_labels_in_tuples_is_told_to_use_lists():
+    with pytest.raises(ValueError, match="A list is read as sequences"):
+        fitted(batch for batch in [(tuple(ROWS), tuple(TAGS))])
+
+
 def test_a_generator_that_is_used_up_says_so():
     with pytest.warns(UserWarning, match="used up"):
         fitted(Pairs("lists")[index] for index in range(3))

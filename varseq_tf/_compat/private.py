@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +38,9 @@ def warn_if_newer() -> None:
 def get(owner: object, name: str) -> Any:
     """An attribute of an object, or of the module whose name is given."""
     try:
-        return getattr(importlib.import_module(owner) if isinstance(owner, str) else owner, name)
+        if isinstance(owner, str):
+            owner = sys.modules.get(owner) or importlib.import_module(owner)
+        return getattr(owner, name)
     except (AttributeError, ImportError):
         raise lacking(name) from None
 

@@ -249,6 +249,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     def compute_mask(self, inputs: object, mask: object = None) -> None:
         """The layers attach their own masks. Without this, Keras warns that the model drops them."""
 
+    @tf.autograph.experimental.do_not_convert
     def compute_loss(
         self,
         x: Nested = None,
@@ -259,6 +260,7 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     ) -> tf.Tensor:
         return self._objective.compute(self, x, y, y_pred, sample_weight)
 
+    @tf.autograph.experimental.do_not_convert
     def compute_metrics(
         self, x: Nested, y: Nested, y_pred: Nested, sample_weight: Nested = None
     ) -> dict[str, tf.Tensor]:

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training, tensorflow_names
-from varseq_tf.data import declarations, reader
+from varseq_tf.data import components, declarations, reader
 from varseq_tf.graph import entry
 from varseq_tf.models import class_weights
 from varseq_tf.ops import checks
@@ -45,6 +45,8 @@ def adapter(
             for own in (batch if is_packed else [batch])
         ]
         data = entry.examples(model, *keras.utils.unpack_x_y_sample_weight(parts))[: len(parts)]
+        if isinstance(data[0], tf.RaggedTensor) and any(isinstance(own, tuple) for own in data[1:]):
+            components.count_rows(data, may_be_empty=True)  # The rows may have come in tuples, as from zip.
         return data[0] if isinstance(batch, dict) else class_weights.weighed(model, data, class_weight)
 
     signature = _with_any_width(model, _signature([read(batch) for batch in first]))

@@ -63,6 +63,34 @@ def test_in_a_model_beside_metrics_of_steps(more):
         all_close(logs, {"accuracy": 11 / 12, "whole_row": 0.6, "object": 0.6, "error_rate": 1 / 12})
 
 
+@pytest.mark.parametrize("how", ["ignored", "ignored and padded", "weight 0"])
+def test_steps_that_the_loss_never_reads_are_taken_out(how):
+    labels = [[-1, *TAGS[0][1:]], [-1, -1], [], [1, -1, 2], TAGS[4]]  # right, left out, empty, wrong, right
+    weights = [[float(tag >= 0) for tag in row] for row in labels] if how == "weight 0" else np.arange(1.0, 6)
+    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=None if how == "weight 0" else -1)
+    model, weighted = tagger(), [] if how == "weight 0" else [vs.metrics.PerSequence(whole_row, "weighted")]
+    model.compile("sgd", loss, metrics=[vs.metrics.PerSequence(whole_row)], weighted_metrics=weighted)
+    labels = vs.ragged(labels).to_tensor(7) if "padded" in how else labels
+    logs = model.evaluate(X, labels, 2, 0, weights, return_dict=True)
+    close(logs["whole_row"], 2 / 4)
+    if weighted:
+        close(logs["weighted"], (1 + 5) / (1 + 3 + 4 + 5))
+    else:
+        model.compile("sgd", loss, weighted_metrics=[vs.metrics.PerSequence(whole_row)])
+        with pytest.raises(ValueError, match="Move it from `weighted_metrics`"):
+            model.evaluate(X, labels, 2, 0, weights)
+
+
+def test_a_metric_that_fails_without_the_wrapper_says_why():
+    model = tagger()
+    model.compile("sgd", LOSS, metrics=[lambda y_true, y_pred: ops.all(ops.argmax(y_pred, -1) > 0, axis=1)])
+    with (
+        pytest.warns(UserWarning, match="vs.metrics.PerSequence"),
+        pytest.raises(ValueError, match="dimension"),
+    ):
+        model.evaluate(X, Y, verbose=0)
+
+
 def last_step(y_true, y_pred):
     return ops.abs(y_true - y_pred)[:, -1]
 

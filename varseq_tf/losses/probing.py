@@ -72,9 +72,11 @@ def _depends_on_grouping(
             finally:
                 measure.reset_state()  # It may keep state outside Keras's variables.
 
-    # One that cannot take a shape says nothing about it, and a random one says nothing at all.
+    # One that works only on a whole row needs it. A random one says nothing at all.
     flat, *again = (tracing.attempt(value, slice(None)) for _ in range(3))
-    if isinstance(flat, Exception) or any(hard_rows.difference(own, flat, 0) for own in again):
+    if isinstance(flat, Exception):
+        return isinstance(tracing.attempt(value, None), float)
+    if any(hard_rows.difference(own, flat, 0) for own in again):
         return False
     others = tracing.attempt(value, None), tracing.attempt(value, *(slice(i, i + 1) for i in range(_STEPS)))
     return any(isinstance(own, float) and hard_rows.difference(own, flat, 1e-2, 1e-8) for own in others)

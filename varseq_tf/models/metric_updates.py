@@ -31,7 +31,10 @@ def update(model: keras.Model, y: Nested, y_pred: Nested, weight: Nested) -> Non
                 f"The metric '{metric.name}' needs a label at each step, which CTC does not have. Use "
                 "vs.metrics.ErrorRate()."
             )
-        if isinstance(loss, losses.CTC) or isinstance(metric, metrics.ErrorRate | metrics.PerSequence):
+        if isinstance(metric, metrics.PerSequence):
+            metric.update_state(*_rows(output, loss, is_weighted))
+            continue
+        if isinstance(loss, losses.CTC) or isinstance(metric, metrics.ErrorRate):
             flat = Flat(output.y_true, sequences.real_steps(output.y_pred), output.weight)
         else:
             flat = steps[place] = steps.get(place) or _steps(output, loss)
@@ -42,6 +45,30 @@ def update(model: keras.Model, y: Nested, y_pred: Nested, weight: Nested) -> Non
 
 def _steps(output: Output, loss: SequenceLoss | None) -> Flat:
     return loss._for_metrics(*output) if loss else selection.for_metrics(alignment.flatten(*output), None)
+
+
+def _rows(output: Output, loss: SequenceLoss | None, is_weighted: bool) -> Output:
+    """Whole rows, without the steps that the loss never reads. A row that loses them all gets no weight."""
+    y_true, y_pred, weight = output
+    by_step = weight is not None and alignment.as_tensor(weight).shape[1:].num_elements() != 1
+    if by_step and is_weighted:
+        raise ValueError(
+            "vs.metrics.PerSequence expected one weight for each row, got one for each step. Move it from "
+            "`weighted_metrics` to `metrics`."
+        )
+    steps, rows = sequences.from_input(y_pred), Output(y_true, y_pred, weight if is_weighted else None)
+    ignored = keras_training.ignored_class(loss.loss) if loss else None
+    if not isinstance(loss, losses.PerStep) or (ignored is None and not by_step):
+        return rows
+    labels = alignment.per_step(y_true, steps, "labels")
+    weights = alignment.per_step(weight, steps, "weights") if by_step else None
+    if isinstance(steps.values, tf.RaggedTensor) or (ignored is not None and steps.values.shape.rank > 2):
+        return rows  # A step has several labels.
+    read = steps.to_ragged().with_values(selection.flags(Flat(labels, steps.values, weights), ignored).read)
+    y_true, y_pred = (sequences.from_input(read.with_values(own), read) for own in (labels, steps.values))
+    counts = tf.cast((y_pred.lengths > 0) | (steps.lengths == 0), tf.float64)
+    given = 1 if rows.weight is None else tf.cast(tf.reshape(rows.weight, [-1]), tf.float64)
+    return Output(y_true.to_ragged(), y_pred.to_ragged(), counts * given)
 
 
 def _with_one_label(output: Output) -> Output:

@@ -126,7 +126,8 @@ def _same_lengths(labels: tf.RaggedTensor, expected: tf.Tensor, name: str) -> tf
     with host.scope():
         expected, got = tf.cast(expected, tf.int64), tf.cast(labels.row_lengths(), tf.int64)
         same = got == expected
-    message = f"In row {{}} the output has {{}} steps, but the {name} have {{}}. Give one for each step."
+    message = f"In row {{}} the output has {{}} steps, but the {name} have {{}}. Give one for each step. "
+    message += "Rows count from the start of the batch."
     return checks.require_rows(labels, same, message, expected, got)
 
 

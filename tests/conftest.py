@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras.src.backend.common import global_state
 
 import varseq_tf as vs
 from varseq_tf.engines import cudnn, cudnn_layout, native
@@ -46,6 +47,8 @@ def _fresh(request):
     with tf.device("GPU:0" if request.node.get_closest_marker("gpu") else None):
         yield
     keras.config.set_dtype_policy("float32")
+    # A call that fails early stays open in Keras, and would hand its `training` on to later tests.
+    global_state.set_global_attribute("current_call_ctx", None)
 
 
 @pytest.fixture

@@ -106,11 +106,12 @@ def own_call_context() -> Iterator[None]:
 @contextlib.contextmanager
 def as_one_call(model: keras.Model) -> Iterator[None]:
     """Layers that are called inside add to the model's losses, as they do in a call of the model."""
-    get(model, "_get_call_context")()
+    enter, leave = get(model, "_get_call_context"), get(model, "_maybe_reset_call_context")
+    enter()
     try:
         yield
     finally:
-        get(model, "_maybe_reset_call_context")()
+        leave()
 
 
 @contextlib.contextmanager

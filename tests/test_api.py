@@ -54,6 +54,7 @@ def test_names_and_signatures_are_pinned():
     assert surface() == (Path(__file__).parent / "public_api.txt").read_text().splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 def test_each_public_name_has_an_example_that_runs(name, names, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

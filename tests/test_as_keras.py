@@ -140,6 +140,7 @@ def test_every_argument(hooks):
     side_by_side(simple, run, hooks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_begin", "on_test_begin"])
 def test_a_stop_that_is_asked_for_early(hook):
     def run(model, options):
@@ -171,6 +172,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_structure_of_losses(name):
     structure, loss, weights = LOSSES[name]

@@ -45,6 +45,7 @@ SIZES = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(**SIZES, shuffle=st.booleans())
 def test_every_example_once_in_a_known_number_of_batches(lengths, batch_size, max_tokens, shuffle):

@@ -28,6 +28,7 @@ def alone(weights, rows, states, reverse):
     return [torch.cat(part).numpy() for part in parts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("units", "directions", "reverse", "return_sequences"),
     [

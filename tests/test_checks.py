@@ -108,6 +108,7 @@ class Clipped(K.Dense):
         return super().get_config() | {"size": self.size}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"least": 0}, {"most": 100}, {"most": 0.5, "size": 1e-9}])
 def test_a_spoilt_conversion_is_refused(options):
     model = keras.Sequential([keras.Input((None, 3)), Clipped(2, name="odd", **options), K.GRU(2)])

@@ -36,6 +36,7 @@ STACKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 10])
 @pytest.mark.parametrize("name", STACKS)
 def test_a_sequential_model(name, steps, capsys, tmp_path):
@@ -54,6 +55,7 @@ def test_a_sequential_model(name, steps, capsys, tmp_path):
         close(got, in_turn(layers, row))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 6])
 def test_nested_models_shared_layers_and_several_inputs(steps):
     embed, read = K.Embedding(9, 4, mask_zero=True), K.LSTM(4, return_sequences=True)

@@ -31,6 +31,7 @@ def losses_and_hits(model):
     return -np.log(chances[np.arange(len(chances)), FLAT_TAGS]), chances.argmax(1) == FLAT_TAGS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("junk", [np.nan, -100])
 def test_a_step_of_weight_zero_is_never_read(junk):
     model, other = tagger(), tagger()
@@ -197,6 +198,7 @@ def test_a_bare_loss_that_works_along_time_warns(loss, warns):
     assert sum("vs.losses.PerSequence" in str(own.message) for own in caught) == warns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pipeline", [False, True])
 def test_a_column_of_labels_or_weights_may_be_a_list(pipeline):
     model, y, weights = classifier(), [[0], [2], [1], [3], [2]], [[1.0], [2.0], [3.0], [4.0], [5.0]]

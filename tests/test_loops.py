@@ -43,6 +43,7 @@ def both(run, optimizer=lambda: "sgd"):
     return results[0][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -74,6 +75,7 @@ def three_epochs():
     return tf.data.Dataset.from_generator(lambda: iter(seen), output_signature=data.element_spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "steps"),
     [

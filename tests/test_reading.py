@@ -173,6 +173,7 @@ def test_a_torch_loader_may_yield_lists_of_rows(expected):
 PADDED = vs.ragged(ROWS).to_tensor()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [

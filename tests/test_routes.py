@@ -308,6 +308,7 @@ def test_a_dense_array_that_looks_padded_gets_a_warning():
         model(keras_names.with_mask(X.to_tensor(), tf.sequence_mask(LENGTHS)))
 
 
+@pytest.mark.slow
 def test_per_sequence_in_a_subclassed_model_with_several_inputs(tmp_path):
     class Matcher(vs.Model):
         def __init__(self):
@@ -409,6 +410,7 @@ def nested_masking():
     return keras.Sequential([K.Embedding(9, 3, mask_zero=True), K.Conv1D(3, 3, padding="same")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "padded"),
     [(Positions, False), (Reshaping, False), (MaskingPositions, True), (nested_masking, True)],

@@ -63,6 +63,7 @@ def test_in_a_model_beside_metrics_of_steps(more):
         all_close(logs, {"accuracy": 11 / 12, "whole_row": 0.6, "object": 0.6, "error_rate": 1 / 12})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["ignored", "ignored and padded", "weight 0"])
 def test_steps_that_the_loss_never_reads_are_taken_out(how):
     labels = [[-1, *TAGS[0][1:]], [-1, -1], [], [1, -1, 2], TAGS[4]]  # right, left out, empty, wrong, right

@@ -66,6 +66,7 @@ def native(tmp_path_factory):
     return model, path
 
 
+@pytest.mark.slow
 def test_the_signatures_of_a_per_step_model(tags):
     model, call, _ = tags
     expected = model(X)

@@ -124,6 +124,7 @@ def test_evaluate_gives_one_answer_at_any_batch_size_and_order():
     all_close(model.predict([ROWS, extra], batch_size=3, verbose=0), [tags, kind])
 
 
+@pytest.mark.slow
 def test_a_masked_model_takes_lists_or_any_padding_and_predicts_ragged():
     ragged = tagger()
     model = vs.Sequential(
@@ -226,6 +227,7 @@ def test_functional_and_imperative_subclasses_live_in_one_process():
     assert vs.Model.__bases__ == bases
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [tagger, functional, Imperative])
 def test_a_model_loads_compiled_and_resumes(make, tmp_path):
     model = make()

@@ -25,13 +25,14 @@ def step(
     It runs in inference mode, in Python or in a `tf.function`, on any model whose export has a `stream`.
 
     Args:
-        model: Functional or Sequential. If a layer looks ahead, the error names it.
+        model: Functional, Sequential, or a subclassed `vs.Model`. If a layer looks ahead, the error names it.
         x: The model's inputs. A row may have no steps. An input that serves only as attention memory, an
             initial state or a repeated vector is given whole at each call.
         states: None to start. Each has the rows on its first axis, so `tf.gather` reorders a beam.
     """
     entry.require_model(model)
-    stepper, x = chunked.stepper(model), entry.inputs(model, x)
+    x = entry.inputs(model, x)
+    stepper = chunked.stepper(model, x)
     keyed = None if states is None else stepper.keyed(model, x, keras.tree.flatten(states))
     outputs, new = stepper(model, x, keyed)
     return outputs, [state for own in new.values() for state in own]

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import declarations
-from varseq_tf.graph import entry, feeding, plans, running
+from varseq_tf.graph import entry, feeding, plans, running, subclassed
 from varseq_tf.graph.plans import Site
 from varseq_tf.ops import hard_rows, segments, sequences, targets
 from varseq_tf.ops.aliases import Batch, Nested
@@ -36,7 +36,7 @@ class _Record(NamedTuple):
 
 
 class _Run(NamedTuple):
-    records: dict[Site | keras.Model, _Record]  # in running order
+    records: dict[object, _Record]  # in running order
     failure: tuple[str, Exception] | None
 
 
@@ -46,9 +46,9 @@ def check_invariance(model: keras.Model, x: Nested, *, tolerance: float | None =
     >>> model = keras.Sequential([keras.Input((None, 3), ragged=True), vs.layers.LSTM(4)])
     >>> vs.testing.check_invariance(model, [np.ones((5, 3)), np.ones((2, 3))])
 
-    It compares the inference outputs of every layer and operation. A plain Keras model that cannot take
-    ragged input gets the batch padded, a little past its longest row. A subclassed model has no graph, so
-    only its own output is compared. A row is compared as far as the model can run it alone.
+    It compares the inference outputs of every layer and operation, also inside the layers and subclassed
+    models that are opened. A plain Keras model that cannot take ragged input gets the batch padded, a
+    little past its longest row. A row is compared as far as the model can run it alone.
 
     Args:
         model: Any Keras model.
@@ -111,12 +111,10 @@ def _alone(model: keras.Model, x: Nested, row: int) -> _Run:
 
 
 def _run(model: keras.Model, x: Nested) -> _Run:
-    records: dict[Site | keras.Model, _Record] = {}
+    records: dict[object, _Record] = {}
     started: list[str] = []
 
-    def watch(
-        key: Site | keras.Model, title: str, values: list[Batch], proceed: Callable[[], Nested]
-    ) -> Nested:
+    def watch(key: object, title: str, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
         masks = list(map(keras_names.get_mask, values))
         started.append(title)
         outputs = proceed()
@@ -129,13 +127,11 @@ def _run(model: keras.Model, x: Nested) -> _Run:
         return outputs
 
     def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-        title = (
-            f"{'Layer' if isinstance(site.operation, keras.Layer) else 'Operation'} '{site.operation.name}'"
-        )
-        return proceed() if site.inner else watch(site, title, values, proceed)
+        title = site.call.title.rpartition(" (")[0]
+        return proceed() if site.inner else watch(site.place.path, title, values, proceed)
 
     try:
-        if plans.graph_of(model) is not None:
+        if running.has_routes(model):
             running.run(model, x, training=False, routed=isinstance(model, plans.Routed), visit=visit)
         else:
             watch(model, f"Model '{model.name}'", [], lambda: model(x, training=False))
@@ -186,9 +182,7 @@ def _blame(run: _Run, record: _Record, alone: _Record, rows: int) -> str:
 
 def _remedy(model: keras.Model) -> str:
     rows = "No layer may mix rows."
-    if plans.graph_of(model) is None:
-        return f"{rows} Wrap those that read across steps, and are not ours, in vs.layers.PerSequence."
-    if isinstance(model, plans.Routed):
+    if isinstance(model, subclassed.Opens):
         return f"{rows} One that takes ragged input or a mask must honour it."
     return f"{rows} In a vs.Model or vs.Sequential, none sees padding."
 

@@ -29,6 +29,7 @@ mark_as_default = function("keras.src.utils.python_utils", "default")
 # In this scope a `call` is traced on placeholders, only to learn shapes or to build layers.
 inferring_shapes = function(f"{_COMMON}.symbolic_scope", "SymbolicScope")
 is_inferring_shapes = function(f"{_COMMON}.symbolic_scope", "in_symbolic_scope")
+stateless_scope = function(f"{_COMMON}.stateless_scope", "get_stateless_scope")  # the open one, or None
 standardize_inputs = method("_standardize_inputs")  # flat, checked and converted, for a functional model
 
 if not get(f"{_COMMON}.masking", "get_keras_mask")(types.SimpleNamespace(_keras_mask=True)):
@@ -90,13 +91,15 @@ def is_exporting_onnx() -> bool:
 
 
 @contextlib.contextmanager
-def own_call_context() -> Iterator[None]:
-    """Calls made inside neither clear a layer's losses nor pass their `training` on to later calls."""
+def own_call_context(training: bool | None = None) -> Iterator[None]:
+    """Calls made inside inherit this `training`. They neither pass theirs out nor clear a layer's losses."""
     name, state = "current_call_ctx", f"{_COMMON}.global_state"
     if name not in get(keras.Layer, "_get_call_context").__code__.co_consts:
         raise private.lacking(name)
     outer, assign = get(state, "get_global_attribute")(name), get(state, "set_global_attribute")
-    assign(name, get(_LAYER, "CallContext")(entry_layer=None))
+    context = get(_LAYER, "CallContext")(entry_layer=None)
+    get(context, "set_value")("training", training)
+    assign(name, context)
     try:
         yield
     finally:
@@ -114,6 +117,12 @@ def as_one_call(model: keras.Model) -> Iterator[None]:
         leave()
 
 
+def inherited_training() -> bool | None:
+    """What Keras would pass on to a layer that is called now."""
+    context = get(f"{_COMMON}.global_state", "get_global_attribute")("current_call_ctx")
+    return None if context is None else get(context, "get_value")("training")
+
+
 @contextlib.contextmanager
 def activity_loss_over(
     operation: keras.Operation, rows: tf.Tensor, divided_by: tf.Tensor | int
@@ -122,7 +131,7 @@ def activity_loss_over(
     if getattr(operation, "activity_regularizer", None) is None:
         yield
         return
-    scope = get(f"{_COMMON}.stateless_scope", "get_stateless_scope")()
+    scope = stateless_scope()
     losses = get(operation, "_losses") if scope is None else scope.losses
     known = len(losses)
     yield
@@ -229,6 +238,26 @@ def calls_of(layer: keras.Layer) -> list[Call]:
     return [_call(node) for node in get(layer, "_inbound_nodes")]
 
 
+def take_calls_after(source: keras.Operation) -> list[Call]:
+    """The symbolic calls that follow from the outputs of `source`, in running order. Keras forgets them."""
+    known = {id(tensor) for node in get(source, "_inbound_nodes") for tensor in node.outputs}
+    pending, found = [source], dict[int, Call]()
+    for operation in pending:
+        readers = get(operation, "_outbound_nodes")
+        for node in [own for own in readers if known.issuperset(map(id, own.input_tensors))]:
+            # A layer records its call twice: last with the arguments as they were written.
+            if node.outputs and node in (made := get(node.operation, "_inbound_nodes")):
+                made.remove(node)
+                found.pop(id(node.outputs[0]), None)
+                found[id(node.outputs[0])] = _call(node)
+                known.update(map(id, node.outputs))
+                pending.append(node.operation)
+    for operation in pending:
+        readers = get(operation, "_outbound_nodes")
+        readers[:] = [node for node in readers if known.isdisjoint(map(id, node.input_tensors))]
+    return list(found.values())
+
+
 def graph_of(model: keras.Layer) -> keras.Model | None:
     """The functional model behind a functional or built Sequential model, or else None."""
     if isinstance(model, keras.Sequential):
@@ -252,13 +281,10 @@ def match_inputs(graph: keras.Function, inputs: Any) -> list[Any]:
     return list(keras.tree.flatten(inputs))
 
 
-def build(
-    layer: keras.Layer,
-    argument: keras.KerasTensor | Sequence[keras.KerasTensor] | dict[str, keras.KerasTensor],
-) -> None:
+def build(layer: keras.Layer, *args: Any, **kwargs: Any) -> None:
     """Builds a layer for symbolic input, even if Keras cannot work out the shape of its output."""
     signature, context = get(layer, "_call_signature"), get(layer, "_call_context_args")
-    get(layer, "_maybe_build")(get(_LAYER, "CallSpec")(signature, context, (argument,), {}))
+    get(layer, "_maybe_build")(get(_LAYER, "CallSpec")(signature, context, args, kwargs))
 
 
 def refuse_dropped_steps(operation: keras.Operation) -> None:

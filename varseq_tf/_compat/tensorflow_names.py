@@ -59,6 +59,12 @@ def scratch_graph() -> AbstractContextManager[tf.Graph]:
     return get(tf.__internal__, "FuncGraph")("trial").as_default()
 
 
+def constant_value(tensor: tf.Tensor) -> Any:
+    """As `tf.get_static_value`, but it also does arithmetic."""
+    evaluate = get("tensorflow.python.framework.tensor_util", "try_evaluate_constant")
+    return evaluate(tensor) if (value := tf.get_static_value(tensor)) is None else value
+
+
 def shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: int) -> tf.data.Dataset:
     """`Dataset.shuffle` of int64 scalars, with a seed that is not mixed with this process's global one."""
     variant = tf.raw_ops.ShuffleDatasetV3(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from varseq_tf.engines.job import SECOND_DERIVATIVES, Weights
+from varseq_tf.engines.job import Weights
 
 _INPUTS = ("input", "input_h", "input_c", "params")
 _OUTPUTS = ("output", "output_h", "output_c")
@@ -89,4 +89,7 @@ def _either(
 
 
 def _refuse(*_: tf.Tensor) -> None:
-    raise NotImplementedError(SECOND_DERIVATIVES.format("cudnn"))
+    raise NotImplementedError(
+        "The cudnn engine has first derivatives only, and a second or forward-mode derivative was asked for. "
+        'Build the recurrent layer with engine="portable", or one of Keras\'s with use_cudnn=False.'
+    )

@@ -13,11 +13,6 @@ import tensorflow as tf
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.ops import targets
 
-SECOND_DERIVATIVES = (
-    "The {} engine has first derivatives only, and a second or forward-mode derivative was asked for. "
-    'Build the recurrent layer with engine="portable".'
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class Cell:

@@ -9,8 +9,10 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.layers import time_distributed
-from varseq_tf.ops import sequences
+from varseq_tf.layers.base import SequenceLayer
+from varseq_tf.ops import sequences, tracing
 from varseq_tf.ops.aliases import Batch, Nested
+from varseq_tf.ops.tracing import Spec
 
 
 class Form(NamedTuple):
@@ -18,6 +20,9 @@ class Form(NamedTuple):
 
     ragged: bool
     depth: int = 1  # 2 for sequences of sequences, and so on
+
+
+Forms = Sequence[Form | None]
 
 
 def form_of(tensor: Batch) -> Form | None:
@@ -34,7 +39,10 @@ class Call:
         args: Sequence[object],
         kwargs: dict[str, Any],
         outputs: Sequence[keras.KerasTensor] = (),
+        *,
+        is_inner: bool = False,
     ) -> None:
+        self.is_inner = is_inner  # whether a user's `call` made it, and so has the last word on `training`
         self.operation, self.args, self.kwargs, self.outputs = operation, tuple(args), kwargs, list(outputs)
         self._leaves = keras.tree.flatten((self.args, kwargs))
         # Each tensor is listed once, so that a layer can tell self-attention from cross-attention.
@@ -53,8 +61,8 @@ class Call:
     def training(self, training: bool | None) -> bool | None:
         """The mode of this call, in a model that is called with `training`."""
         written = self.kwargs.get("training")
-        overridden = written is None or (keras_names.MODEL_OVERRIDES_TRAINING and training is not None)
-        return training if overridden else written
+        overridden = keras_names.MODEL_OVERRIDES_TRAINING and training is not None and not self.is_inner
+        return training if written is None or overridden else written
 
     def arguments(self, values: Sequence[Batch]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if len(self.args) == 1 and not self.kwargs and self.args[0] is self.inputs[0]:
@@ -64,17 +72,36 @@ class Call:
         args, kwargs = keras.tree.pack_sequence_as((self.args, self.kwargs), leaves)
         return args, dict(kwargs)
 
-    def __call__(self, values: Sequence[Batch], training: bool | None, **more: Any) -> Nested:
+    def __call__(self, values: Sequence[Batch], training: bool | None) -> Nested:
         args, kwargs = self.arguments(values)
-        kwargs |= more
         if training is not None and isinstance(self.operation, keras.Layer):
             kwargs["training"] = training
+        return self.invoke(*args, **kwargs)
+
+    def invoke(self, *args: Any, **kwargs: Any) -> Nested:
         return time_distributed.call(self.operation, *args, **kwargs)
 
-    def named_arguments(self) -> dict[str, Any]:
+    def specs(self, forms: Forms, *, ragged: bool = False, steps: int | None = None) -> list[Spec]:
+        """The inputs as ragged sequences, or as rows of one length."""
+
+        def spec(tensor: keras.KerasTensor, form: Form | None) -> Spec:
+            if form is None:
+                return Spec(tensor.shape, tensor.dtype)
+            # Attention scores and the like may have fixed axes before the steps: [rows, heads, steps, steps].
+            second = tensor.shape[1] if form.ragged and form.depth > 1 else steps
+            inner_mask = form.depth + 1 if form.depth > 1 and not form.ragged else 0
+            return Spec((None, second, *tensor.shape[2:]), tensor.dtype, ragged, inner_mask)
+
+        return list(map(spec, self.inputs, forms))
+
+    def trial(self, specs: Sequence[Spec], training: bool | None) -> tracing.Trial | Exception:
+        return tracing.run(lambda values: self(values, training), specs, self.operation)
+
+    def named_arguments(self, values: Sequence[Batch] | None = None) -> dict[str, Any]:
+        args, kwargs = (self.args, self.kwargs) if values is None else self.arguments(values)
         signature = inspect.signature(self.operation.call)
-        kwargs = {name: value for name, value in self.kwargs.items() if name in signature.parameters}
-        return dict(signature.bind_partial(*self.args, **kwargs).arguments)
+        kwargs = {name: value for name, value in kwargs.items() if name in signature.parameters}
+        return dict(signature.bind_partial(*args, **kwargs).arguments)
 
     def without_masks(self) -> tuple["Call", list[tuple[keras.KerasTensor, keras.KerasTensor]]]:
         """The call without its `mask=` arguments over steps, and those as pairs of (tensor, its mask)."""
@@ -89,7 +116,46 @@ class Call:
             if found and all(_is_step_mask(mask, tensor) for tensor, mask in found):
                 pairs += found
                 del kwargs[name]
-        return (Call(self.operation, self.args, kwargs, self.outputs), pairs) if pairs else (self, [])
+        bare = Call(self.operation, self.args, kwargs, self.outputs, is_inner=self.is_inner)
+        return (bare, pairs) if pairs else (self, [])
+
+
+class ModelCall(Call):
+    """The call of a subclassed `vs.Model` from outside. Its own `__call__` would come back to the routes."""
+
+    @property
+    def title(self) -> str:
+        return f"Model '{self.operation.name}' ({type(self.operation).__name__})"
+
+    def invoke(self, *args: Any, **kwargs: Any) -> Nested:
+        return keras.Model.__call__(self.operation, *args, **kwargs)
+
+
+def is_users(operation: keras.Operation) -> bool:
+    """Whether the layer's `call` is code that is neither Keras's nor ours."""
+    is_known = isinstance(operation, SequenceLayer) or keras_names.is_builtin(type(operation).call)
+    return isinstance(operation, keras.layers.Lambda) or not is_known
+
+
+def takes_mask(operation: keras.Operation) -> bool:
+    function = operation.function if isinstance(operation, keras.layers.Lambda) else operation.call
+    arguments = inspect.getfullargspec(function)
+    names = [*arguments.args, *arguments.kwonlyargs]
+    return any(name == "mask" or name.removesuffix("_mask") in set(names) - {name} for name in names)
+
+
+def makes_mask(layer: keras.Operation) -> bool:
+    return isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False) is True
+
+
+def as_input(layer: keras.Layer, value: Batch) -> Batch:
+    """The value as Keras hands it to the layer: floats in the layer's type, with their mask."""
+    if (
+        not (layer.autocast and tf.is_tensor(value) and value.dtype.is_floating)
+        or value.dtype == layer.input_dtype
+    ):
+        return value
+    return keras_names.with_mask(tf.cast(value, layer.input_dtype), keras_names.get_mask(value))
 
 
 def _is_step_mask(mask: Nested, tensor: Nested) -> bool:

@@ -4,21 +4,26 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import cast
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
-from varseq_tf.graph import plans, route_choice, routes, running
+from varseq_tf.graph import evidence, plans, route_choice, routes, running, subclassed
 from varseq_tf.graph.plans import Plan, Site
+from varseq_tf.layers import twins
 from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.ops import targets
 from varseq_tf.ops.aliases import Batch, Nested
 
+Path = tuple[int, ...]  # of a call in its model
 # The states of each call that has any, in running order.
-States = dict[Site, list[tf.Tensor]]
+States = dict[Path, list[tf.Tensor]]
+
+
+_Stateful = dict[Path, keras.Operation]
 
 
 class _Kind(enum.Enum):
@@ -32,13 +37,13 @@ class CannotStream(ValueError):
 
 
 class Stepper:
-    def __init__(self, stateful: set[Site], inputs: list[_Kind], outputs: list[_Kind]) -> None:
-        self._stateful = stateful
+    def __init__(self, stateful: _Stateful, inputs: list[_Kind], outputs: list[_Kind], like: Nested) -> None:
+        self.stateful, self._like = stateful, like
         # Which of the flat inputs and outputs come in chunks.
         self.cuts_input, self.cuts_output = (
             [own is _Kind.CHUNK for own in kinds] for kinds in (inputs, outputs)
         )
-        self._counts: dict[Site, int] | None = None  # of each call's states; known after the first run
+        self.counts: dict[Path, int] | None = None  # of each call's states; known after the first run
 
     def __call__(
         self, model: keras.Model, inputs: Nested, states: States | None, around: running.Visit | None = None
@@ -48,65 +53,95 @@ class Stepper:
         lasts: list[tuple[Batch, tf.Tensor | None]] = []
 
         def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-            if site not in self._stateful:
+            if (path := site.place.path) not in self.stateful:
                 return proceed()
             last = next((last for output, last in lasts if output is values[0]), None)
-            values = running.bare_values(site, values)
-            given = dict(zip(map(id, site.bare.inputs), values, strict=True))
-            more = {}
-            if (initial := site.bare.named_arguments().get("initial_state")) is not None:
-                more["initial"] = [given.get(id(t), t) for t in keras.tree.flatten(initial)]
-            first = given[id(keras.tree.flatten(site.bare.first_argument)[0])]
-            chunk = site.operation._stream(first, states and states.get(site), last, **more)
+            named, more = site.bare.named_arguments(running.bare_values(site, values)), {}
+            if (initial := named.get("initial_state")) is not None:
+                more["initial"] = keras.tree.flatten(initial)
+            first = keras.tree.flatten(next(iter(named.values())))[0]
+            layer = cast(SequenceLayer, _as_ours(site))
+            chunk = layer._stream(first, (states or {}).get(path), last, **more)
             lasts.append((keras.tree.flatten(chunk.outputs)[0], chunk.last))
             if chunk.states:
-                new[site] = chunk.states
+                new[path] = chunk.states
             return chunk.outputs
 
         def both(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
             inner = functools.partial(visit, site, values, proceed)
             return inner() if around is None else around(site, values, inner)
 
-        with targets.using(dataclasses.replace(targets.current(), keeps_state=False)):
-            outputs = running.run(model, inputs, training=False, visit=both)
-        self._counts = {site: len(own) for site, own in new.items()}
+        with _streaming():
+            outputs = running.run(model, inputs, training=False, visit=both, like=self._like)
+        self.counts = {path: len(own) for path, own in new.items()}
         return outputs, new
 
     def keyed(self, model: keras.Model, inputs: Nested, flat: Sequence[tf.Tensor]) -> States:
         """The states of each call, from all of them in running order."""
-        if self._counts is None:
+        if self.counts is None:
             self(model, inputs, None)
-        assert self._counts is not None
-        if len(flat) != (expected := sum(self._counts.values())):
+        assert self.counts is not None
+        if len(flat) != (expected := sum(self.counts.values())):
             raise ValueError(
                 f"Expected the {expected} states that the last step returned, got {len(flat)}. "
                 "Pass None to start."
             )
         remaining = iter(flat)
-        return {site: [next(remaining) for _ in range(count)] for site, count in self._counts.items()}
+        return {path: [next(remaining) for _ in range(count)] for path, count in self.counts.items()}
 
 
-def stepper(model: keras.Model) -> Stepper:
-    """Raises CannotStream unless each call is known to give, chunk by chunk, what it gives whole."""
-    plan, stateful = plans.plan_of(model), set[Site]()
-    if plan is None or plans.graph_of(model) is None:
-        raise CannotStream("Only a functional or built Sequential model can run chunk by chunk.")
-    if plan.stepper is None:
-        chunked = _chunked(plan, [True] * len(plan.outputs))
+def _streaming() -> AbstractContextManager[None]:
+    return targets.using(dataclasses.replace(targets.current(), keeps_state=False, streaming=True))
+
+
+def stepper(model: keras.Model, inputs: Nested = None, like: Nested = None) -> Stepper:
+    """Raises CannotStream unless each call is known to give, chunk by chunk, what it gives whole.
+
+    A subclassed model needs `inputs`. `like` is as for `subclassed.site_for`.
+    """
+    with _streaming():
+        plan, count = _plan(model, inputs, like)
+        before = cast(Stepper | None, plan.stepper)
+        if before and not any(
+            evidence.has_users_code(site.operation) and _as_ours(site) is None for site in plan.walk()
+        ):
+            return before
         kinds = [
             _Kind.CHUNK if fact and flag else _Kind.WHOLE
-            for fact, flag in zip(plan.input_facts, chunked, strict=True)
+            for fact, flag in zip(plan.input_facts, _chunked(plan, [True] * len(plan.outputs)), strict=True)
         ]
         if _Kind.CHUNK not in kinds:
             raise CannotStream(
                 "The model has no input of any length. Declare one as keras.Input((None, ...))."
             )
+        stateful: _Stateful = {}
         try:
             outputs = _follow(plan, kinds, stateful)
         except route_choice.NoRoute as problem:
             raise CannotStream(str(problem)) from problem
-        plan.stepper = Stepper(stateful, kinds, outputs)
-    return cast(Stepper, plan.stepper)
+    plan.stepper = new = Stepper(stateful, kinds[:count], outputs, like)
+    new.counts = before.counts if before and before.stateful == stateful else None
+    return new
+
+
+def _plan(model: keras.Model, inputs: Nested, like: Nested) -> tuple[Plan, int]:
+    """With the number of its inputs that are the model's."""
+    if plans.graph_of(model) is not None:
+        return (plan := plans.required(model)), len(plan.inputs)
+    if not subclassed.is_subclassed(model):
+        raise CannotStream(
+            "Only a vs.Model, or a functional or built Sequential model, can run chunk by chunk."
+        )
+    site, values = subclassed.site_for(model, (inputs,), {}, like=like)
+    if inside := site.inside(False):
+        return inside[0], len(values)
+    reason = site.chooser.opened(site.forms, route_choice.Context(), False)
+    raise CannotStream(f"{site.call.title} cannot run chunk by chunk: it is not opened, since {reason}.")
+
+
+def _as_ours(site: Site) -> SequenceLayer | None:
+    layer = site.operation
+    return layer if isinstance(layer, SequenceLayer) else twins.of(layer) if twins.has_twin(layer) else None
 
 
 def _chunked(plan: Plan, outputs: Sequence[bool]) -> list[bool]:
@@ -116,9 +151,9 @@ def _chunked(plan: Plan, outputs: Sequence[bool]) -> list[bool]:
         flags = [id(tensor) in reached for tensor in site.call.outputs]
         if not any(flags):
             continue
-        if site.inner is not None:
-            inner = keras_names.match_inputs(plans.graph_of(site.operation), site.call.first_argument)
-            reached |= {id(t) for t, flag in zip(inner, _chunked(site.inner, flags), strict=True) if flag}
+        if inside := site.inside(False):
+            inner, given = inside
+            reached |= {id(t) for t, flag in zip(given, _chunked(inner, flags), strict=False) if flag}
         else:
             reached |= set(map(id, _main_inputs(site)))
     return [id(tensor) in reached for tensor in plan.inputs]
@@ -127,13 +162,13 @@ def _chunked(plan: Plan, outputs: Sequence[bool]) -> list[bool]:
 def _main_inputs(site: Site) -> list[keras.KerasTensor]:
     """Those whose steps the call works through."""
     inputs = site.bare.inputs
-    if isinstance(site.operation, Attention):
+    if isinstance(_as_ours(site), Attention):
         return keras.tree.flatten(site.bare.first_argument)[:1]
     has_steps = {id(tensor) for tensor, fact in zip(site.call.inputs, site.known, strict=True) if fact}
     return [tensor for tensor in inputs if id(tensor) in has_steps] or inputs
 
 
-def _follow(plan: Plan, inputs: Sequence[_Kind], stateful: set[Site]) -> list[_Kind]:
+def _follow(plan: Plan, inputs: Sequence[_Kind], stateful: _Stateful) -> list[_Kind]:
     """The kinds of the outputs. Adds the calls that carry state to `stateful`."""
     kinds = dict(zip(map(id, plan.inputs), inputs, strict=True))
     for site in plan.sites:
@@ -141,26 +176,33 @@ def _follow(plan: Plan, inputs: Sequence[_Kind], stateful: set[Site]) -> list[_K
         if _Kind.CHUNK not in given:
             # Such as a decoder on the repeated final state: it runs whole for each chunk, and keeps nothing.
             outputs = [_Kind.SO_FAR if _Kind.SO_FAR in given else _Kind.WHOLE] * len(site.call.outputs)
-        elif site.inner is not None and site.operation.activity_regularizer is None:
-            inner = keras_names.match_inputs(plans.graph_of(site.operation), site.call.first_argument)
-            outputs = _follow(site.inner, [kinds[id(tensor)] for tensor in inner], stateful)
+        elif (inside := site.inside(False)) and not (site.inner and site.operation.activity_regularizer):
+            inner, tensors = inside
+            weights = [_Kind.WHOLE] * (len(inner.inputs) - len(tensors))
+            outputs = _follow(inner, [kinds[id(tensor)] for tensor in tensors] + weights, stateful)
         else:
             if problem := _problem(site, kinds, stateful):
                 raise CannotStream(f"{site.call.title} cannot run chunk by chunk: {problem}.")
-            outputs = [_Kind.CHUNK if fact else _Kind.SO_FAR for fact in site.output_facts()]
-        kinds |= dict(zip(map(id, site.call.outputs), outputs, strict=True))
-    return [kinds[id(tensor)] for tensor in plan.outputs]
+            outputs = [_Kind.CHUNK if fact else _Kind.SO_FAR for fact in site.facts]
+        kinds |= dict(zip(map(id, site.call.outputs), outputs, strict=False))
+    return [kinds[id(tensor)] for tensor in plan.outputs if tensor is not None]
 
 
-def _problem(site: Site, kinds: dict[int, _Kind], stateful: set[Site]) -> str | None:
-    layer, main = site.operation, _main_inputs(site)
+def _problem(site: Site, kinds: dict[int, _Kind], stateful: _Stateful) -> str | None:
+    layer, main = _as_ours(site), _main_inputs(site)
     if any(kinds[id(tensor)] is _Kind.SO_FAR for tensor in site.call.inputs):
         return "it joins the steps to something that is known only when the row has ended"
     if any(kinds[id(tensor)] is not _Kind.CHUNK for tensor in main):
         return "it joins the steps of a chunk to those of a whole row"
-    if not isinstance(layer, SequenceLayer):
-        is_stepwise = isinstance(site.expected_route(training=False), routes.Steps)
-        return None if is_stepwise else "it may read across steps, and is not one of vs.layers"
+    route = site.expected_route(training=False)
+    if layer is None or not (layer is site.operation or isinstance(route, routes.Twin)):
+        return (
+            None
+            if isinstance(route, routes.Steps)
+            else f"it takes the {route.name} route, because {route.reason}"
+            if route
+            else "it has no route"
+        )
     if not layer._can_stream():
         advice = '. A convolution needs padding="causal"' if hasattr(layer, "kernel_size") else ""
         return f"it looks ahead or pools, or does not set `streams`{advice}"
@@ -180,5 +222,5 @@ def _problem(site: Site, kinds: dict[int, _Kind], stateful: set[Site]) -> str | 
         ):
             return "attention must be to a whole memory, or else causal, to itself and without scores"
     if type(layer)._stream is not SequenceLayer._stream:
-        stateful.add(site)
+        stateful[site.place.path] = site.operation
     return None

@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import plans, route_choice, routes
+from varseq_tf.graph import calls, plans, route_choice, routes
 from varseq_tf.graph.calls import Form
 from varseq_tf.graph.plans import Plan
 from varseq_tf.layers.base import SequenceLayer
@@ -43,10 +43,13 @@ def refuse_dropped_masks(model: keras.Model) -> None:
         return
     for site in plan.walk():
         layer = site.operation
-        if not any(site.known) or not isinstance(layer, keras.Layer) or route_choice.is_users(layer):
+        if not any(site.known) or not isinstance(layer, keras.Layer) or calls.is_users(layer):
             continue
-        drops = not layer.supports_masking and isinstance(site.expected_route(False), routes.Lengths)
-        if drops and not _takes_ragged(plan):
+        keeps_mask = layer.supports_masking or isinstance(
+            layer, keras.layers.RNN | keras.layers.Bidirectional
+        )
+        reads_across = isinstance(site.expected_route(False), routes.Lengths | routes.Twin | routes.Flat)
+        if reads_across and not keeps_mask and not _takes_ragged(plan):
             raise ValueError(
                 f"{site.call.title} takes no ragged input and drops masks, so this model reads padding as "
                 "data. Make it with vs.Model or vs.Sequential, in which it cannot, and train that."
@@ -60,9 +63,7 @@ def _takes_ragged(plan: Plan) -> bool:
             # Masking traces on ragged input, and fails only when it is run.
             or (
                 not isinstance(site.operation, keras.layers.Masking)
-                and route_choice.works(
-                    site.call, [form and Form(True) for form in site.forms], True, ragged=True
-                )
+                and route_choice.works(site.call, [form and Form(True) for form in site.forms], True)
             )
             for site in plan.walk()
             if any(site.known)

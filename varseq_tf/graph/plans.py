@@ -12,9 +12,10 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import declarations
-from varseq_tf.graph import route_choice, routes
-from varseq_tf.graph.calls import Call, Form
-from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, time_distributed
+from varseq_tf.graph import calls, opening, route_choice, routes
+from varseq_tf.graph.calls import Call, Form, Forms
+from varseq_tf.graph.chooser import Chooser, Opened
+from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, time_distributed, twins
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.sliding import Windowed
 from varseq_tf.ops import sequences, tracing
@@ -40,6 +41,15 @@ class Known(NamedTuple):
     nested: bool = False  # Its steps are sequences of different lengths.
 
 
+class Place(NamedTuple):
+    """Where a call or a plan is in its model."""
+
+    warned: set[object]  # what the model has already warned of
+    path: tuple[int, ...] = ()  # The same for each opening of a layer, though that may make new sites.
+    training: bool | None = True  # the mode for which the facts of its tensors are worked out
+    tolerant: bool = False  # A saved model must open even if it holds a call that no route can serve.
+
+
 def graph_of(layer: keras.Operation) -> keras.Model | None:
     """The functional model that a layer is, or None if it is something else or runs a `call` of its own."""
     owner = next((own for own in type(layer).__mro__ if "call" in vars(own)), object)
@@ -48,33 +58,75 @@ def graph_of(layer: keras.Operation) -> keras.Model | None:
 
 
 class Site:
-    """One call in a plan, and the routes that have been chosen for it."""
+    """One call in a plan, and what is known of its tensors."""
 
-    def __init__(self, call: Call, *, tolerant: bool = False) -> None:
-        self.call, self.operation, self.tolerant = call, call.operation, tolerant
+    def __init__(self, call: Call, place: Place) -> None:
+        self.call, self.operation, self.place = call, call.operation, place
         self.known: list[Known | None] = []  # for each input
-        self.bare, self.masks = call.without_masks()
+        self.chooser = Chooser(call, self._plan_inside)
+        self.bare, self.masks = self.chooser.bare, self.chooser.masks
+        self.facts: list[Known | None] = []  # for each output
         self.readers: list[Site] = []
-        self.uses_second_output = self.has_warned = False
         self.inner: Plan | None = None  # of a nested model
         self.wrapped: Site | None = None  # of the layer to which TimeDistributed gives inner sequences
-        self._routes: dict[tuple[tuple[Form | None, ...], bool | None, bool | None], routes.Route] = {}
         self._needs_width: bool | None = None
 
     def learn(self, known: Sequence[Known | None]) -> None:
-        self.known, call, tolerant = list(known), self.call, self.tolerant
+        self.known, call = list(known), self.call
         if (graph := graph_of(self.operation)) is not None:
             given = {id(tensor): own for tensor, own in zip(call.inputs, known, strict=True)}
             inputs = keras_names.match_inputs(graph, call.first_argument)
-            self.inner = Plan(graph, [given.get(id(tensor)) for tensor in inputs], tolerant=tolerant)
+            # A Sequential keeps the sizes of its first batch. If they are too narrow, it is opened.
+            pairs = zip(inputs, graph.inputs, strict=False)
+            is_narrow = any(
+                None in a.shape[1:2] and None not in b.shape[1:2] for a, b in pairs if a is not None
+            )
+            if not (is_narrow and isinstance(self.operation, keras.Sequential)):
+                self.inner = Plan.of_model(graph, [given.get(id(tensor)) for tensor in inputs], self.place)
         elif isinstance(layer := self.operation, TimeDistributed) and type(layer).call is SequenceLayer.call:
             step, outer = time_distributed.step_spec(call.inputs[0]), known[0]
             inner = None
             if outer and outer.form.depth > 1:
                 form = Form(outer.form.ragged, outer.form.depth - 1)
                 inner = Known(form, outer.certain, nested=form.depth > 1)
-            self.wrapped = Site(Call(self.operation.layer, [step], {}), tolerant=tolerant)
+            self.wrapped = Site(
+                Call(self.operation.layer, [step], {}), self.place._replace(path=(*self.place.path, 0))
+            )
             self.wrapped.learn([inner])
+
+    def _plan_inside(self, graph: opening.Graph, forms: Forms, training: bool | None) -> "Plan":
+        given = dict(zip(map(id, self.call.inputs), self.known, strict=True))
+        facts = [
+            (given[id(tensor)] or Known(form, True))._replace(form=form) if form else given[id(tensor)]
+            for tensor, form in zip(self.bare.inputs, forms, strict=True)
+        ]
+        place = self.place._replace(training=training, tolerant=False)
+        return Plan(graph.inputs, graph.calls, graph.outputs, facts + [None] * len(graph.tensors), place)
+
+    @functools.cached_property
+    def holds_masker(self) -> bool:
+        """Whether this is a user's layer in which sequences may get a mask, though its inputs have none."""
+        is_block = self.chooser.can_open and self.inner is None
+        return is_block and any(map(calls.makes_mask, keras_names.all_layers(self.operation)[1:]))
+
+    def opened(self, forms: Forms, training: bool | None) -> Opened | None:
+        """The route of a layer that `holds_masker`, for inputs that have no lengths."""
+        route = self.chooser.opened(forms, self._context, training)
+        return route if isinstance(route, Opened) else None
+
+    def inside(self, training: bool | None) -> tuple["Plan", list[keras.KerasTensor]] | None:
+        """The plan of a nested model or an opened layer, and this call's tensors for its first inputs."""
+        if self.inner is not None:
+            return self.inner, keras_names.match_inputs(self.inner.graph, self.call.first_argument)
+        with contextlib.suppress(route_choice.NoRoute):
+            if self.chooser.can_open and isinstance(route := self.expected_route(training), Opened):
+                return route.plan, self.bare.inputs
+        return None
+
+    @functools.cached_property
+    def first_inside(self) -> "Plan | None":
+        """As it was when the model was made. It tells what the model takes and gives, and runs nothing."""
+        return (self.inside(self.place.training) or [None])[0]
 
     def walk(self) -> Iterator["Site"]:
         if self.inner is not None and not self.is_fixed(self.forms):
@@ -84,15 +136,11 @@ class Site:
         if self.wrapped is not None and any(self.wrapped.known):
             yield from self.wrapped.walk()
 
-    def makes_mask(self) -> bool:
-        layer = self.operation
-        return isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False) is True
-
     @functools.cached_property
     def marks_its_own_padding(self) -> bool:
         """Whether this is a user's layer whose `compute_mask` finds the padding in its own input."""
         layer, inputs = self.operation, self.call.inputs
-        if not route_choice.is_users(layer) or route_choice.takes_mask(layer) or self.inner:
+        if not calls.is_users(layer) or calls.takes_mask(layer) or self.inner:
             return False
         if (
             len(inputs) != 1
@@ -103,76 +151,60 @@ class Site:
         spec = tracing.Spec(inputs[0].shape, inputs[0].dtype)
         trial = tracing.run(lambda values: layer.compute_mask(values[0], None), [spec], layer)
         finds_steps = isinstance(mask := getattr(trial, "outputs", None), tf.Tensor) and mask.shape.rank == 2
-        return finds_steps and self.forms == (Form(False),) and self._route_if_any() is not None
+        return finds_steps and self.forms == (Form(False),) and self._route is not None
 
     def maskers(self) -> list[keras.Layer]:
         """The layers that make a mask from the first input as it is."""
-        if self.inner is not None:
-            return [layer for site in self.inner.readers(self.inner.inputs[0]) for layer in site.maskers()]
-        return [self.operation] if self.makes_mask() or self.marks_its_own_padding else []
+        if calls.makes_mask(self.operation) or self.marks_its_own_padding:
+            return [self.operation]
+        inner = self.first_inside
+        return [layer for site in inner.readers(inner.inputs[0]) for layer in site.maskers()] if inner else []
 
     def id_readers(self) -> Sequence[keras.Layer]:
         """The layers that need the first input to hold whole numbers."""
-        if self.inner is not None:
-            return self.inner.declared[0].id_readers
+        if self.first_inside is not None:
+            return self.first_inside.declared[0].id_readers
         if isinstance(self.operation, ToPadded | ToRagged):
             return [layer for site in self.readers for layer in site.id_readers()]
         if self.wrapped is not None:
             return self.wrapped.id_readers()
         return [self.operation] if isinstance(self.operation, _TAKE_IDS) else []
 
-    def warn_if_slow(self, route: routes.Route) -> None:
-        if isinstance(route, routes.Lengths | routes.Masked) and not self.has_warned:
-            self.has_warned = True
-            if faster := route_choice.faster_layer(route.call):
-                how = "once for each length in a batch" if isinstance(route, routes.Lengths) else "on padding"
-                warnings.warn(
-                    f"{route.call.title} is exact but slow: it runs {how}. {faster} is faster.", stacklevel=2
-                )
+    def warn_once(self, route: routes.Route) -> None:
+        if route.warning and (key := (self.place.path, type(route))) not in self.place.warned:
+            self.place.warned.add(key)
+            warnings.warn(route.warning, stacklevel=2)
 
     @property
     def forms(self) -> tuple[Form | None, ...]:
         return tuple(own and own.form for own in self.known)
 
-    def route(self, forms: tuple[Form | None, ...], training: bool | None) -> routes.Route:
-        """The route for inputs of these forms, of which at least one has lengths."""
-        key = (forms, training, getattr(self.operation, "trainable", None))
-        if key not in self._routes:
-            self._routes[key] = self._choose(forms, training)
-        return self._routes[key]
-
-    def _choose(self, forms: tuple[Form | None, ...], training: bool | None) -> routes.Route:
+    @property
+    def _context(self) -> route_choice.Context:
         known = [own for own in self.known if own]
-        context = route_choice.Context(
+        return route_choice.Context(
             for_masks=not any(own.form.ragged for own in known),
             moved=any(own.moved for own in known),
             nested=any(own.nested for own in known),
-            uses_second_output=self.uses_second_output,
         )
-        if route := route_choice.own_route(self.call, forms, context, training):
-            return route
-        if self.is_fixed(forms):
-            return routes.FixedWidth(self.call, "the model needs rows of one fixed length, padding included")
-        given = {id(tensor): form for tensor, form in zip(self.call.inputs, forms, strict=True)}
-        for tensor, mask in self.masks:
-            ragged = (given[id(tensor)] or given[id(mask)] or Form(False)).ragged
-            given[id(tensor)] = given[id(tensor)] or Form(ragged, len(mask.shape) - 1)
+
+    def route(self, forms: Forms, training: bool | None) -> routes.Route:
+        """The route for inputs of these forms, of which at least one has lengths."""
         try:
-            return route_choice.other_route(
-                self.bare, [given[id(t)] for t in self.bare.inputs], context, training
-            )
+            return self.chooser.route(forms, self._context, training, is_fixed=self.is_fixed(forms))
         except route_choice.NoRoute as problem:
-            if not self.tolerant:
+            if not self.place.tolerant:
                 raise
-            warnings.warn(
-                f"{problem} The model was loaded, so it runs as it did when it was saved.", stacklevel=2
+            warning = f"{problem} The model was loaded, so it runs as it did when it was saved."
+            return routes.Own(
+                self.call, "it has no safe route, and the model was loaded from a file", warning=warning
             )
-            return routes.Own(self.call, "it has no safe route, and the model was loaded from a file")
 
     def is_fixed(self, forms: Sequence[Form | None]) -> bool:
         """Whether the call is on padded rows of a declared width that it, or a later call, depends on."""
         width = route_choice.fixed_width(self.call, forms)
-        return width is not None and self._depends_on(width)
+        is_own = isinstance(self.operation, SequenceLayer) or getattr(self.operation, "takes_ragged", False)
+        return width is not None and not is_own and self._depends_on(width)
 
     def _depends_on(self, width: int) -> bool:
         if self._needs_width is None:
@@ -187,22 +219,28 @@ class Site:
             )
         return self._needs_width
 
-    def expected_route(self, training: bool = True) -> routes.Route | None:
+    def expected_route(self, training: bool | None = True) -> routes.Route | None:
         """The route for the input that the model declares. None if the call is on no sequence."""
-        return self.route(self.forms, self.call.training(training)) if any(self.known) else None
+        training = self.call.training(training)
+        if any(self.known):
+            return self.route(self.forms, training)
+        return self.opened(self.forms, training) if self.holds_masker else None
 
     def recipe(self) -> Recipe | None:
-        """That of the expected route in inference, if it is the lengths route."""
-        return getattr(self.expected_route(training=False), "recipe", None)
+        """For one dense row, if a row that is too short must be kept from the call."""
+        route = self.expected_route(training=False)
+        if isinstance(route, routes.Flat):
+            return route_choice.recipe_for(self.bare, self.forms, False)
+        return getattr(route, "recipe", None)
 
     def output_facts(self) -> list[Known | None]:
         layer, outputs = self.operation, self.call.outputs
-        if self.inner is not None:
-            return self.inner.output_facts
+        if self.first_inside is not None and not self.marks_its_own_padding:
+            return self.first_inside.output_facts
         known = [own for own in self.known if own]
         if isinstance(layer, keras.layers.TextVectorization) and layer.get_config().get("ragged"):
             return [Known(Form(True), True)]
-        if self.makes_mask() and len(outputs[0].shape) > 2:
+        if calls.makes_mask(layer) and len(outputs[0].shape) > 2:
             form = known[0].form if known and known[0].form.ragged else Form(False, len(outputs[0].shape) - 2)
             return [(known[0] if known else Known(form, True))._replace(form=form, certain=True)]
         if not known and not isinstance(layer, ToRagged):
@@ -211,8 +249,8 @@ class Site:
         ragged = isinstance(layer, ToRagged) or (known[0].form.ragged and not isinstance(layer, ToPadded))
         moved = any(own.moved for own in known) or self._moves_steps()
         has_lengths = [True] * len(outputs)
-        if ragged and route_choice.is_users(layer) and type(self._route_if_any()) is routes.Own:
-            trial = route_choice.trial(self.call, self.forms, False, ragged=True)
+        if ragged and calls.is_users(layer) and type(self._route) in (routes.Own, routes.OwnRagged):
+            trial = self.call.trial(self.call.specs(self.forms, ragged=True), False)
             if not isinstance(trial, Exception):
                 has_lengths = list(map(sequences.has_lengths, keras.tree.flatten(trial.outputs)))
         width = route_choice.fixed_width(self.call, self.forms)
@@ -232,41 +270,56 @@ class Site:
 
     def _moves_steps(self) -> bool:
         layer = self.operation
-        if isinstance(layer, SequenceLayer):
-            own = type(layer).call_flat is not SequenceLayer.call_flat
-            changes = isinstance(layer, Windowed) and not layer._keeps_lengths
-            return own or changes or isinstance(layer, ToRagged | PerSequence)
-        return not isinstance(self._route_if_any(), routes.Steps | routes.Masked | routes.FixedWidth)
+        if not isinstance(layer, SequenceLayer):
+            if not isinstance(self._route, routes.Twin):
+                return not isinstance(self._route, routes.Steps | routes.FixedWidth)
+            layer = twins.of(layer)
+        own = type(layer).call_flat is not SequenceLayer.call_flat
+        changes = isinstance(layer, Windowed) and not layer._keeps_lengths
+        return own or changes or isinstance(layer, ToRagged | PerSequence)
 
-    def _route_if_any(self) -> routes.Route | None:
+    @functools.cached_property
+    def _route(self) -> routes.Route | None:
+        """The first that was expected, for the facts."""
         with contextlib.suppress(route_choice.NoRoute):
-            return self.expected_route()
+            return self.expected_route(self.place.training)
         return None
 
 
 class Plan:
-    """The calls of a functional model in running order, and which of its tensors are sequences."""
+    """The calls of a functional model or an opened layer in running order, and what its tensors are."""
 
-    def __init__(self, graph: keras.Function, inputs: Sequence[Known | None], *, tolerant: bool) -> None:
-        self.inputs: list[keras.KerasTensor] = list(graph.inputs)
-        self.outputs: list[keras.KerasTensor] = list(graph.outputs)
-        self.graph, self.input_facts = graph, list(inputs)
+    graph: keras.Function  # of a model
+    structure: Nested  # its `declared`, as it takes its inputs
+
+    def __init__(
+        self,
+        inputs: Sequence[keras.KerasTensor],
+        made: Sequence[Call],
+        outputs: Nested,
+        input_facts: Sequence[Known | None],
+        place: Place,
+    ) -> None:
+        self.inputs, self.outputs, self.input_facts = (
+            list(inputs),
+            keras.tree.flatten(outputs),
+            list(input_facts),
+        )
         self.stepper: Any = None  # made by `chunked` when it is first needed
         self.takes_ragged: bool | None = None  # whether it runs on ragged input with no routes; set lazily
         self.sites = [
-            Site(Call(c.operation, c.args, c.kwargs, c.outputs), tolerant=tolerant)
-            for c in keras_names.calls(graph)
+            Site(call, place._replace(path=(*place.path, index))) for index, call in enumerate(made)
         ]
-        self.makers = {id(tensor): site for site in self.sites for tensor in site.call.outputs}
+        makers = {id(tensor): site for site in self.sites for tensor in site.call.outputs}
         for site in self.sites:
             for tensor in site.call.inputs:
-                if maker := self.makers.get(id(tensor)):
+                if maker := makers.get(id(tensor)):
                     maker.readers.append(site)
-                    maker.uses_second_output |= tensor is not maker.call.outputs[0]
-        facts = dict(zip(map(id, self.inputs), inputs, strict=False))
+        facts = dict(zip(map(id, self.inputs), input_facts, strict=False))
         for site in self.sites:
             site.learn([facts.get(id(tensor)) for tensor in site.call.inputs])
-            facts |= dict(zip(map(id, site.call.outputs), site.output_facts(), strict=False))
+            site.facts = site.output_facts()
+            facts |= dict(zip(map(id, site.call.outputs), site.facts, strict=False))
         self.output_facts = [facts.get(id(tensor)) for tensor in self.outputs]
         self.declared = [
             declarations.Declared(
@@ -276,7 +329,13 @@ class Plan:
             )
             for tensor, sites in zip(self.inputs, map(self.readers, self.inputs), strict=True)
         ]
-        self.structure = keras.tree.pack_sequence_as(graph.input, self.declared)
+
+    @classmethod
+    def of_model(cls, graph: keras.Function, input_facts: Sequence[Known | None], place: Place) -> "Plan":
+        made = [Call(own.operation, own.args, own.kwargs, own.outputs) for own in keras_names.calls(graph)]
+        plan = cls(graph.inputs, made, graph.outputs, input_facts, place)
+        plan.graph, plan.structure = graph, keras.tree.pack_sequence_as(graph.input, plan.declared)
+        return plan
 
     def readers(self, tensor: keras.KerasTensor) -> list[Site]:
         return [site for site in self.sites if site.call.inputs and site.call.inputs[0] is tensor]
@@ -293,17 +352,19 @@ class Plan:
             indices = [index for index, output in enumerate(site.call.outputs) if id(output) in wanted]
             if indices:
                 wanted.update(map(id, site.call.inputs))
-                inner = site.inner
+                inner = site.first_inside
                 found += (
                     [own for i in indices for own in inner.sources(inner.outputs[i])] if inner else [site]
                 )
         return found
 
     def check(self) -> None:
-        """Raises at a call that no route can serve, and warns of those that we have faster layers for."""
+        """Raises at a call that no route can serve, and warns of those that are slow or trusted."""
         for site in self.walk():
             if any(own and own.certain for own in site.known) and (route := site.expected_route()):
-                site.warn_if_slow(route)
+                site.warn_once(route)
+                if isinstance(route, Opened):
+                    route.plan.check()
 
 
 def plan_of(model: keras.Layer) -> Plan | None:
@@ -311,7 +372,7 @@ def plan_of(model: keras.Layer) -> Plan | None:
     if (graph := keras_names.graph_of(model)) is None:
         return None
     if "_varseq_plan" not in vars(graph):
-        plan = Plan(graph, list(map(_declared, graph.inputs)), tolerant=_loading.get())
+        plan = Plan.of_model(graph, list(map(_declared, graph.inputs)), Place(set(), tolerant=_loading.get()))
         object.__setattr__(graph, "_varseq_plan", plan)  # untracked: it is no state to save
     return cast(Plan, graph._varseq_plan)
 
@@ -330,7 +391,7 @@ def _declared(tensor: keras.KerasTensor) -> Known | None:
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """A saved model must open even if it holds a call that no route can serve."""
+    """Plans that are made inside are `tolerant`."""
     token = _loading.set(True)
     try:
         yield

@@ -1,7 +1,6 @@
-"""Chooses the route of one call. Whatever is not known to be safe takes the lengths route."""
+"""Chooses the route of one call that is not opened. What is not known to be safe runs on each row alone."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -9,22 +8,21 @@ import tensorflow as tf
 from keras import layers
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import ragged_trials, routes, stepwise_calls
-from varseq_tf.graph.calls import Call, Form
+from varseq_tf.graph import calls, disagreements, over_steps, products, proofs, routes, stepwise_calls
+from varseq_tf.graph.calls import Call, Form, Forms
+from varseq_tf.layers import twins
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.ops import recipes, tracing
-from varseq_tf.ops.tracing import Spec
+from varseq_tf.layers.recurrent import keras_cells
+from varseq_tf.ops import recipes, sequences, tracing
+from varseq_tf.ops.by_length import Recipe
 
-_RECURRENT = (layers.LSTM, layers.GRU, layers.SimpleRNN)
-_FASTER = {
-    **{name: name for name in ("LSTM", "GRU", "SimpleRNN", "RNN", "Bidirectional", "SpatialDropout1D")},
-    **{name: name for name in ("MultiHeadAttention", "AdditiveAttention", "Conv1D", "DepthwiseConv1D")},
-    **{name: name for name in ("SeparableConv1D", "MaxPooling1D", "AveragePooling1D")},
-    "GlobalAveragePooling1D": 'GlobalPooling1D("mean")',
-    "GlobalMaxPooling1D": 'GlobalPooling1D("max")',
-}
-_REDUCTIONS = {"Mean": "mean", "Sum": "sum", "Max": "max", "Amax": "max"}
-Forms = Sequence[Form | None]
+_REDUCTIONS = ("Mean", "Sum", "Max", "Amax")  # TensorFlow has these for nested ragged tensors.
+_RECURRENT = (layers.RNN, layers.Bidirectional)
+_TRUSTED = "it is trusted to keep the rows of ragged input apart"
+_REMEDY = (
+    "Write it with keras.ops and Keras layers, without reading the number of rows or steps. Or, if it keeps "
+    "the rows of a RaggedTensor apart, set `takes_ragged = True` in its class."
+)
 
 
 class Context(NamedTuple):
@@ -33,61 +31,122 @@ class Context(NamedTuple):
     for_masks: bool = False  # Its inputs are not declared ragged.
     moved: bool = False  # Steps of its inputs may have left their places.
     nested: bool = False  # An input holds sequences of sequences.
-    uses_second_output: bool = True
+    closed: str = ""  # Why it is not opened, if it is a user's layer.
 
 
 class NoRoute(ValueError):
     pass
 
 
-def is_users(operation: keras.Operation) -> bool:
-    """Whether the layer runs code that is neither Keras's nor ours."""
-    is_ours = isinstance(operation, SequenceLayer)
-    return isinstance(operation, layers.Lambda) or not (
-        is_ours or keras_names.is_builtin(type(operation).call)
-    )
-
-
-def takes_mask(operation: keras.Operation) -> bool:
-    function = operation.function if isinstance(operation, layers.Lambda) else operation.call
-    arguments = inspect.getfullargspec(function)
-    names = [*arguments.args, *arguments.kwonlyargs]
-    return any(name == "mask" or name.removesuffix("_mask") in set(names) - {name} for name in names)
-
-
-def own_route(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route | None:
-    """The route of a layer that looks after lengths itself, or None."""
-    layer = call.operation
-    if isinstance(layer, SequenceLayer):
-        return routes.Own(call, "it is made for sequences")
-    if not is_users(layer):
-        return None
-    ragged, masks = any(form and form.ragged for form in forms), takes_mask(layer)
-    if masks and context.for_masks and (not ragged or works(call, forms, training, ragged=False)):
-        return routes.OwnPadded(call, "it takes a mask")
-    # A Lambda is taken to be written for one dense row, unless it works only on ragged input.
-    is_formula = isinstance(layer, layers.Lambda) and not (masks or context.nested)
-    prefers_dense = ragged and is_formula and works(call, forms, training, ragged=False)
-    if ragged and not prefers_dense and takes_ragged(call, forms, training):
-        return routes.Own(call, "it takes ragged input")
-    if masks:
-        return routes.OwnPadded(call, "it takes a mask")
-    holds_ours = any(isinstance(own, SequenceLayer) for own in keras_names.all_layers(layer))
-    if holds_ours and not ragged and takes_ragged(call, forms, training):
-        return routes.OwnRagged(call, "it takes ragged input")
-    return None
-
-
-def other_route(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route:
-    """Raises NoRoute if even the lengths route cannot serve."""
-    layer, depth = call.operation, max(form.depth for form in forms if form)
+def choose(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route:
+    """Raises NoRoute if not even each row alone can serve."""
+    depth = max(form.depth for form in forms if form)
+    if _runs_as_twin(call, forms, training):
+        return routes.Twin(call, "one of our layers does the same, on its weights")
+    if on_steps := over_steps.function_for(call, forms):
+        return routes.Flat(
+            call, "it works along the steps", lambda given: on_steps(sequences.from_input(given[0]))
+        )
     roles = stepwise_calls.roles(call, forms)
     if roles and (layout := stepwise_calls.layout(call, roles, depth, training)):
         return routes.Steps(call, "it treats each step by itself", roles, layout, depth, context.moved)
-    if context.for_masks and depth == 1 and _honours_masks(call, context):
-        return routes.Masked(call, "it honours a mask")
-    ragged = any(form and form.ragged for form in forms)
-    if context.nested and (ragged or not takes_mask(layer)):
+    if product := products.function_for(call, forms, context.moved):
+        return routes.Flat(call, "it is a product at each step", product)
+    return _slow_route(call, forms, context, training)
+
+
+def choose_for_users(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route:
+    """For a user's layer or subclassed model that is not opened."""
+    layer, ragged = call.operation, _is_ragged(forms)
+    dense = call.trial(call.specs(forms), training)
+    if isinstance(dense, Exception):  # It was written for ragged input, or needs its mask.
+        if route := as_it_asks(call, forms, context, training):
+            return route
+        if isinstance(call, calls.ModelCall):
+            return routes.Own(call, f"{_TRUSTED}: {context.closed}")
+    elif isinstance(call, calls.ModelCall):
+        if not ragged or (
+            works(call, forms, training) and disagreements.of_batch(call, forms, ragged=True) != "fails"
+        ):
+            return routes.Own(call, f"{_TRUSTED}: {context.closed}")
+    elif (dense.keeps_tensor or dense.adds_loss or dense.changes_state or context.nested) and (
+        route := as_it_asks(call, forms, context, training)
+    ):
+        if isinstance(route, routes.OwnPadded):
+            return route
+        warning = (
+            f"{call.title} gets ragged input, and is trusted to keep the rows apart: {context.closed}. Run "
+            "vs.testing.check_invariance, and then set `takes_ragged = True` in its class."
+        )
+        return type(route)(call, f"{_TRUSTED}: {context.closed}", warning=warning)
+    route = choose(call, forms, context, training)
+    takes_mask = route.is_slow and calls.takes_mask(layer) and works(call, forms, training, ragged=False)
+    if takes_mask and not disagreements.of_batch(call, forms, ragged=False):
+        return routes.OwnPadded(call, f"it is trusted to honour the mask that it takes: {context.closed}")
+    return route
+
+
+def as_it_asks(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route | None:
+    """The route that gives a user's layer ragged input or a mask, if it runs on either."""
+    layer, ragged, masks = call.operation, _is_ragged(forms), calls.takes_mask(call.operation)
+    if masks and context.for_masks and (not ragged or works(call, forms, training, ragged=False)):
+        return routes.OwnPadded(call, "it takes a mask")
+    inner = keras_names.all_layers(layer) if isinstance(layer, keras.Layer) else []
+    may_be_ragged = ragged or (not masks and any(isinstance(own, SequenceLayer) for own in inner))
+    if (
+        may_be_ragged
+        and works(call, forms, training)
+        and not disagreements.of_batch(call, forms, ragged=True)
+    ):
+        return (routes.Own if ragged else routes.OwnRagged)(call, "it takes ragged input")
+    return routes.OwnPadded(call, "it takes a mask") if masks else None
+
+
+def works(call: Call, forms: Forms, training: bool | None, *, ragged: bool = True) -> bool:
+    """Whether the call traces on ragged sequences, or else on padded ones with masks."""
+    specs = call.specs(forms, ragged=ragged)
+    if not ragged:
+        specs = [
+            s._replace(mask_rank=s.mask_rank or 2) if f else s for s, f in zip(specs, forms, strict=True)
+        ]
+    return not isinstance(call.trial(specs, training), Exception)
+
+
+def _is_ragged(forms: Forms) -> bool:
+    return any(form and form.ragged for form in forms)
+
+
+def _runs_as_twin(call: Call, forms: Forms, training: bool | None) -> bool:
+    layer = call.operation
+    if not twins.has_twin(layer):
+        return False
+    named = call.named_arguments()
+    given = dict(zip(map(id, call.inputs), forms, strict=True))
+    steps = keras.tree.flatten([call.first_argument, *(named.get(name) for name in ("value", "key"))])
+    steps = [own for own in steps if own is not None]
+    if not all(id(own) in given and len(own.shape) == 3 and own.shape[2] for own in steps):
+        return False
+    # The columns of a table that has lengths are real steps, and those of padded input are not.
+    table = given.get(id(named.get("attention_mask")))
+    if table and table.ragged and not all(form is None or form.ragged for form in forms):
+        return False
+    if len({own.shape[0] for own in steps}) > 1 or (len(steps) > 1 and isinstance(layer, _RECURRENT)):
+        return False
+    if hasattr(layer, "kernel_size"):
+        return stepwise_calls.activates_each_step(
+            layer, (None, None, layer.compute_output_shape(steps[0].shape)[2])
+        )
+    cells = [own.cell for own in keras_names.all_layers(layer) if isinstance(own, layers.RNN)]
+    if all(map(keras_cells.describe, cells)):
+        return True
+    route = routes.Twin(call, "")  # A cell of a user's own may need more than our loop gives it.
+    trial = tracing.run(lambda values: route.run(values, training), call.specs(forms, ragged=True), layer)
+    return not isinstance(trial, Exception)
+
+
+def _slow_route(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route:
+    layer, ragged = call.operation, _is_ragged(forms)
+    if context.nested and (ragged or not calls.takes_mask(layer)):
         reduces = type(layer).__name__ in _REDUCTIONS and layer.axis is not None
         if ragged and reduces and 0 not in keras.tree.flatten(layer.axis):
             return routes.Own(call, "it takes ragged input")
@@ -95,67 +154,64 @@ def other_route(call: Call, forms: Forms, context: Context, training: bool | Non
             f"{call.title} gets sequences of sequences, which it cannot take. Wrap it in "
             "vs.layers.TimeDistributed, which gives it the inner sequences."
         )
+    reason, has_rows = why_rows_may_mix(call, forms, training), _has_rows(call, forms)
     try:
-        return _by_length(call, forms, training)
+        recipe = recipe_for(call, forms, training, alone=bool(reason))
+        if reason and (shape := proofs.loses_its_row(*_on_rows(call, forms, training), layer)):
+            raise recipes.Unfit(
+                f"does not keep the rows apart on its first axis: one row gives shape {shape}."
+            )
     except recipes.Unfit as problem:
-        if is_users(layer) and not ragged and layer.supports_masking:
-            return routes.Own(call, "it says that it supports masks")
-        if (
-            ragged
-            and isinstance(layer, layers.TextVectorization)
-            and works(call, forms, training, ragged=True)
-        ):
+        if calls.is_users(layer) and not ragged and layer.supports_masking:
+            return routes.Own(call, "it is trusted, since it says that it supports masks")
+        if ragged and isinstance(layer, layers.TextVectorization) and works(call, forms, training):
             return routes.Own(call, "it takes ragged input")
-        remedy = f"Use {faster}." if (faster := faster_layer(call)) else recipes.REMEDY
+        closed = f" It is not opened, since {context.closed}." if context.closed else ""
         raise NoRoute(
             f"{call.title} cannot give each sequence the result that it would give alone. "
-            f"It {problem} {remedy}"
+            f"It {problem}{closed} {recipes.REMEDY}"
         ) from problem
+    closed = f", and is not opened, since {context.closed}" if context.closed else ""
+    if not reason:
+        return routes.Lengths(call, f"it may read across steps{closed}", recipe, has_rows)
+    reason = f"it may mix rows ({reason}){closed}"
+    remedy = _REMEDY if calls.is_users(layer) else "If it keeps rows apart, wrap it in vs.layers.PerSequence."
+    warning = f"{call.title} is exact but slow: it runs on each row alone, because {reason}. {remedy}"
+    return routes.Alone(call, reason, recipe, has_rows, warning=warning)
 
 
-def _by_length(call: Call, forms: Forms, training: bool | None) -> routes.Route:
-    rows = next(tensor.shape[0] for tensor, form in zip(call.inputs, forms, strict=True) if form)
-    has_rows = [
+def recipe_for(call: Call, forms: Forms, training: bool | None, *, alone: bool = False) -> Recipe:
+    declared = [] if fixed_width(call, forms) else [output.shape for output in call.outputs]
+    return recipes.make(*_on_rows(call, forms, training), call.operation, declared, alone=alone)
+
+
+def why_rows_may_mix(call: Call, forms: Forms, training: bool | None) -> str | None:
+    """None if several rows of one length are known to give what each gives alone."""
+    layer = call.operation
+    # Their loops cannot be read, but a cell treats each row by itself.
+    if isinstance(layer, _RECURRENT) and not calls.is_users(layer):
+        return None
+    return proofs.why_rows_may_mix(*_on_rows(call, forms, training), layer)
+
+
+def _has_rows(call: Call, forms: Forms) -> list[bool]:
+    rows = next((tensor.shape[0] for tensor, form in zip(call.inputs, forms, strict=True) if form), None)
+    return [
         bool(form) or t.shape[:1] in ((rows,), (None,)) for t, form in zip(call.inputs, forms, strict=True)
     ]
-    specs = [_spec(tensor, form, ragged=False) for tensor, form in zip(call.inputs, forms, strict=True)]
+
+
+def _on_rows(
+    call: Call, forms: Forms, training: bool | None
+) -> tuple[Callable[[list[tf.Tensor]], object], list[tracing.Spec]]:
+    """The call as a function of the inputs that have rows, for trials, and the specs of those."""
+    pairs = list(zip(call.specs(forms), _has_rows(call, forms), strict=True))
 
     def function(group: list[tf.Tensor]) -> object:
         remaining = iter(group)
-        pairs = zip(specs, has_rows, strict=True)
         return call([next(remaining) if flag else spec.placeholder() for spec, flag in pairs], training)
 
-    declared = [] if fixed_width(call, forms) else [output.shape for output in call.outputs]
-    grouped = [spec for spec, flag in zip(specs, has_rows, strict=True) if flag]
-    recipe = recipes.make(function, grouped, call.operation, declared)
-    return routes.Lengths(call, "it may read across steps", recipe, has_rows)
-
-
-def _spec(tensor: keras.KerasTensor, form: Form | None, *, ragged: bool, steps: int | None = None) -> Spec:
-    if form is None:
-        return Spec(tensor.shape, tensor.dtype)
-    # Attention scores and the like may have fixed axes before the steps: [rows, heads, steps, steps].
-    steps = tensor.shape[1] if form.ragged and form.depth > 1 else steps
-    inner_mask = form.depth + 1 if form.depth > 1 and not form.ragged else 0
-    return Spec((None, steps, *tensor.shape[2:]), tensor.dtype, ragged, inner_mask)
-
-
-def trial(call: Call, forms: Forms, training: bool | None, *, ragged: bool) -> tracing.Trial | Exception:
-    """The call on ragged sequences, or on padded ones with masks."""
-    specs = [_spec(tensor, form, ragged=ragged) for tensor, form in zip(call.inputs, forms, strict=True)]
-    if not ragged and takes_mask(call.operation):
-        specs = [
-            s._replace(mask_rank=s.mask_rank or 2) if f else s for s, f in zip(specs, forms, strict=True)
-        ]
-    return tracing.run(lambda values: call(values, training), specs, call.operation)
-
-
-def works(call: Call, forms: Forms, training: bool | None, *, ragged: bool) -> bool:
-    return not isinstance(trial(call, forms, training, ragged=ragged), Exception)
-
-
-def takes_ragged(call: Call, forms: Forms, training: bool | None) -> bool:
-    return works(call, forms, training, ragged=True) and not ragged_trials.is_accidental(call, forms)
+    return function, [spec for spec, flag in pairs if flag]
 
 
 def fixed_width(call: Call, forms: Forms) -> int | None:
@@ -169,10 +225,7 @@ def needs_its_width(call: Call, width: int) -> bool:
     if isinstance(call.operation, SequenceLayer):
         return False
     forms = [Form(False) if tensor.shape[1:2] == (width,) else None for tensor in call.inputs]
-    specs = [
-        _spec(t, form, ragged=False, steps=width + 1) for t, form in zip(call.inputs, forms, strict=True)
-    ]
-    longer = tracing.run(lambda values: call(values, False), specs, call.operation)
+    longer = call.trial(call.specs(forms, steps=width + 1), False)
     if isinstance(longer, Exception):
         return True
     for got, declared in zip(keras.tree.flatten(longer.outputs), call.outputs, strict=False):
@@ -181,44 +234,3 @@ def needs_its_width(call: Call, width: int) -> bool:
         if not got.shape[start:].is_compatible_with(declared.shape[start:]):
             return True
     return False
-
-
-def _honours_masks(call: Call, context: Context) -> bool:
-    layer, kind = call.operation, type(call.operation)
-    if kind not in (*_RECURRENT, layers.Bidirectional, layers.MultiHeadAttention):
-        return False
-    if any(own.activity_regularizer for own in keras_names.all_layers(layer)):
-        return False  # A regularizer would see the padding.
-    if kind is layers.MultiHeadAttention:
-        named = call.named_arguments()
-        counts_positions = layer.get_config().get("sliding_window") is not None or (
-            named.get("use_causal_mask") and named["query"] is not named["value"]
-        )
-        return len(named["query"].shape) == 3 and not counts_positions and not context.uses_second_output
-    first = layer.forward_layer if kind is layers.Bidirectional else layer
-    directions = [first, layer.backward_layer] if kind is layers.Bidirectional else [layer]
-    if first.return_sequences and first.go_backwards:
-        return False  # The steps come back reversed, and the mask does not.
-    return all(
-        type(own) in _RECURRENT and (own.return_sequences or not own.zero_output_for_mask)
-        for own in directions
-    )
-
-
-def faster_layer(call: Call) -> str | None:
-    """Our layer for the same job, if there is one that gives the same numbers."""
-    layer, name = call.operation, type(call.operation).__name__
-    if not keras_names.is_builtin(type(layer)) or len(call.inputs[0].shape) != 3:
-        return None
-    if getattr(layer, "data_format", None) == "channels_first" or getattr(layer, "keepdims", False):
-        return None
-    found = _FASTER.get(name)
-    if name in _REDUCTIONS and keras.tree.flatten(layer.axis) in ([1], [-2]):
-        found = f'GlobalPooling1D("{_REDUCTIONS[name]}")'
-    if name == "GetItem" and len(call.inputs) == 1:
-        key = call.named_arguments().get("key")
-        ends = {"first": (slice(None), 0), "last": (slice(None), -1)}
-        if isinstance(key, tuple) and all(isinstance(part, int | slice) for part in key):
-            whole = [mode for mode, end in ends.items() if key in (end, (*end, slice(None)))]
-            found = f'GlobalPooling1D("{whole[0]}")' if whole else None
-    return found and f"vs.layers.{found}"

@@ -1,4 +1,4 @@
-"""The four ways in which a call on sequences is made, so that each row gets what it would get alone."""
+"""The ways in which a call on sequences is made, so that each row gets what it would get alone."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,21 +8,23 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import stepwise_calls
+from varseq_tf.graph import calls, stepwise_calls
 from varseq_tf.graph.calls import Call
 from varseq_tf.graph.stepwise_calls import Layout
-from varseq_tf.layers import statistics
+from varseq_tf.layers import attention, statistics, twins
 from varseq_tf.ops import by_length, segments, sequences, stepwise
 from varseq_tf.ops.aliases import Batch, Nested
-from varseq_tf.ops.sequences import Sequences
 from varseq_tf.ops.stepwise import Role
+from varseq_tf.ops.tracing import Function
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
     name: ClassVar[str]
+    is_slow: ClassVar[bool] = False  # whether it is a loop over the rows
     call: Call
     reason: str
+    warning: str | None = dataclasses.field(default=None, kw_only=True)  # to give once
 
     def run(self, values: list[Batch], training: bool | None) -> Nested:
         return self.call(values, training)
@@ -35,16 +37,17 @@ class Own(Route):
 
 
 class OwnRagged(Own):
-    """For a user's block that holds our layers. A mask could get lost inside it; lengths cannot."""
+    """For a user's layer that takes ragged input. Masked input loses its padding for it."""
 
     def run(self, values: list[Batch], training: bool | None) -> Nested:
         first = sequences.from_input(next(filter(sequences.has_lengths, values)))
-        ragged = [sequences.real_steps(v) for v in values]
+        if first.is_ragged and all(keras_names.get_mask(value) is None for value in values):
+            return self.call(values, training)
 
         def refit(output: Batch) -> Batch:
             return first.refit(sequences.to_ragged(output)) if sequences.has_lengths(output) else output
 
-        return keras.tree.map_structure(refit, self.call(ragged, training))
+        return keras.tree.map_structure(refit, self.call(list(map(sequences.real_steps, values)), training))
 
 
 class OwnPadded(Own):
@@ -85,24 +88,33 @@ class FixedWidth(Route):
     name = "no"
 
 
-class Masked(Route):
-    name = "masked"
+class Twin(Route):
+    """One of Keras's layers, run by the code of ours."""
+
+    name = "twin"
 
     def run(self, values: list[Batch], training: bool | None) -> Nested:
-        given = [_padded(value) if isinstance(value, tf.RaggedTensor) else value for value in values]
-        steps = [sequences.from_input(value) if sequences.has_lengths(value) else None for value in given]
-        # A fresh tensor for each call: attention takes the mask off its input, and NaN under it would spread.
-        fresh = [v if own is None else own.restore(own.values) for v, own in zip(given, steps, strict=True)]
-        layer, first = self.call.operation, steps[0]
-        with keras_names.no_warning_of_lost_mask(layer):
-            # Keras hands a recurrent layer the mask of its input only if there is no initial state.
-            recurs = hasattr(layer, "return_sequences")
-            outputs = self.call(fresh, training, **({"mask": first.mask} if recurs and first else {}))
-        flat = keras.tree.flatten(outputs)
-        if first is not None and getattr(layer, "return_sequences", True):
-            count = 2 if getattr(layer, "merge_mode", "") is None else 1
-            flat[:count] = [_like(output, first, values[0]) for output in flat[:count]]
-        return keras.tree.pack_sequence_as(outputs, flat)
+        layer = self.call.operation
+        twin, values = twins.of(layer), [calls.as_input(layer, value) for value in values]
+        arguments = self.call.named_arguments(values)
+        if isinstance(twin, attention.MultiHeadAttention):
+            given = [name for name in ("query", "value", "key") if arguments.get(name) is not None]
+            arguments |= {f"{name}_mask": keras_names.get_mask(arguments[name]) for name in given}
+        elif isinstance(twin, attention.Attention):
+            arguments["mask"] = list(map(keras_names.get_mask, arguments["inputs"]))
+        with keras_names.autocast(layer):
+            return twin.call(**arguments | {"training": training})
+
+
+@dataclasses.dataclass(frozen=True)
+class Flat(Route):
+    """An operation along the steps, for which we have a function on the flat values."""
+
+    name = "flat"
+    function: Function
+
+    def run(self, values: list[Batch], training: bool | None) -> Nested:
+        return self.function(values)
 
 
 def _padded(ragged: tf.RaggedTensor) -> tf.Tensor:
@@ -111,11 +123,6 @@ def _padded(ragged: tf.RaggedTensor) -> tf.Tensor:
     width = tf.maximum(segments.longest(ragged.row_lengths()), 1)
     padded = sequences.pad(ragged, width)
     return padded if mask is None else keras_names.with_mask(padded, sequences.to_tensor(mask, width))
-
-
-def _like(output: tf.Tensor, padded: Sequences, source: Batch) -> Batch:
-    real = sequences.from_input(sequences.without_mask(output), padded.mask).values
-    return (sequences.from_input(source) if isinstance(source, tf.RaggedTensor) else padded).restore(real)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,17 +137,19 @@ class Steps(Route):
         layer = self.call.operation
         rank = next(v.shape.rank for v, role in zip(values, self.roles, strict=True) if role is Role.STEPS)
         values = [
-            value if role is Role.STEPS else _without_time_axis(value, rank)
+            _without_time_axis(value, rank) if role is Role.ROWS else value
             for value, role in zip(values, self.roles, strict=True)
         ]
+        first = self.roles.index(Role.STEPS)
 
         def on_steps(flat: list[Batch]) -> Nested:
-            rows = sequences.row_count(values[0])
-            count = tf.shape(flat[0], tf.int64)[0] if self.layout is Layout.FLAT else 1
+            def call(steps: Batch) -> Nested:
+                return self._call([*flat[:first], steps, *flat[first + 1 :]], training)
+
+            rows = sequences.row_count(values[first])
+            count = tf.shape(flat[first], tf.int64)[0] if self.layout is Layout.FLAT else 1
             with keras_names.activity_loss_over(layer, rows, count):
-                return statistics.call(
-                    layer, lambda x: self._call([x, *flat[1:]], training), flat[0], training
-                )
+                return statistics.call(layer, call, flat[first], training)
 
         return stepwise.run(on_steps, values, self.roles, name=layer.name, moved=self.moved)
 
@@ -151,7 +160,10 @@ class Steps(Route):
         if self.layout is Layout.FLAT:
             return self.call(flat, training)
         is_merge = type(layer) in stepwise_calls.MERGES
-        row = [_rearranged(tensor, self._as_one_row, with_mask=is_merge) for tensor in flat]
+        row = [
+            tensor if role is Role.WHOLE else _rearranged(tensor, self._as_one_row, with_mask=is_merge)
+            for tensor, role in zip(flat, self.roles, strict=True)
+        ]
         return keras.tree.map_structure(
             lambda output: _rearranged(
                 output, lambda t: tf.squeeze(t, list(range(self.depth))), with_mask=not is_merge
@@ -179,6 +191,7 @@ def _rearranged(
 @dataclasses.dataclass(frozen=True)
 class Lengths(Route):
     name = "lengths"
+    is_slow = True
     recipe: by_length.Recipe
     has_rows: Sequence[bool]  # for each input; one that has none, such as a table, is passed whole
 
@@ -191,3 +204,9 @@ class Lengths(Route):
         inputs = [value for value, flag in zip(values, self.has_rows, strict=True) if flag]
         widths = [output.shape[1] if len(output.shape) > 1 else None for output in self.call.outputs]
         return by_length.run(on_group, inputs, self.recipe, widths)
+
+
+class Alone(Lengths):
+    """Each row by itself. That is the rule itself, so it cannot be wrong."""
+
+    name = "alone"

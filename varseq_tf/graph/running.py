@@ -6,10 +6,11 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, entry, plans
+from varseq_tf.graph import calls, entry, opening, plans, routes, subclassed
+from varseq_tf.graph.chooser import Opened
 from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import base, statistics
-from varseq_tf.ops import by_length, replicas, sequences, targets
+from varseq_tf.ops import by_length, sequences, targets
 from varseq_tf.ops.aliases import Batch, Nested
 
 # Replaces one call. It gets the site, its inputs, and a function that makes the call as usual.
@@ -24,9 +25,25 @@ def run(
     mask: Nested = None,
     routed: bool = True,
     visit: Visit | None = None,
+    like: Nested = None,
 ) -> Nested:
-    """The outputs of a model that has a graph. If not `routed`, it is run as Keras would run it."""
+    """The outputs of a model that `has_routes`. If not `routed`, it is run as Keras would run it."""
+    if subclassed.is_subclassed(model):
+        return call(model, *subclassed.site_for(model, (inputs,), {}, like=like), training, visit)
     return _Run(visit).model(model, plans.required(model), inputs, mask, training, routed)
+
+
+def has_routes(model: keras.Model) -> bool:
+    return plans.graph_of(model) is not None or subclassed.is_subclassed(model)
+
+
+@tf.autograph.experimental.do_not_convert
+def call(
+    model: keras.Model, site: Site, values: list[Batch], training: bool | None, visit: Visit | None = None
+) -> Nested:
+    """The call of a subclassed model."""
+    with keras_names.as_one_call(model):
+        return _Run(visit).site(site, values, training, True)
 
 
 def recorder(records: list[tuple[Site, Nested]]) -> Visit:
@@ -59,12 +76,15 @@ class _Run:
             for value, declared in zip(values, plan.inputs, strict=True):
                 if declared.ragged and not sequences.has_lengths(value) and value.shape[0] != 1:
                     raise base.dense_export_error(model)
+        outputs = keras.tree.pack_sequence_as(plan.graph.output, self._plan(plan, values, training, routed))
+        return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+
+    def _plan(self, plan: Plan, values: list[Batch], training: bool | None, routed: bool) -> list[Batch]:
         tensors = dict(zip(map(id, plan.inputs), values, strict=True))
         for site in plan.sites:
             outputs = self.site(site, [tensors[id(tensor)] for tensor in site.call.inputs], training, routed)
             tensors.update(zip(map(id, site.call.outputs), keras.tree.flatten(outputs), strict=False))
-        outputs = keras.tree.pack_sequence_as(plan.graph.output, [tensors[id(own)] for own in plan.outputs])
-        return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+        return [None if own is None else tensors[id(own)] for own in plan.outputs]
 
     def site(self, site: Site, values: list[Batch], training: bool | None, routed: bool) -> Nested:
         def proceed() -> Nested:
@@ -85,19 +105,53 @@ class _Run:
             values = [calls.narrowed(values[0], _without_ends(layer.compute_mask(values[0], None)))]
             forms = (calls.Form(False),)
         if not any(forms):
-            if training and len(values) == 1 and replicas.are_several() and _is_normalization(layer):
-                return statistics.call(layer, lambda x: site.call([x], training), values[0], training)
-            return by_length.run_dense(lambda own: site.call(own, training), values, site.recipe)
+            return self._without_lengths(site, values, training)
         if site.wrapped is not None and sequences.depth(values[0]) > 1:
             return self._on_inner_sequences(site.wrapped, site, values, training)
         route = site.route(forms, training)
-        site.warn_if_slow(route)
+        if targets.is_real_call():
+            site.warn_once(route)
         masks = [keras_names.get_mask(value) for value in values]
-        outputs = route.run(bare_values(site, values) if route.call is site.bare else values, training)
+        outputs = self._route(
+            route, bare_values(site, values) if route.call is site.bare else values, training
+        )
         for value, mask in zip(values, masks, strict=True):
             if mask is not None:  # Attention takes the mask off its input, which others may still need.
                 keras_names.with_mask(value, mask)
         return outputs
+
+    def _without_lengths(self, site: Site, values: list[Batch], training: bool | None) -> Nested:
+        """Mostly as in Keras. But a stream, or one row for LiteRT, needs our layers in place of Keras's."""
+        layer, target = site.operation, targets.current()
+        route = None
+        if any(site.known) and (target.one_row or target.streaming or getattr(layer, "takes_ragged", False)):
+            route = site.expected_route(training)
+        elif site.holds_masker or (
+            site.chooser.can_open and (target.opens_all or statistics.needs_care(layer, training))
+        ):
+            route = site.opened([None] * len(values), training)
+        if isinstance(route, Opened | routes.Twin):
+            return self._route(route, bare_values(site, values), training)
+        if route is not None and getattr(layer, "takes_ragged", False):
+            return _as_ragged(site, values, training)
+        if len(values) == 1 and _is_normalization(layer) and statistics.needs_care(layer, training):
+            return statistics.call(layer, lambda x: site.call([x], training), values[0], training)
+        return by_length.run_dense(lambda own: site.call(own, training), values, site.recipe)
+
+    def _route(self, route: routes.Route, values: list[Batch], training: bool | None) -> Nested:
+        if not isinstance(route, Opened):
+            return route.run(values, training)
+        call, graph = route.call, route.graph
+        if graph.computes:
+            graph = opening.for_real(call, call.specs(route.forms), training)
+        layer, values = call.operation, [calls.as_input(call.operation, value) for value in values]
+        with opening.as_if_called(layer, training):
+            flat = self._plan(route.plan, values + graph.tensors, training, True)
+        for output in flat if layer.activity_regularizer else ():
+            real = sequences.real_steps(output)
+            loss = layer.activity_regularizer(getattr(real, "flat_values", real))
+            layer.add_loss(tf.math.divide_no_nan(loss, tf.cast(sequences.row_count(real), loss.dtype)))
+        return keras.tree.pack_sequence_as(graph.outputs, flat)
 
     def _on_inner_sequences(
         self, wrapped: Site, site: Site, values: list[Batch], training: bool | None
@@ -106,6 +160,18 @@ class _Run:
             return _Run(None).site(wrapped, [steps], training, True)
 
         return site.operation._apply(bare_values(site, values)[0], None, training=training, inner=inner)
+
+
+def _as_ragged(site: Site, values: list[Batch], training: bool | None) -> Nested:
+    """Dense sequences for a layer that sets `takes_ragged`. They come back dense."""
+
+    def dense(output: Batch) -> Batch:
+        return sequences.to_tensor(output) if isinstance(output, tf.RaggedTensor) else output
+
+    ragged = [
+        sequences.to_ragged(value) if fact else value for value, fact in zip(values, site.known, strict=True)
+    ]
+    return keras.tree.map_structure(dense, site.call(ragged, training))
 
 
 def _without_ends(mask: tf.Tensor) -> tf.Tensor:
@@ -140,7 +206,7 @@ def chain(layers: list[keras.Layer], inputs: Nested, *, training: bool | None, m
         symbols = [keras.KerasTensor(_any_batch(value), value.dtype) for value in values]
         argument = keras.tree.pack_sequence_as(inputs, symbols)
         keras_names.build(layer, argument)
-        site = Site(calls.Call(layer, [argument], {}))
+        site = Site(calls.Call(layer, [argument], {}), plans.Place(set()))
         site.learn([form and plans.Known(form, True) for form in map(calls.form_of, values)])
         inputs = _Run(None).site(site, values, training, True)
     return inputs

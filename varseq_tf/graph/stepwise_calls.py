@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras import layers
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import stepwise_ops
-from varseq_tf.graph.calls import Call, Form
+from varseq_tf.graph import proofs
+from varseq_tf.graph.calls import Call, Forms
 from varseq_tf.ops import tracing
 from varseq_tf.ops.stepwise import Role
 from varseq_tf.ops.tracing import Spec
@@ -32,13 +32,16 @@ class Layout(enum.Enum):
     ONE_ROW = enum.auto()  # [1, N, ...], so that its `axis` arguments keep their meaning
 
 
-def roles(call: Call, forms: Sequence[Form | None]) -> list[Role] | None:
+def roles(call: Call, forms: Forms) -> list[Role] | None:
     """None if the inputs cannot be lined up step by step."""
     first, form = next((t, form) for t, form in zip(call.inputs, forms, strict=True) if form)
     broadcasts = not isinstance(call.operation, keras.Layer) or type(call.operation) in MERGES
     found = []
     for tensor, own in zip(call.inputs, forms, strict=True):
         shape, rank = tensor.shape, len(first.shape)
+        if own is None and first.shape[0] is None and None not in shape:
+            found.append(Role.WHOLE)
+            continue
         if own is not None or (len(shape) > 1 and shape[1] == first.shape[1] != 1 and form.depth == 1):
             if own is not None and own.depth != form.depth:
                 return None
@@ -62,7 +65,7 @@ def layout(call: Call, roles: Sequence[Role], depth: int, training: bool | None)
     def on_features(axes: int | Sequence[int]) -> bool:
         return all(axis % rank >= leading for axis in keras.tree.flatten(axes))
 
-    if kind in MERGES:
+    if kind in MERGES and Role.WHOLE not in roles:
         fits = len(ranks) == 1 and (kind is not layers.Concatenate or on_features(layer.axis))
         return Layout.ONE_ROW if fits else None
     if len(call.inputs) == 1:
@@ -73,12 +76,8 @@ def layout(call: Call, roles: Sequence[Role], depth: int, training: bool | None)
         if kind is layers.Dense and on_features(-1):
             if keras_names.is_builtin(layer.activation):
                 return Layout.FLAT
-            spec = Spec(
-                (None,) * leading + (*call.inputs[0].shape[leading:-1], layer.units), layer.compute_dtype
-            )
-            return (
-                Layout.ONE_ROW if _shown(lambda x: layer.activation(x[0]), [spec], layer, leading) else None
-            )
+            shape = (None,) * leading + (*call.inputs[0].shape[leading:-1], layer.units)
+            return Layout.ONE_ROW if activates_each_step(layer, shape, leading) else None
         if kind is layers.TimeDistributed and depth == 1 and layer.activity_regularizer is None:
             return Layout.FLAT
         if kind in _NORMALIZATIONS:
@@ -89,18 +88,45 @@ def layout(call: Call, roles: Sequence[Role], depth: int, training: bool | None)
             return Layout.FLAT if any_rank else Layout.ONE_ROW
         if kind in _LOOKUPS and layer.output_mode == "int":
             return Layout.ONE_ROW
+        # On one row these would drop its axis of steps, if there were just one step.
+        if (
+            kind in (*_LOOKUPS, layers.CategoryEncoding)
+            and layer.output_mode == "one_hot"
+            and not layer.sparse
+        ):
+            return Layout.FLAT
         if kind is layers.Reshape and depth == 1 and _reshapes_features(layer, call.inputs[0].shape[2:]):
             return Layout.ONE_ROW
-    specs = [
-        Spec(
-            (None,) * leading + t.shape[leading:] if role is Role.STEPS else row_shape(t.shape, rank), t.dtype
-        )
-        for t, role in zip(call.inputs, roles, strict=True)
-    ]
-    return Layout.ONE_ROW if _shown(lambda x: call(x, training), specs, layer, leading) else None
+
+    def spec(tensor: keras.KerasTensor, role: Role) -> Spec:
+        shape = _row_shape(tensor.shape, rank) if role is Role.ROWS else tensor.shape
+        return Spec(shape if role is Role.WHOLE else (None,) * leading + shape[leading:], tensor.dtype)
+
+    specs = list(map(spec, call.inputs, roles))
+    # An output that comes from a row's vector alone has no steps, and must not be repeated to them.
+    has_steps = Role.ROWS not in roles or all(
+        own.shape[1:2] != (1,) and len(own.shape) > 1 for own in call.outputs
+    )
+    return (
+        Layout.ONE_ROW if has_steps and _shown(lambda x: call(x, training), specs, layer, leading) else None
+    )
 
 
-def row_shape(shape: Sequence[int | None], rank: int) -> tuple[int | None, ...]:
+def keeps_vectors_apart(call: Call) -> bool:
+    """Whether the layer is known to keep rows apart, or to mix them on purpose, with no need of a proof."""
+    layer, kind = call.operation, type(call.operation)
+    if kind is layers.Dense:
+        return keras_names.is_builtin(layer.activation)
+    return kind in (layers.Embedding, layers.BatchNormalization, layers.TextVectorization, *_NOISE, *_LOOKUPS)
+
+
+def activates_each_step(layer: keras.Layer, shape: tuple[int | None, ...], leading: int = 2) -> bool:
+    return keras_names.is_builtin(layer.activation) or _shown(
+        lambda x: layer.activation(x[0]), [Spec(shape, layer.compute_dtype)], layer, leading
+    )
+
+
+def _row_shape(shape: Sequence[int | None], rank: int) -> tuple[int | None, ...]:
     """A row's vector as it is broadcast against that row alone: [rows, F] becomes [rows, 1, F]."""
     return (None, *[1] * (rank - len(shape)), *shape[1:])
 
@@ -119,7 +145,5 @@ def _shown(function: tracing.Function, specs: list[Spec], operation: keras.Opera
     if trial.adds_loss and not (is_builtin and operation.activity_regularizer is not None):
         return False
     outputs = keras.tree.flatten(trial.outputs)
-    if not all(isinstance(output, tf.Tensor) for output in outputs):
-        return False
-    masks = [mask for output in outputs if (mask := keras_names.get_mask(output)) is not None]
-    return stepwise_ops.keeps_steps_apart(trial.graph, trial.inputs, outputs + masks, leading)
+    has_steps = all(isinstance(t, tf.Tensor) and t.shape.rank and t.shape.rank >= leading for t in outputs)
+    return has_steps and proofs.keeps_steps_apart(function, specs, operation, leading)

@@ -72,7 +72,11 @@ def _recorded(model: keras.Model, inputs: list[Batch]) -> _Records:
     if isinstance(result, Exception):
         title = next((site.call.title for site, outputs in records[::-1] if outputs is None), model.name)
         raise Refusal(title, f"it fails on rows of different lengths. {result}") from result
-    return [(site, keras.tree.flatten(outputs)) for site, outputs in records if site.inner is None]
+    return [
+        (site, keras.tree.flatten(outputs))
+        for site, outputs in records
+        if site.inner is None and not site.call.is_inner
+    ]
 
 
 def _joined(rows: Sequence[tf.Tensor], declared: keras.KerasTensor) -> Batch:

@@ -6,9 +6,10 @@ import keras
 
 from varseq_tf import layers, models
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import plans, route_choice
+from varseq_tf.graph import plans
 from varseq_tf.graph.calls import Call
 from varseq_tf.interop import comparison
+from varseq_tf.layers import twins
 from varseq_tf.ops.aliases import Nested
 
 _POOLING = {keras.layers.GlobalAveragePooling1D: "mean", keras.layers.GlobalMaxPooling1D: "max"}
@@ -139,10 +140,16 @@ class _Converter:
         if kind is keras.layers.Embedding and on_steps and layer.mask_zero:
             self.changes.append(f"{layer.name}: mask_zero is off, since every step of ragged input is real.")
             return kind.from_config({**layer.get_config(), "mask_zero": False})
-        if on_steps and (faster := route_choice.faster_layer(call)):
-            self.changes.append(f"{layer.name}: now {faster}.")
+        if on_steps and len(call.inputs[0].shape) == 3 and (ours := _name_of_ours(layer)):
+            self.changes.append(f"{layer.name}: now vs.layers.{ours}.")
             return _ours(layer)
         return kind.from_config(layer.get_config()) if layer.weights else layer
+
+
+def _name_of_ours(layer: keras.Layer) -> str | None:
+    if type(layer) in _POOLING and layer.data_format == "channels_last" and not layer.keepdims:
+        return f'GlobalPooling1D("{_POOLING[type(layer)]}")'
+    return type(layer).__name__ if type(layer) in twins.PAIRS and twins.has_twin(layer) else None
 
 
 def _ours(layer: keras.Layer) -> keras.Layer:
@@ -153,7 +160,7 @@ def _ours(layer: keras.Layer) -> keras.Layer:
         return layers.Bidirectional(
             layer.forward_layer, layer.merge_mode, None, layer.backward_layer, **common
         )
-    return getattr(layers, type(layer).__name__).from_config(layer.get_config())
+    return twins.PAIRS[type(layer)].from_config(layer.get_config())
 
 
 def _needed_calls(model: keras.Model) -> list[Call]:

@@ -278,11 +278,7 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
     def _attend(self, read: _Inputs, options: _Options) -> _Attended:
         dtype = working_dtype(self.compute_dtype)
         queries, values, keys = (tf.expand_dims(tf.cast(own.values, dtype), 1) for own in read)
-        scale = tf.cast(self.scale, dtype) if self.use_scale else tf.ones(keys.shape[2:], dtype)
-
-        def score(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-            return tf.tensordot(tf.tanh(tf.expand_dims(query, 3) + tf.expand_dims(key, 2)), scale, 1)
-
+        score = self._scorer(keys)
         contexts, weights = grouped_attention.attend(
             grouped_attention.Side([queries], read.query.row_splits),
             grouped_attention.Side([keys, values], read.value.row_splits),
@@ -295,6 +291,12 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
         # There is one head, so `values` drops its axis and leaves each row's [queries, keys].
         return output if weights is None else (output, self._scores_for(weights.values, read))
 
+    def _scorer(self, keys: tf.Tensor) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+        scale = tf.cast(self.scale, keys.dtype) if self.use_scale else tf.ones(keys.shape[2:], keys.dtype)
+        return lambda query, key: tf.tensordot(
+            tf.tanh(tf.expand_dims(query, 3) + tf.expand_dims(key, 2)), scale, 1
+        )
+
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         return (*input_shape[0][:2], input_shape[1][2])
 
@@ -305,6 +307,16 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
         query, value, _ = self._three(inputs)
         shape = self.compute_output_shape([query.shape, value.shape])
         return self._specs(shape, query, value, (), given.get("return_attention_scores", False))
+
+
+class ProductAttention(AdditiveAttention):
+    """What `keras.layers.Attention` runs as. It is not public."""
+
+    streams = True
+
+    def _scorer(self, keys: tf.Tensor) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+        scale = tf.cast(self.scale if self.use_scale else 1, keys.dtype)
+        return lambda query, key: _dot_products(query * scale, key)
 
 
 def _projected(dense: keras.layers.EinsumDense, values: tf.Tensor) -> tf.Tensor:

@@ -7,11 +7,12 @@ import tensorflow as tf
 
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import OwnLayer, register
-from varseq_tf.ops import checks, segments
+from varseq_tf.ops import checks, row_maths, segments
 from varseq_tf.ops.aliases import Batch, Shape
 from varseq_tf.ops.sequences import Sequences
 
-_MODES = ("mean", "max", "sum", "first", "last")
+_REDUCTIONS = {"mean": row_maths.mean, "max": row_maths.greatest, "sum": row_maths.total}
+_MODES = (*_REDUCTIONS, "first", "last")
 
 
 @register
@@ -45,11 +46,7 @@ class GlobalPooling1D(OwnLayer):
     def _pool(self, values: tf.Tensor, steps: Sequences) -> tf.Tensor:
         if self.mode in ("first", "last"):
             return segments.edge_steps(values, steps.row_splits, last=self.mode == "last")
-        lengths = steps.lengths[:, None]
-        if self.mode == "max":
-            return tf.where(lengths > 0, segments.max_rows(values, steps.row_splits), 0)
-        total = segments.sum_rows(values, steps.row_splits)
-        return total if self.mode == "sum" else total / tf.cast(tf.maximum(lengths, 1), total.dtype)
+        return _REDUCTIONS[self.mode](values, steps.row_splits)
 
 
 @register

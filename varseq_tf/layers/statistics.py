@@ -19,6 +19,11 @@ def normalizers(operation: keras.Operation) -> list[keras.layers.BatchNormalizat
     return [own for own in layers if isinstance(own, keras.layers.BatchNormalization) and own.trainable]
 
 
+def needs_care(operation: keras.Operation, training: bool | None) -> bool:
+    """Whether it holds such a layer, which may get no rows since there are several replicas."""
+    return bool(training and replicas.are_several() and normalizers(operation))
+
+
 def call(
     operation: keras.Operation, function: Callable[[Batch], Nested], values: Batch, training: bool | None
 ) -> Nested:

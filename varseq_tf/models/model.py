@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.data import components, origins, reader
-from varseq_tf.graph import entry, plans, running
+from varseq_tf.graph import entry, plans, running, subclassed
 from varseq_tf.layers import SequenceLayer
 from varseq_tf.models import (
     arguments,
@@ -33,7 +33,7 @@ _register = keras.saving.register_keras_serializable("varseq_tf")
 
 
 @_register
-class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
+class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     """`keras.Model` for sequences: functional as here, or subclassed.
 
     >>> inputs = keras.Input((None, 3), ragged=True)
@@ -63,6 +63,13 @@ class Model(keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
             Functional.__init__(self, *args, **kwargs)
         else:
             super().__init__(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Nested:
+        """A `call` of a subclass takes the routes when it gets sequences, as the calls of a graph do."""
+        if not subclassed.takes_routes(self, args, kwargs):
+            return super().__call__(*args, **kwargs)
+        training = kwargs.pop("training", keras_names.inherited_training())
+        return running.call(self, *subclassed.site_for(self, args, kwargs), training)
 
     def compile(
         self,

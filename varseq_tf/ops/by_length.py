@@ -81,7 +81,7 @@ def run(
 
     masks = [Output(o.shape[: o.mask_rank - 1], tf.bool) for o in recipe.outputs if o.mask_rank]
     order, counts = _groups(given, count, recipe)
-    results = _loop(on_group, given, order, counts, [*recipe.outputs, *masks], recipe.name)
+    results = _loop(on_group, given, order, counts, [*recipe.outputs, *masks], recipe)
     joined = [in_input_order(rows, order, count) for rows in results]
     remaining_masks = iter(joined[len(recipe.outputs) :])
 
@@ -138,7 +138,7 @@ def _loop(
     order: tf.Tensor,
     counts: tf.Tensor,
     outputs: list[Output],
-    name: str,
+    recipe: Recipe,
 ) -> list[Rows]:
     """The results of the rows in `order`."""
     firsts = tf.gather(order, tf.cumsum(counts, exclusive=True))
@@ -158,10 +158,13 @@ def _loop(
         for rows, shape, piece in zip(given, shapes, pieces, strict=True):
             values = piece.read(index)
             full = tf.concat([[count], tf.gather(shape, index), tf.shape(values, tf.int64)[1:]], 0)
-            arguments.append(tf.ensure_shape(tf.reshape(values, full), [None, *rows.shape]))
+            arguments.append(
+                tf.ensure_shape(tf.reshape(values, full), [1 if recipe.alone else None, *rows.shape])
+            )
         results = map(tf.convert_to_tensor, function(arguments))
         flat = [
-            _flattened(result, output, count, name) for result, output in zip(results, outputs, strict=True)
+            _flattened(result, output, count, recipe.name)
+            for result, output in zip(results, outputs, strict=True)
         ]
         return index + 1, _write(arrays, index, flat)
 

@@ -17,8 +17,8 @@ _SAFE_ON_NOTHING = {"Sum", "Prod", "Any", "All", "ConcatV2", "Pad", "PadV2", "Sh
 _SAFE_ON_NOTHING |= {"MatMul", "BatchMatMulV2", "Einsum", "Fill"}
 _KEEPS_STATE = "keeps state, which would be updated once for each length in the batch."
 REMEDY = (
-    "Move the part that does so into a layer of its own, or write the layer on vs.layers.SequenceLayer, "
-    "which gets all the real steps in one call."
+    "Move the part that does so into a layer of its own. Or write the layer on vs.layers.SequenceLayer, or "
+    "for ragged input with `takes_ragged = True`: both get all the real steps in one call."
 )
 
 
@@ -41,12 +41,14 @@ def make(
     specs: Sequence[Spec],
     operation: keras.Operation,
     declared: Sequence[tuple[int | None, ...]] = (),
+    *,
+    alone: bool = False,
 ) -> Recipe:
     """`declared` has Keras's shape of each output, which may know sizes that a trace does not."""
     if getattr(operation, "stateful", False):
         raise Unfit(_KEEPS_STATE)
     trial = tracing.run(
-        function, [spec._replace(shape=(_ROWS, *spec.shape[1:])) for spec in specs], operation
+        function, [spec._replace(shape=(1 if alone else _ROWS, *spec.shape[1:])) for spec in specs], operation
     )
     if isinstance(trial, Exception):
         raise Unfit(f"fails on rows of equal length, with no padding and no mask: {trial}") from trial
@@ -59,7 +61,7 @@ def make(
     outputs = [_output(result, shape) for result, shape in zip(results, shapes, strict=True)]
     structure = keras.tree.map_structure(lambda _: 0, trial.outputs)
     shortest = 0 if _works_on_nothing(function, specs, operation) else _shortest(operation, specs[0])
-    return Recipe(operation.name, structure, outputs, shortest)
+    return Recipe(operation.name, structure, outputs, shortest, alone)
 
 
 def _output(result: tf.Tensor, declared: tuple[int | None, ...]) -> Output:

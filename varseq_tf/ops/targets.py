@@ -21,6 +21,10 @@ class Target:
     exporting: bool = False  # use only TensorFlow's own CPU ops, arranged for inference
     limits_padding: bool = False  # refuse a small request that would be padded into a huge tensor
     keeps_state: bool = True  # if not, stateful layers start from zeros and leave their state alone
+    streaming: bool = False  # the input is one chunk of its rows
+    has_lengths_route: bool = True  # ONNX has no loop whose shapes change
+    one_row: bool = False  # a dense input is one row, which should take the routes all the same
+    opens_all: bool = False  # layers are opened even where they get no sequences, to see inside
     loses_lengths: bool = False  # the exporter gives ragged inputs a dense signature
     engines: tuple[str, ...] = ()  # those to try before the portable one, in an export
     primitives: Primitives = dataclasses.field(default_factory=dict)
@@ -61,6 +65,11 @@ def primitive(default: _Function) -> _Function:
 
 def keeps_state() -> bool:
     return current().keeps_state
+
+
+def is_inference() -> bool:
+    """Whether this is an export or a stream, in which no gradient is taken."""
+    return current().exporting or current().streaming
 
 
 def is_real_call() -> bool:

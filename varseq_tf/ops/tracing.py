@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, private, tensorflow_names
-from varseq_tf.ops import sequences
+from varseq_tf.ops import attributes, sequences
 from varseq_tf.ops.aliases import Batch, Nested
 
 _Result = TypeVar("_Result")
@@ -23,6 +23,11 @@ class Spec(NamedTuple):
     dtype: tf.DType
     ragged: bool = False
     mask_rank: int = 0
+
+    def sized(self, rows: int, steps: int) -> "Spec":
+        """With these in place of its unknown sizes."""
+        sizes = ((steps if axis else rows) if size is None else size for axis, size in enumerate(self.shape))
+        return self._replace(shape=tuple(sizes))
 
     def placeholder(self) -> Batch:
         if not self.ragged:
@@ -41,6 +46,7 @@ class Trial(NamedTuple):
     graph: tf.Graph
     adds_loss: bool
     changes_state: bool  # other than that of its random numbers
+    keeps_tensor: bool  # on an attribute, for other code to read
 
 
 def attempt(function: Callable[..., _Result], *args: object) -> _Result | Exception:
@@ -59,6 +65,7 @@ def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -
     def trace() -> Trial:
         with (
             warnings.catch_warnings(action="ignore"),
+            attributes.restored(operation) as left,
             keras.StatelessScope(collect_losses=True) as scope,
             keras_names.own_call_context(),
             keras_names.inferring_shapes(),
@@ -71,6 +78,7 @@ def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -
             [*operation.weights, *operation.metrics_variables] if isinstance(operation, keras.Layer) else []
         )
         changed = any(scope.get_current_value(variable) is not None for variable in state)
-        return Trial(inputs, outputs, graph, bool(scope.losses), changed)
+        kept = any(map(tf.is_tensor, keras.tree.flatten(left)))
+        return Trial(inputs, outputs, graph, bool(scope.losses), changed, kept)
 
     return attempt(trace)

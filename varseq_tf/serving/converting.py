@@ -37,6 +37,5 @@ def primitives(look_up: Callable[[tf.Tensor, tf.Tensor, str], tf.Tensor]) -> tar
 
 def _refuse_lengths_route(*_: object) -> None:
     raise targets.Unconvertible(
-        "runs once for each length in the batch. Use one of vs.layers in its place: vs.explain(model) names "
-        "it, where there is one"
+        "runs once for each length in the batch, or for each row. vs.explain(model) says why"
     )

@@ -11,7 +11,7 @@ from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.saved_model.writing import holder
 from varseq_tf.serving.signatures import Signatures
 
-_TARGET = targets.Target(exporting=True, keeps_state=False, primitives=one_row.PRIMITIVES)
+_TARGET = targets.Target(exporting=True, keeps_state=False, one_row=True, primitives=one_row.PRIMITIVES)
 
 
 def _is_litert(path: Path) -> bool:

@@ -42,7 +42,9 @@ def _offer_request(rows: tf.RaggedTensor, padded: tf.Tensor) -> None:
 
 
 _PRIMITIVES = converting.primitives(_look_up) | {requests.offer_padded: _offer_request}
-_TARGET = targets.Target(exporting=True, keeps_state=False, engines=("onnx",), primitives=_PRIMITIVES)
+_TARGET = targets.Target(
+    exporting=True, keeps_state=False, has_lengths_route=False, engines=("onnx",), primitives=_PRIMITIVES
+)
 
 
 def _is_onnx(path: Path) -> bool:

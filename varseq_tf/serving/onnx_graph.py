@@ -165,6 +165,24 @@ def _one_hot(graph: Any, node: Any, *_: object) -> None:
     _where(graph, node)
 
 
+def _sign_bit(graph: Any, node: Any, *_: object) -> None:
+    """Keras's `argmax` reads a float as a whole number, to pick out its sign bit. ONNX cannot read it so."""
+    (x,), make = node.input, functools.partial(_node, graph)
+
+    def picks_the_sign(reader: Any) -> bool:
+        bits = reader.inputs[-1]
+        return reader.type == "BitwiseAnd" and bits.is_const() and bits.get_tensor_value() == -(2**31)
+
+    if graph.get_dtype(x) in _FLOATS and all(
+        map(picks_the_sign, graph.find_output_consumers(node.output[0]))
+    ):
+        sign = make("Sign", make("Add", x, make("Reciprocal", x)))  # 1 / -0.0 is below 0.
+        node.attr.clear()
+        node.type = "Cast"
+        node.set_attr("to", graph.get_dtype(node.output[0]))
+        graph.replace_inputs(node, [sign])
+
+
 def _as_it_is(_: object, node: Any, *__: object) -> None:
     """tf2onnx casts whole numbers to float32 for these, which changes the large ones."""
     node.type = _SAME[node.type]
@@ -174,4 +192,4 @@ _SAME = {"Less": "Less", "Greater": "Greater", "Maximum": "Max", "Minimum": "Min
 _SAME |= {"LessEqual": "LessOrEqual", "GreaterEqual": "GreaterOrEqual"}
 _HANDLERS: dict[str, Callable[..., None]] = dict.fromkeys(_SAME, _as_it_is)
 _HANDLERS |= {"Reshape": _reshape, "SelectV2": _where, "Erfc": _erfc, "OneHot": _one_hot}
-_HANDLERS |= {"FloorDiv": _floored, "FloorMod": _floored}
+_HANDLERS |= {"FloorDiv": _floored, "FloorMod": _floored, "Bitcast": _sign_bit}

@@ -10,14 +10,14 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
-from varseq_tf.graph import chunked, feeding, plans, running
+from varseq_tf.graph import chunked, feeding, running, subclassed
 from varseq_tf.ops import checks, segments, sequences, targets
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.serving import asking, ports, requests
 from varseq_tf.serving.ports import Port
 from varseq_tf.serving.requests import Request
 
-_StateSpecs = dict[plans.Site, list[tf.TensorSpec]]
+_StateSpecs = dict[chunked.Path, list[tf.TensorSpec]]
 
 
 class Signature(NamedTuple):
@@ -43,13 +43,15 @@ class Signatures:
         feeding.refuse_dropped_masks(model)
         self.model = model
         self.stepper = self._serve = None
+        self._specs = ports.input_specs(model, input_signature)
+        self.ports = ports.inputs(model, self._specs)
         try:
-            self.stepper = chunked.stepper(model)
+            self.stepper = chunked.stepper(
+                model, keras.tree.map_structure(subclassed.example, self._specs), self._specs
+            )
         except chunked.CannotStream:
             if must_stream:
                 raise
-        self._specs = ports.input_specs(model, input_signature)
-        self.ports = ports.inputs(model, self._specs)
 
     def function(
         self,
@@ -154,8 +156,8 @@ class Signatures:
         new_states: chunked.States = {}
         if self.stepper is not None and states is not None:
             outputs, new_states = self.stepper(self.model, x, states or None, visit)
-        elif plans.graph_of(self.model) is not None:
-            outputs = running.run(self.model, x, training=False, visit=visit)
+        elif running.has_routes(self.model):
+            outputs = running.run(self.model, x, training=False, visit=visit, like=self._specs)
         else:
             with keras_names.no_warning_of_lost_mask(self.model):
                 outputs = self.model(feeding.feed(self.model, x), training=False)

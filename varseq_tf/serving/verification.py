@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import chunked, entry, running
+from varseq_tf.graph import entry, running
 from varseq_tf.ops import hard_rows, segments, tracing
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.serving import ports
@@ -129,7 +129,8 @@ def _whole(_: Signatures, signature: Signature, runtime: Runtime, trial: Trial) 
 
 def _in_chunks(signatures: Signatures, signature: Signature, runtime: Runtime, trial: Trial) -> _Replies:
     """An output that has steps is compared chunk by chunk. Any other is known only at the end."""
-    stepper, flat = chunked.stepper(signatures.model), keras.tree.flatten(trial.outputs)
+    stepper, flat = signatures.stepper, keras.tree.flatten(trial.outputs)
+    assert stepper is not None
     prefixes, states = ports.output_prefixes(signatures.model, trial.outputs), Request()
     spans: dict[str, Any] = {}  # the steps of each output that the latest chunk gave
     cuts = dict(zip(prefixes, stepper.cuts_output, strict=True))

@@ -1,13 +1,14 @@
 """Calls the native op and its gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.engines.job import SECOND_DERIVATIVES, Cell, Job, Result
+from varseq_tf.engines import portable
+from varseq_tf.engines.job import Cell, Job, Result, Weights
 from varseq_tf.engines.native import library
 from varseq_tf.ops import host
 
@@ -151,14 +152,17 @@ def _run_on_tape(job: Job, attributes: _Attributes) -> list[tf.Tensor]:
     return list(apply(*tf.nest.flatten(list(inputs.values()))))
 
 
+def _named(op: tf.Operation, tensors: Iterator[tf.Tensor]) -> dict[str, Any]:
+    inputs = {"values": next(tensors), "row_splits": next(tensors)}
+    return inputs | {name: [next(tensors) for _ in range(op.get_attr(size))] for name, size in _LISTS.items()}
+
+
 @tf.RegisterGradient("VarseqRnn")
 @host.pinned
 def _gradient(
     op: tf.Operation, sequences: tf.Tensor | None, *rest: tf.Tensor | None
 ) -> list[tf.Tensor | None]:
-    tensors = iter(op.inputs)
-    inputs = {"values": next(tensors), "row_splits": next(tensors)}
-    inputs |= {name: [next(tensors) for _ in range(op.get_attr(size))] for name, size in _LISTS.items()}
+    inputs = _named(op, iter(op.inputs))
     attributes = {name: op.get_attr(name) for name in _SHARED_ATTRIBUTES}
     *states, history = op.outputs[1:]
     states = [tf.zeros_like(s) if g is None else g for s, g in zip(states, rest, strict=False)]
@@ -167,5 +171,48 @@ def _gradient(
 
 
 @tf.RegisterGradient("VarseqRnnGrad")
-def _second_gradient(*_: object) -> None:
-    raise NotImplementedError(SECOND_DERIVATIVES.format("native"))
+def _second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
+    """Differentiates the gradient as the portable engine computes it. Forward mode comes this way too."""
+    # Copies, so that a tensor that is given twice gets the gradient of each place apart.
+    sources = [tf.identity(tensor) for tensor in op.inputs]
+    inputs = _named(op, tensors := iter(sources))
+    _, *output_gradients = tensors
+    job = _job(op, inputs)
+    differentiable = [job.values, *(own for name in list(_LISTS)[:4] for own in inputs[name])]
+    floats = [*differentiable, *output_gradients]
+    with tf.GradientTape(watch_accessed_variables=False) as outer:
+        outer.watch(floats)
+        with tf.GradientTape(watch_accessed_variables=False) as inner:
+            inner.watch(differentiable)
+            sequences, states = portable.run(job)
+        outputs = [sequences, *states] if job.return_sequences else states
+        first = inner.gradient(outputs, differentiable, output_gradients, tf.UnconnectedGradients.ZERO)
+        pairs = list(zip(first, upstream, strict=True))[not op.get_attr("input_gradient") :]
+        total = tf.add_n(
+            [
+                tf.reduce_sum(tf.convert_to_tensor(a) * tf.convert_to_tensor(b))
+                for a, b in pairs
+                if b is not None
+            ]
+        )
+    second = dict(
+        zip(map(id, floats), outer.gradient(total, floats, None, tf.UnconnectedGradients.ZERO), strict=True)
+    )
+    return [second.get(id(tensor)) for tensor in sources]
+
+
+def _job(op: tf.Operation, inputs: dict[str, Any]) -> Job:
+    kind, *options = next(key for key, code in _CELLS.items() if code == op.get_attr("cell"))
+    masks = {name: next(iter(inputs[name]), None) for name in ("input_mask", "recurrent_mask")}
+    return Job(
+        Cell(kind, inputs["recurrent_kernels"][0].shape[0], *options),  # type: ignore[arg-type]
+        inputs["values"],
+        inputs["row_splits"],
+        list(map(Weights, inputs["kernels"], inputs["recurrent_kernels"], inputs["biases"])),
+        inputs["initial_states"],
+        op.get_attr("reverse"),
+        masks["input_mask"],
+        masks["recurrent_mask"],
+        return_sequences=bool(op.get_attr("sequence_gradients")),
+        exporting=False,
+    )

@@ -1,0 +1,155 @@
+"""Runs a user's layer on made-up rows, to refuse a way of running it. Passing here proves nothing."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf._compat import keras_names
+from varseq_tf.graph import calls, opening
+from varseq_tf.graph.calls import Call, Forms
+from varseq_tf.ops import attributes, hard_rows, sequences, tracing
+from varseq_tf.ops.aliases import Batch
+from varseq_tf.ops.tracing import Spec
+
+_SHAPES = ((1, 3), (2, 8), (1, 40), (1, 512))  # rows and steps; the first two that the layer takes are used
+_LENGTHS = (8, 12, 4)
+_MANY_STEPS = 4099
+
+
+def of_opening(call: Call, forms: Forms, graph: opening.Graph, training: bool | None) -> str | None:
+    """Why the opened graph is not what the layer computes, if that can be seen.
+
+    A symbolic tensor has no number of steps and is no `tf.Tensor`, so the code may have gone another way.
+    """
+    specs = call.specs(forms)
+    long = opening.look(call, [spec.sized(3, _MANY_STEPS) for spec in specs], training)
+    if isinstance(long, opening.Graph) and long.fingerprint[:2] != graph.fingerprint[:2]:
+        return "it reads the number of its rows or steps"
+
+    def replayed(values: list[Batch]) -> list[Batch]:
+        again = opening.for_real(call, specs, training)
+        with opening.as_if_called(call.operation, training):
+            return again.replay([calls.as_input(call.operation, value) for value in values])
+
+    tried = 0
+    for rows, steps in _SHAPES:
+        values = [_draw(call, spec.sized(rows, steps), [steps] * rows) for spec in specs]
+        if isinstance(expected := _run(call, lambda own: call(own, training), values), Exception):
+            continue
+        got = _run(call, replayed, values)
+        if isinstance(got, Exception) or not _agree(call, got, expected):
+            return "it does other things with real tensors than with symbolic ones"
+        if isinstance(call, calls.ModelCall) and rows == 1 and any(form and form.ragged for form in forms):
+            ragged = [sequences.to_ragged(v) if form else v for v, form in zip(values, forms, strict=True)]
+            got = _run(call, lambda own: call(own, training), ragged)
+            if (
+                not training
+                and not isinstance(got, Exception)
+                and not _agree(call, _row(got, 0), _row(expected, 0))
+            ):
+                return "it does other things with ragged input than with dense"
+        if (tried := tried + 1) == 2:
+            break
+    return None
+
+
+def of_batch(call: Call, forms: Forms, *, ragged: bool) -> str | None:
+    """ "fails" or "differs", if the layer does so on ragged or masked rows, and yet runs each row alone.
+
+    `x + embed(arange(shape(x)[1]))` traces on a RaggedTensor and then fails, and Keras's Reshape moves steps
+    from one row into another.
+    """
+    specs = call.specs(forms, ragged=True)
+    if any(None in spec.shape[2 if spec.ragged else 1 :] for spec in specs):
+        return None
+    batch = [_draw(call, spec, _LENGTHS) for spec in specs]
+
+    def each(change: tracing.Function) -> list[Batch] | Exception:
+        return _run(call, lambda own: call(change(own), False), batch)
+
+    def alone(row: int) -> list[Batch] | Exception:
+        return each(
+            lambda own: [
+                t[row][None] if s.shape[:1] == (None,) else t for t, s in zip(own, specs, strict=True)
+            ]
+        )
+
+    together = each(
+        lambda own: [sequences.pad(t) if f and not ragged else t for t, f in zip(own, forms, strict=True)]
+    )
+    for row in (0, 2):
+        if isinstance(expected := alone(row), Exception):
+            continue
+        if isinstance(together, Exception):
+            return "fails"
+        got, expected = _row(together, row), _row(expected, 0)
+        # A dense output may hold padding, after the real steps.
+        cut = [
+            a[tuple(map(slice, b.shape))] if a.ndim == b.ndim else a
+            for a, b in zip(got, expected, strict=False)
+        ]
+        if not _agree(call, cut, expected):
+            return "differs"
+    return None
+
+
+def _draw(call: Call, spec: Spec, lengths: Sequence[int]) -> Batch:
+    tables = [own.input_dim for own in _layers(call) if isinstance(own, keras.layers.Embedding)]
+    with tf.init_scope():
+        if spec.ragged:
+            return hard_rows.draw(
+                tf.RaggedTensorSpec(spec.shape, spec.dtype, 1), lengths, ids=min(tables, default=2)
+            )
+        if spec.shape[:1] == (None,):
+            return hard_rows.draw(spec, lengths, ids=min(tables, default=2))
+        return hard_rows.draw(Spec((None, *spec.shape), spec.dtype), lengths[:1], ids=min(tables, default=2))[
+            0
+        ]
+
+
+def _layers(call: Call) -> list[keras.Layer]:
+    return keras_names.all_layers(call.operation) if isinstance(call.operation, keras.Layer) else []
+
+
+@contextlib.contextmanager
+def _stirred(call: Call) -> Iterator[None]:
+    """Weights that start as zeros or ones would hide what they multiply or add, until they are trained."""
+    random, values = np.random.default_rng(0), []
+    with tf.init_scope():
+        for weight in {id(own): own for layer in _layers(call)[:1] for own in layer.weights}.values():
+            value = tf.cast(weight.value, weight.dtype) if "float" in weight.dtype else None
+            if value is not None and tf.size(value) and tf.reduce_min(value) == tf.reduce_max(value):
+                values.append((weight, value + tf.cast(random.uniform(0.1, 0.5, weight.shape), value.dtype)))
+    with hard_rows.no_effects(values), attributes.restored(call.operation), keras_names.inferring_shapes():
+        yield
+
+
+def _run(call: Call, function: tracing.Function, values: list[Batch]) -> list[Batch] | Exception:
+    def run() -> list[Batch]:
+        with _stirred(call):
+            outputs = keras.tree.flatten(function(list(map(sequences.without_mask, values))))
+            return [own for own in outputs if own is not None]
+
+    return tracing.attempt(run)
+
+
+def _row(outputs: list[Batch], row: int) -> list[np.ndarray]:
+    def of(output: Batch) -> np.ndarray:
+        output = sequences.real_steps(output)
+        own = output[row] if output.shape.rank and output.shape[0] > row else output
+        return np.asarray(own.to_tensor() if isinstance(own, tf.RaggedTensor) else own)
+
+    with tf.init_scope():
+        return list(map(of, outputs))
+
+
+def _agree(call: Call, got: list[Batch], expected: list[Batch]) -> bool:
+    share = hard_rows.tolerance(call.operation) if _layers(call) else 1e-3
+    with tf.init_scope():
+        a, b = (tf.nest.flatten(own, expand_composites=True) for own in (got, expected))
+    return len(a) == len(b) and not any(
+        hard_rows.difference(*pair, share, 1e-6) for pair in zip(a, b, strict=True)
+    )

@@ -11,6 +11,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from benchmarks import (
+    blocks,
     epochs,
     jobs,
     machine,
@@ -31,7 +32,7 @@ from benchmarks.scale import Scale
 CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
     "Whole jobs": [epochs.epochs, jobs.predict, jobs.eager, serving.serving],
     "Recurrent layers alone": [speed.ragged, speed.equal, speed.gru, speed.inference, speed.shapes],
-    "Other models": [models.models, models.decoding],
+    "Other models": [blocks.blocks, models.models, models.decoding],
     "Size and options": [
         memory.memory,
         scaling.linear,

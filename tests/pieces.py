@@ -15,9 +15,18 @@ def using(function, *makers):
 
     def make():
         layers = [maker() for maker in makers]
-        return lambda h: function(h, *layers)
+
+        def piece(h):
+            return function(h, *layers)
+
+        piece.layers = layers
+        return piece
 
     return make
+
+
+def layers_of(piece):
+    return [piece] if isinstance(piece, keras.Layer) else piece.layers
 
 
 def one(maker):

@@ -1,6 +1,7 @@
 """Every name in `keras.ops` and `keras.layers` has a known route, and gives each row what it gives alone."""
 
 import inspect
+import re
 
 import keras
 import numpy as np
@@ -121,9 +122,12 @@ NOT_FOR_SEQUENCES = """
 """
 # All others take the steps route.
 OPERATION_ROUTES = {
-    "lengths": "",
-    "alone": "",
-    "refused": "",
+    "lengths": """average_pool column_stack conv conv_transpose depthwise_conv dot_product_attention fliplr
+        hstack max_pool multi_hot separable_conv""",
+    "alone": "inner kron unique",
+    # Their results have no rows, or Keras cannot trace them on an unknown number of steps.
+    "refused": """adaptive_average_pool adaptive_max_pool allclose diagflat gcd histogram isin lcm lu_factor
+        nonzero outer ravel reshape vdot vsplit vstack view_as_complex view_as_real""",
 }
 
 
@@ -136,10 +140,10 @@ def route_and_check(function, features=(4,), dtype="float32"):
     outputs = function(inputs)
     try:
         model = randomize(vs.Model(inputs, outputs))
+        got = keras.tree.flatten(model(vs.ragged(rows)))
     except ValueError as error:
-        assert "cannot give each sequence" in str(error)
+        assert re.search("cannot give each sequence|to keep one entry for each", str(error))
         return "refused"
-    got = keras.tree.flatten(model(vs.ragged(rows)))
     for index, row in enumerate(rows):
         for a, b in zip(got, keras.tree.flatten(function(tf.constant(row[None]))), strict=True):
             own = a[index].to_tensor() if isinstance(a[index], tf.RaggedTensor) else a[index]
@@ -234,11 +238,17 @@ NOT_ON_STEPS = """
     Mosaic RandAugment Resizing Solarization
 """
 LAYER_ROUTES = {
-    "twin": "",
-    "flat": "",
-    "lengths": "",
-    "alone": "",
-    "refused": "",
+    "twin": """AdditiveAttention Attention AveragePooling1D Bidirectional Conv1D DepthwiseConv1D GRU LSTM
+        MaxPooling1D MultiHeadAttention RNN SeparableConv1D SimpleRNN SpatialDropout1D""",
+    "flat": "Cropping1D Dot GlobalAveragePooling1D GlobalMaxPooling1D ZeroPadding1D",
+    "lengths": """AveragePooling2D AveragePooling3D Conv1DTranspose Conv2D Conv2DTranspose Conv3D
+        Conv3DTranspose ConvLSTM1D ConvLSTM2D ConvLSTM3D Cropping2D Cropping3D DepthwiseConv2D Flatten
+        GlobalAveragePooling2D GlobalAveragePooling3D GlobalMaxPooling2D GlobalMaxPooling3D GroupNormalization
+        GroupQueryAttention MaxPooling2D MaxPooling3D STFTSpectrogram SeparableConv2D SpatialDropout2D
+        SpatialDropout3D UpSampling1D UpSampling2D UpSampling3D ZeroPadding2D ZeroPadding3D""",
+    "alone": "MelSpectrogram",
+    "refused": """AdaptiveAveragePooling1D AdaptiveAveragePooling2D AdaptiveAveragePooling3D
+        AdaptiveMaxPooling1D AdaptiveMaxPooling2D AdaptiveMaxPooling3D SpectralNormalization""",
 }
 
 

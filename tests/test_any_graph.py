@@ -5,77 +5,12 @@ import numpy as np
 import pieces
 import pytest
 import tensorflow as tf
-from helpers import all_close, batch, close, draw, randomize, scatter, slow
+from helpers import all_close, close, draw, randomize, scatter, slow
+from one_by_one import FORMS, alone, check, gradients_of, routes_of, together
 
 import varseq_tf as vs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-FORMS = ["ragged", "ToPadded", "Masking"]
-
-
-def make_model(function, form):
-    inputs = keras.Input((None, 4), ragged=form != "Masking")
-    first = {"ragged": lambda x: x, "ToPadded": vs.layers.ToPadded(), "Masking": keras.layers.Masking(-9.0)}
-    return vs.Model(inputs, function(first[form](inputs)))
-
-
-def real(output):
-    return output if getattr(output, "_keras_mask", None) is None else vs.ragged(output)
-
-
-def gradients_of(tape, total, sources):
-    found = tape.gradient(total, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-    return list(map(tf.convert_to_tensor, found))
-
-
-def score(output):
-    return tf.reduce_sum(tf.sin(getattr(output, "flat_values", output)))
-
-
-def alone(function, rows, weights):
-    """Each row's output, and the gradients of all the steps and of the weights."""
-    rows = list(map(tf.constant, rows))
-    with tf.GradientTape() as tape:
-        tape.watch(rows)
-        outputs = [function(row[None])[0] for row in rows]
-        total = tf.add_n(list(map(score, outputs)))
-    found = gradients_of(tape, total, rows + weights)
-    return outputs, [tf.concat(found[: len(rows)], 0), *found[len(rows) :]]
-
-
-def together(model, rows, form, padding, weights, traced=False):
-    x, mask = batch(rows, 4), None
-    if form == "Masking":
-        padded, mask = scatter(rows, 4, padding)
-        x = tf.where(mask[..., None], padded, -9.0)
-
-    def run(x):
-        values = getattr(x, "values", x)
-        with tf.GradientTape() as tape:
-            tape.watch(values)
-            output = real(model(x))
-            total = score(output)
-        return output, gradients_of(tape, total, [values, *weights])
-
-    spec = (
-        tf.RaggedTensorSpec([None, None, 4], ragged_rank=1)
-        if mask is None
-        else tf.TensorSpec([None, None, 4])
-    )
-    output, gradients = (tf.function(run, [spec], autograph=False) if traced else run)(x)
-    return output, [gradients[0] if mask is None else gradients[0][mask], *gradients[1:]]
-
-
-def check(function, lengths, forms, padding="holes", traced=False):
-    models = {form: make_model(function, form) for form in forms}
-    weights = [weight.value for weight in randomize(models[forms[0]]).trainable_weights]
-    rows = draw(lengths, 4)
-    expected, expected_gradients = alone(function, rows, weights)
-    for form, model in models.items():
-        output, gradients = together(model, rows, form, padding, weights, traced)
-        all_close(list(output), expected, 5e-5)
-        all_close(gradients, expected_gradients, 2e-4)
-    return models, rows, expected
 
 
 def test_there_are_enough_pieces():
@@ -96,7 +31,7 @@ def test_each_piece(name):
         all_close(list(output), [of_empty[0], expected[1]], 5e-5)
         all_close(gradients, [of_steps, *map(tf.add, from_empty, from_row)], 2e-4)
         if name in pieces.STEPWISE:
-            assert "lengths route" not in vs.explain(model)
+            assert not {"lengths", "alone"} & set(routes_of(model).values())
 
 
 @pytest.mark.slow
@@ -106,7 +41,37 @@ def test_each_piece_in_a_graph_with_gradients(name):
     check(pieces.ALL[name](), [5, 2, 3, 5], [form], "left", traced=True)
 
 
-def random_graph(seed, depth=3):
+class Block(keras.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.inner = function, pieces.layers_of(function)
+        self.gate = self.add_weight(shape=(), initializer="zeros")  # It hides a part until it is changed.
+
+    def call(self, h):
+        result = self.function(h)
+        return result + keras.ops.tanh(self.gate) * result[:, :1]
+
+
+class Subclassed(vs.Model):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.inner = function, pieces.layers_of(function)
+
+    def call(self, h):
+        return self.function(h)
+
+
+def chain(stages):
+    def function(h):
+        for first, *others in stages:
+            h = keras.ops.tanh(sum((other(h) for other in others), first(h)))
+        return h
+
+    function.layers = [layer for stage in stages for own in stage for layer in pieces.layers_of(own)]
+    return function
+
+
+def random_graph(seed, depth=3, in_blocks=False):
     """A chain of pieces, with branches that are added together again, and perhaps a head."""
     random = np.random.default_rng(seed)
     names = []
@@ -122,20 +87,30 @@ def random_graph(seed, depth=3):
     stages.insert(random.integers(depth + 1), [pick(pieces.RESIZING)])
     if random.random() < 0.5:
         stages += [[pick(pieces.STEPWISE)], [pick(pieces.HEADS)]]
-
-    def function(h):
-        for first, *others in stages:
-            h = keras.ops.tanh(sum((other(h) for other in others), first(h)))
-        return h
-
+    for _ in range(3 * in_blocks):  # A later block may hold an earlier one.
+        start, stop = sorted(random.choice(len(stages) + 1, 2, replace=False))
+        stages[start:stop] = [[Block(chain(stages[start:stop]))]]
     print(names)
-    return function, random.integers(2, 7, 4).tolist(), ["right", "left", "holes"][random.integers(3)]
+    return chain(stages), random.integers(2, 7, 4).tolist(), ["right", "left", "holes"][random.integers(3)]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 40))])
+@pytest.mark.parametrize("seed", [*range(2), *map(slow, range(2, 16))])
 def test_random_graphs(seed):
     function, lengths, padding = random_graph(seed)
     check(function, lengths, FORMS, padding)
+
+
+@pytest.mark.parametrize("seed", [16, *map(slow, range(17, 32))])
+def test_random_blocks(seed):
+    function, lengths, padding = random_graph(seed, in_blocks=True)
+    if seed % 2:
+        check(function, lengths, [FORMS[seed % 3]], padding, traced=seed % 8 == 1)
+        return
+    model, rows = Subclassed(function), draw(lengths, 4)
+    model(vs.ragged(rows))
+    weights = [weight.value for weight in randomize(model).trainable_weights]
+    output, gradients = together(model, rows, "ragged", padding, weights)
+    all_close([list(output), gradients], alone(function, rows, weights), 2e-4)
 
 
 @pytest.mark.slow

@@ -154,7 +154,6 @@ SHORT_ROWS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Layer .* is exact but slow")
 @pytest.mark.parametrize("name", SHORT_ROWS)
 def test_the_lengths_route_takes_short_rows_in_litert(name, tmp_path):
     model, x = model_of(*SHORT_ROWS[name]()), vs.ragged(draw([9, 0, 1, 2, 3, 4, 9], 3))

@@ -96,7 +96,7 @@ def second_derivative(layer):
 def test_second_derivatives_are_right_or_name_the_portable_engine(engine, traced, recompute):
     layer = built(engine=engine, recompute=recompute)
     run = tf.function(second_derivative, autograph=False) if traced else second_derivative
-    if engine != "portable":
+    if engine == "cudnn":
         with pytest.raises(NotImplementedError, match='engine="portable"'):
             run(layer)
         return

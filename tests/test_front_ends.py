@@ -102,7 +102,6 @@ def test_static_features_join_the_steps(like):
     close(got, vs.ragged([np.tile(vector, (len(row), 1)) for vector, row in zip(vectors, ROWS, strict=True)]))
 
 
-@pytest.mark.filterwarnings("ignore:.*exact but slow")
 def test_stacked_convlstm_on_uneven_clips():
     layers = [K.ConvLSTM2D(2, 2, return_sequences=True), K.ConvLSTM2D(2, 2)]
     model, clips = (

@@ -110,7 +110,6 @@ def test_a_default_compile_leaves_xla_off(gpu_host, make):
     assert plain.jit_compile and not model.jit_compile
 
 
-@pytest.mark.filterwarnings("ignore:.*exact but slow")
 @pytest.mark.parametrize("machine", ["stand_in", pytest.param(None, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("make", [slow(only_builtin_layers), slow(BuildsLate)])
 def test_a_default_compile_trains_as_each_row_alone_would(request, machine, make):

@@ -9,11 +9,12 @@ import tensorflow as tf
 from helpers import FAILURES, all_close, close, draw, draw_ids, randomize
 from keras import layers as K
 from keras import ops
+from one_by_one import routes_of
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(exact but slow|mask attached)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*mask attached")
 LENGTHS = [5, 1, 3, 5]
 ROWS = draw(LENGTHS, 3)
 X = vs.ragged(ROWS)
@@ -31,53 +32,41 @@ def same_as_alone(model, function, rows=ROWS):
     all_close(list(got), [function(tf.constant(row)[None])[0] for row in rows])
 
 
-def route_of(model, name):
-    (line,) = (own for own in vs.explain(model).splitlines() if own.startswith(name) and " route" in own)
-    return line.split(": ")[1].split()[0]
-
-
 @pytest.mark.parametrize(
     ("make", "routes"),
     [
         (lambda name: L.GRU(2, name=name), ["own"] * 3),
         (lambda name: K.Dense(2, name=name), ["steps"] * 3),
-        (lambda name: K.GRU(2, name=name), ["lengths", "masked", "masked"]),
-        (lambda name: K.MaxPooling1D(name=name), ["lengths"] * 3),
+        (lambda name: K.GRU(2, name=name), ["twin"] * 3),
+        (lambda name: K.GlobalMaxPooling1D(name=name), ["flat"] * 3),
         (lambda name: K.Dropout(0.5, (None, 1, 3), name=name), ["lengths"] * 3),
     ],
 )
 def test_explain_lists_the_routes(make, routes):
-    assert [route_of(model_of(make("it"), form), "it") for form in ("ragged", "padded", "masked")] == routes
+    assert [routes_of(model_of(make("it"), form))["it"] for form in ("ragged", "padded", "masked")] == routes
 
 
 @pytest.mark.parametrize(
-    ("make", "faster", "ours"),
+    ("make", "ours"),
     [
-        (lambda: K.LSTM(2), "vs.layers.LSTM", lambda: L.LSTM(2)),
-        (lambda: K.Conv1D(2, 3), "vs.layers.Conv1D", lambda: L.Conv1D(2, 3)),
-        (lambda: keras.Sequential([K.GRU(2)]), "vs.layers.GRU", lambda: L.GRU(2)),
-        (K.GlobalMaxPooling1D, 'GlobalPooling1D("max")', lambda: L.GlobalPooling1D("max")),
-        (lambda: lambda h: h[:, -1], 'GlobalPooling1D("last")', lambda: L.GlobalPooling1D("last")),
-        (lambda: lambda h: ops.mean(h, 1), 'GlobalPooling1D("mean")', lambda: L.GlobalPooling1D("mean")),
+        (lambda: K.LSTM(2), lambda: L.LSTM(2)),
+        (lambda: K.Conv1D(2, 3), lambda: L.Conv1D(2, 3)),
+        (lambda: keras.Sequential([K.GRU(2)]), lambda: L.GRU(2)),
+        (K.GlobalMaxPooling1D, lambda: L.GlobalPooling1D("max")),
+        (lambda: lambda h: h[:, -1], lambda: L.GlobalPooling1D("last")),
+        (lambda: lambda h: ops.mean(h, 1), lambda: L.GlobalPooling1D("mean")),
     ],
 )
-def test_a_slow_route_warns_once_and_names_a_layer_that_gives_the_same(make, faster, ours):
+def test_keras_s_layers_give_what_ours_give_on_short_rows_and_do_not_warn(make, ours):
     x = vs.ragged(draw([5, 0, 1, 3], 3))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model = model_of(make())
-        got = model(x)
-        model(x, training=True)
-    (message,) = (str(own.message) for own in caught)
-    assert faster in message and faster in vs.explain(model)
     with warnings.catch_warnings(action="error"):
-        fast = model_of(ours())
-        close(got, fast(x))
+        close(model_of(make())(x), model_of(ours())(x))
 
 
 class Penalised(keras.Layer):
     def call(self, x):
         self.add_loss(ops.sum(x[:, -1]))
-        return ops.flip(x, 1)
+        return tf.nn.softmax(tf.matmul(x, x, transpose_b=True)) @ x
 
 
 class Normalized(keras.Layer):
@@ -86,7 +75,7 @@ class Normalized(keras.Layer):
         self.norm.build(shape)
 
     def call(self, x):
-        return self.norm(x)[:, -1]
+        return self.norm(tf.tanh(x))[:, -1]
 
 
 @pytest.mark.parametrize("form", ["ragged", "padded", "masked"])
@@ -94,7 +83,7 @@ class Normalized(keras.Layer):
     ("make", "why"),
     [
         (lambda: Penalised(name="it"), "adds a loss"),
-        (lambda: K.Conv1D(2, 2, activity_regularizer="l2", name="it"), "adds a loss"),
+        (lambda: K.Conv1DTranspose(2, 2, activity_regularizer="l2", name="it"), "adds a loss"),
         (lambda: Normalized(name="it"), "keeps state"),
         (lambda: K.Lambda(lambda x: ops.transpose(x, (1, 0, 2)), name="it"), "rows apart"),
     ],
@@ -104,14 +93,9 @@ def test_what_no_route_can_serve_raises_when_the_model_is_made(make, why, form):
         model_of(make(), form)
 
 
-def test_a_stateful_keras_layer_on_ragged_input_names_ours():
-    with pytest.raises(ValueError, match=r"'it'.*keeps state.*vs\.layers\.GRU"):
-        vs.Sequential([keras.Input((None, 3), 4, ragged=True), K.GRU(2, stateful=True, name="it")])
-
-
 def test_a_saved_model_that_has_no_safe_route_still_opens(tmp_path):
     inputs = keras.Input((None, 3))
-    theirs = keras.Model(inputs, K.Conv1D(2, 2, activity_regularizer="l2")(K.Masking()(inputs)))
+    theirs = keras.Model(inputs, K.Conv1DTranspose(2, 2, activity_regularizer="l2")(K.Masking()(inputs)))
     with pytest.warns(UserWarning, match="runs as it did when it was saved"):
         loaded = vs.models.Functional.from_config(theirs.get_config())
     loaded.set_weights(theirs.get_weights())
@@ -132,7 +116,7 @@ def test_a_users_layer_gets_the_ragged_input_or_the_mask_that_it_takes():
     class TakesMask(keras.Layer):
         def call(self, x, mask=None):
             seen.append((x, mask))
-            return x + ops.ones_like(x[:, 0])[:, None]
+            return x + ops.cast(mask, x.dtype)[..., None]
 
     close(model_of(TakesRagged())(X), X * 2)
     close(seen[-1], X)
@@ -155,12 +139,12 @@ def test_a_users_block_around_our_layers_keeps_its_lengths_on_padded_input():
 
     block = Residual()
     model = model_of(block, "masked")
-    assert route_of(model, block.name) == "own"
+    assert routes_of(model)[block.name] == "opened"
     close(model(X.to_tensor()), [block(row[None])[0] for row in ROWS])
 
 
 @pytest.mark.parametrize("form", ["ragged", "padded"])
-def test_empty_rows_by_lengths(form):
+def test_empty_rows_in_keras_s_layers(form):
     x = vs.ragged(draw([0, 2, 0], 3))
     pad, last = model_of(K.ZeroPadding1D(1), form), model_of(lambda h: h[:, -1] + ops.mean(h, 1), form)
     assert pad.predict(x, verbose=0).row_lengths().numpy().tolist() == [2, 4, 2]

@@ -49,7 +49,7 @@ def calls():
     h = K.Dense(2, activity_regularizer="l2")(x)
     h = L.MultiHeadAttention(1, 1, use_gate=True)(h, h)
     model = randomize(vs.Model(x, L.FinalState(bidirectional=False)(L.GRU(1, return_sequences=True)(h))))
-    stacked = randomize(small(L.RNN([K.GRUCell(1)])))
+    stacked = randomize(small(K.Lambda(lambda x: x * 2), L.RNN([K.GRUCell(1)])))
     return vs.layer_outputs(model, ROWS)[model.layers[-1].name], vs.step(stacked, ROWS)
 
 
@@ -66,6 +66,8 @@ def single_functions():
     for source in (Batches(), torch.utils.data.DataLoader([1])):
         keras_training.converting_adapter(source, None, None, False)
     keras_names._check_logits.__wrapped__()
+    with keras_names.own_call_context(), tf.Graph().as_default():
+        keras_names.inherited_training(), tensorflow_names.constant_value(tf.constant(1))
     tracing.run(lambda values: values, [], layer), keras_training.loss_options(keras.losses.Huber())
     return 0
 

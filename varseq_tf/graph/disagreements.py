@@ -27,6 +27,9 @@ def of_opening(call: Call, forms: Forms, graph: opening.Graph, training: bool | 
     specs = call.specs(forms)
     long = opening.look(call, [spec.sized(3, _MANY_STEPS) for spec in specs], training)
     if isinstance(long, opening.Graph) and long.fingerprint[:2] != graph.fingerprint[:2]:
+        again = opening.look(call, specs, training)
+        if isinstance(again, opening.Graph) and again.fingerprint != graph.fingerprint:
+            return "it makes new layers, or other calls, each time that it runs"
         return "it reads the number of its rows or steps"
 
     def replayed(values: list[Batch]) -> list[Batch]:

@@ -1,5 +1,6 @@
 """Keeps an answer for just as long as what it was read from stays the same."""
 
+import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from varseq_tf.ops import tracing
 
 _Answer = TypeVar("_Answer")
 _PLAIN = (type(None), bool, int, str, bytes, type(...))
+_UPKEEP = ("name", "input_spec", "build", "built")  # attributes of a layer that are no settings
 
 
 class Answers:
@@ -57,13 +59,17 @@ def frozen(value: Any, symbol: Callable[[keras.KerasTensor], Hashable] = _Itself
         return "slice", frozen((value.start, value.stop, value.step), symbol)
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype.str, value.tobytes()
+    if isinstance(value, types.FunctionType) and value.__name__ == "<lambda>":
+        # One that is written inside a `call` is a new object each time.
+        held = [tracing.attempt(getattr, cell, "cell_contents") for cell in value.__closure__ or ()]
+        held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return _Itself(value.__code__), *(_Itself(own) if callable(own) else frozen(own) for own in held)
     return _Itself(value)
 
 
 def settings(operation: keras.Operation) -> tuple[object, ...]:
     """The public attributes, which are all that one of Keras's own layers or operations goes by."""
-    public = {name: own for name, own in vars(operation).items() if name[0] != "_" and name != "name"}
-    public.pop("input_spec", None)
+    public = {name: own for name, own in vars(operation).items() if name[0] != "_" and name not in _UPKEEP}
     mode = (operation.trainable, operation.compute_dtype) if isinstance(operation, keras.Layer) else None
     return type(operation), mode, frozen(public)
 

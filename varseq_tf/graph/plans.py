@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import declarations
-from varseq_tf.graph import calls, opening, route_choice, routes
+from varseq_tf.graph import calls, opening, products, route_choice, routes
 from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.graph.chooser import Chooser, Opened
 from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, time_distributed, twins
@@ -101,7 +101,8 @@ class Site:
             for tensor, form in zip(self.bare.inputs, forms, strict=True)
         ]
         place = self.place._replace(training=training, tolerant=False)
-        return Plan(graph.inputs, graph.calls, graph.outputs, facts + [None] * len(graph.tensors), place)
+        made = products.without_transposes(graph.calls, graph.outputs)
+        return Plan(graph.inputs, made, graph.outputs, facts + [None] * len(graph.tensors), place)
 
     @functools.cached_property
     def holds_masker(self) -> bool:

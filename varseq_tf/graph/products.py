@@ -4,17 +4,69 @@ import math
 import string
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.graph import evidence
 from varseq_tf.graph.calls import Call, Forms
 from varseq_tf.ops import row_maths, sequences, stepwise
-from varseq_tf.ops.aliases import Batch
+from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.stepwise import Role
 from varseq_tf.ops.tracing import Function
 
 # Each step gets a product of its own. If that is this much larger than a step, the lengths route is quicker.
 _MOST_GROWTH = 8
+_NEW_SECOND_AXIS = (evidence.frozen(np.s_[:, None]), evidence.frozen(np.s_[:, None, :]))
+
+
+class _OverSteps(keras.Operation):
+    """`matmul(transpose(weights), values)`, where the weights may be one number for each step."""
+
+    subscripts = "btk,btf->bkf"
+
+    def call(self, weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        return keras.ops.einsum(self.subscripts, weights, values)
+
+
+class _LastAxis(keras.Operation):
+    def call(self, weights: tf.Tensor) -> tf.Tensor:
+        return tf.expand_dims(weights, -1)
+
+
+def without_transposes(made: list[Call], outputs: Nested) -> list[Call]:
+    """Weighted sums are often written with the steps moved to the last axis, where flat values have none."""
+    reads = [*keras.tree.flatten(outputs), *(tensor for call in made for tensor in call.inputs)]
+    movers = {id(call.outputs[0]): call for call in made if _moves_steps_last(call)}
+    replaced: dict[Call, list[Call]] = {}
+    for call in made:
+        if _name(call) != "Matmul" or [len(own.shape) for own in call.inputs] != [3, 3]:
+            continue
+        moved, values = call.inputs
+        if id(moved) in movers and sum(own is moved for own in reads) == 1:
+            (weights,), before = movers[id(moved)].inputs, []
+            if len(weights.shape) == 2:
+                column = keras.KerasTensor((*weights.shape, 1), weights.dtype)
+                before, weights = [Call(_LastAxis(name="expand_dims"), [weights], {}, [column])], column
+            product = Call(_OverSteps(name=call.operation.name), [weights, values], {}, call.outputs)
+            replaced |= {movers[id(moved)]: before, call: [product]}
+    return [own for call in made for own in replaced.get(call, [call])]
+
+
+def _moves_steps_last(call: Call) -> bool:
+    operation, name, ranks = call.operation, _name(call), [len(own.shape) for own in call.inputs]
+    if ranks == [3] and name in ("Transpose", "Swapaxes"):
+        if name == "Swapaxes":
+            return {operation.axis1 % 3, operation.axis2 % 3} == {1, 2}
+        return [axis % 3 for axis in operation.axes or ()] == [0, 2, 1]
+    if ranks == [2] and name == "GetItem":
+        key = call.named_arguments()["key"]
+        return evidence.frozen(key) in _NEW_SECOND_AXIS
+    return ranks == [2] and name == "ExpandDims" and operation.axis in (1, -2)
+
+
+def _name(call: Call) -> str | None:
+    return type(call.operation).__name__ if keras_names.is_builtin(type(call.operation)) else None
 
 
 def function_for(call: Call, forms: Forms, moved: bool) -> Function | None:
@@ -57,7 +109,9 @@ def function_for(call: Call, forms: Forms, moved: bool) -> Function | None:
 
 def _equation(call: Call) -> str | None:
     operation, ranks = call.operation, [len(tensor.shape) for tensor in call.inputs]
-    name = type(operation).__name__ if keras_names.is_builtin(type(operation)) else None
+    name = _name(call)
+    if isinstance(operation, _OverSteps):
+        return operation.subscripts
     if name == "Einsum" and len(call.args) == len(ranks):
         return str(operation.subscripts)
     if name == "Matmul" and ranks == [3, 3]:

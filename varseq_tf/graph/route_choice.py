@@ -59,16 +59,12 @@ def choose_for_users(call: Call, forms: Forms, context: Context, training: bool 
     """For a user's layer or subclassed model that is not opened."""
     layer, ragged = call.operation, _is_ragged(forms)
     dense = call.trial(call.specs(forms), training)
-    if isinstance(dense, Exception):  # It was written for ragged input, or needs its mask.
+    if isinstance(call, calls.ModelCall):
+        if isinstance(dense, Exception) or not ragged or _takes_a_batch(call, forms, training):
+            return routes.Own(call, f"{_TRUSTED}: {context.closed}")
+    elif isinstance(dense, Exception):  # It was written for ragged input, or needs its mask.
         if route := as_it_asks(call, forms, context, training):
             return route
-        if isinstance(call, calls.ModelCall):
-            return routes.Own(call, f"{_TRUSTED}: {context.closed}")
-    elif isinstance(call, calls.ModelCall):
-        if not ragged or (
-            works(call, forms, training) and disagreements.of_batch(call, forms, ragged=True) != "fails"
-        ):
-            return routes.Own(call, f"{_TRUSTED}: {context.closed}")
     elif (dense.keeps_tensor or dense.adds_loss or dense.changes_state or context.nested) and (
         route := as_it_asks(call, forms, context, training)
     ):
@@ -110,6 +106,10 @@ def works(call: Call, forms: Forms, training: bool | None, *, ragged: bool = Tru
             s._replace(mask_rank=s.mask_rank or 2) if f else s for s, f in zip(specs, forms, strict=True)
         ]
     return not isinstance(call.trial(specs, training), Exception)
+
+
+def _takes_a_batch(call: Call, forms: Forms, training: bool | None) -> bool:
+    return works(call, forms, training) and disagreements.of_batch(call, forms, ragged=True) != "fails"
 
 
 def _is_ragged(forms: Forms) -> bool:

@@ -38,19 +38,26 @@ def call(
     count = tf.shape(values)[0]
     used, total = values, replicas.total(count)
     if replicas.are_several() and not all(own.synchronized for own in found):
-        lent = values[: tf.where(replicas.total(tf.cast(count == 0, tf.int32)) > 0, count, 0)]
+        is_needed = (replicas.total(tf.cast(count == 0, tf.int32)) > 0) & (total > 0)
+        # TensorFlow ends the process if it is to gather nothing at all.
+        lent = _filled(values[: tf.where(is_needed, count, 0)], ~is_needed)
         borrowed = tf.distribute.get_replica_context().all_gather(tf.stop_gradient(lent), axis=0)
         used = tf.concat([values, borrowed[: tf.where(count == 0, total, 0)]], 0)
-    with host.scope():
-        missing = tf.where(total == 0, 1, 0)
-    filler = tf.zeros(tf.concat([[missing], tf.shape(values)[1:]], 0), values.dtype)
-    used = tf.ensure_shape(tf.concat([used, filler], 0), [None, *values.shape[1:]])
+    used = _filled(used, total == 0)
     if (mask := keras_names.get_mask(values)) is not None:
         extra = [[0, tf.shape(used)[0] - count], *[[0, 0]] * (mask.shape.rank - 1)]
         keras_names.with_mask(used, tf.pad(mask, extra, constant_values=True))
     with unchanged_if(total == 0, found):
         outputs = function(used)
     return keras.tree.map_structure(lambda output: _first(output, count), outputs)
+
+
+def _filled(values: tf.Tensor, condition: tf.Tensor) -> tf.Tensor:
+    """With one more entry, of zeros, if the condition holds."""
+    with host.scope():
+        missing = tf.where(condition, 1, 0)
+    filler = tf.zeros(tf.concat([[missing], tf.shape(values)[1:]], 0), values.dtype)
+    return tf.ensure_shape(tf.concat([values, filler], 0), [None, *values.shape[1:]])
 
 
 def _first(tensor: Batch, count: tf.Tensor) -> Batch:

@@ -1,0 +1,144 @@
+"""A user's layer that is not opened is proved safe, runs on each row alone, or says that it is trusted."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import runtimes
+import tensorflow as tf
+import user_code as U
+from helpers import all_close, close, draw, randomize, slow
+from keras import layers as K
+from keras import ops
+from one_by_one import FORMS, check, make_model, routes_of
+
+import varseq_tf as vs
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(exact but slow|mask attached)")
+LENGTHS = [3, 2, 3, 3]
+ROWS = draw(LENGTHS, 4)
+X = vs.ragged(ROWS)
+
+
+@pytest.mark.parametrize("kind", [U.TfCentred, *map(slow, list(U.CLOSED)[:-1])])
+def test_blocks_that_are_not_opened(kind):
+    models, _, _ = check(kind(name="it") if kind is U.TfCentred else kind(), LENGTHS, FORMS)
+    assert [list(routes_of(own).values())[-1] for own in models.values()] == [U.CLOSED[kind]] * 3
+
+
+@tf.custom_gradient
+def centred_gradient(x):
+    return tf.identity(x), lambda gradient: gradient - tf.reduce_mean(gradient, [0, 1])
+
+
+@tf.custom_gradient
+def reversed_gradient(x):
+    return tf.identity(x), lambda gradient: -gradient
+
+
+FUNCTIONS = {
+    "steps": [
+        lambda x: tf.nn.l2_normalize(x, -1),
+        lambda x: tf.einsum("btf,fg->btg", x, np.ones((4, 2), "float32")),
+        reversed_gradient,
+        lambda x: tf.cumsum(x) / tf.cast(tf.shape(x)[0], x.dtype),  # The steps are given as one row.
+    ],
+    "lengths": [
+        lambda x: x / tf.cast(tf.shape(x)[1], x.dtype),
+        lambda x: tf.matmul(tf.nn.softmax(tf.matmul(x, x, transpose_b=True)), x),
+        lambda x: tf.reshape(tf.tanh(tf.reshape(x, [-1, 4])), [tf.shape(x)[0], -1, 2]),
+        lambda x: x + tf.range(tf.cast(tf.shape(x)[1], x.dtype))[:, None],
+    ],
+    "alone": [
+        lambda x: tf.maximum(x, tf.reduce_max(x) - 80),  # It mixes rows only if their numbers are far apart.
+        lambda x: tf.cumsum(x, 1) / tf.cast(tf.shape(x)[0], x.dtype),
+        lambda x: tf.cumsum(tf.cumsum(x, 1)),
+        lambda x: tf.reverse(x, [0, 1]),
+        lambda x: x - x[:1, :1],
+        lambda x: tf.reshape(tf.cumsum(tf.reshape(x, [-1, 4])), tf.shape(x)),
+        lambda x: tf.reshape(tf.transpose(x, [2, 0, 1]), tf.shape(x)),
+        lambda x: tf.einsum("atf,bsf->atf", x, x),
+        lambda x: tf.cond(tf.reduce_sum(x) > 0, lambda: x, lambda: -x),
+        centred_gradient,
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("route", "index"), [(route, i) for route, own in FUNCTIONS.items() for i in range(len(own))]
+)
+def test_what_is_proved_of_tensorflows_operations(route, index):
+    class Layer(keras.Layer):
+        def call(self, x):
+            return FUNCTIONS[route][index](x)
+
+    models, _, _ = check(Layer(name="it"), LENGTHS, ["ragged"])
+    assert routes_of(models["ragged"]) == {"it": route}
+
+
+def test_one_warning_names_the_layer_the_reason_and_the_remedy():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = make_model(U.TfCentred(name="it"), "ragged")
+        model(X), model(X, training=True), model.predict(ROWS, verbose=0)
+    (message,) = (str(own.message) for own in caught)
+    assert all(part in message for part in ("'it'", "each row alone", "Mean", "keras.ops", "takes_ragged"))
+
+
+class Doubling(keras.Layer):
+    takes_ragged = True
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return x.with_flat_values(x.flat_values * 2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_takes_ragged(form):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*trusted")
+        model = make_model(Doubling(name="it"), form)
+    assert routes_of(model)["it"] == "own"
+    close(model.predict(ROWS, verbose=0), X * 2)
+    close(vs.ragged(model(ROWS[0][None])), X[:1] * 2)
+
+
+def test_a_layer_that_adds_a_loss_from_ragged_input_is_trusted_with_a_warning():
+    class Penalised(keras.Layer):
+        def call(self, x):
+            self.add_loss(tf.reduce_sum(tf.square(x)))
+            return x * 2
+
+    with pytest.warns(UserWarning, match="'it'.*trusted.*takes_ragged") as caught:
+        model = make_model(Penalised(name="it"), "ragged")
+        close(model(X), X * 2)
+    close(model.losses, [np.sum(X.values**2)])
+    assert len(caught) == 1 and "trusted" in vs.explain(model)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_layer_that_needs_its_mask_gets_it(form):
+    class MaskedMean(keras.Layer):
+        def call(self, x, mask=None):
+            real = ops.cast(mask, x.dtype)[..., None]
+            return ops.sum(x * real, 1) / ops.sum(real, 1)
+
+        def compute_output_shape(self, shape):
+            return shape[::2]
+
+    close(make_model(MaskedMean(), form).predict(ROWS, verbose=0), [row.mean(0) for row in ROWS])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["portable", "onnx", "litert"])
+def test_layers_of_tensorflows_operations_export(target, tmp_path):
+    class Sum(keras.Layer):
+        def call(self, x):
+            return tf.reduce_sum(x, axis=1)
+
+    layers = [U.TfGate(), K.Dense(4), Sum()]
+    model = randomize(vs.Sequential([keras.Input((None, 4), ragged=True), *layers]))
+    served = runtimes.export(model, tmp_path / "model", target)
+    all_close(list(served(X)), [keras.Sequential(layers)(row[None])[0] for row in ROWS], 1e-4)

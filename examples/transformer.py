@@ -7,24 +7,36 @@ Data: JapaneseVowels, as in vowels.py.
 
 import keras
 import numpy as np
+from keras import layers
 from vowels import load
 
 import varseq_tf as vs
 
 
+class TransformerBlock(keras.Layer):
+    """Plain Keras, written as if for one sequence. A vs.Model runs it on rows of any lengths."""
+
+    def __init__(self, width: int, heads: int = 4) -> None:
+        super().__init__()
+        self.attend = layers.MultiHeadAttention(heads, width // heads)
+        self.widen = keras.Sequential([layers.Dense(2 * width, activation="gelu"), layers.Dense(width)])
+        self.norms = [layers.LayerNormalization() for _ in range(2)]
+        self.drop = layers.Dropout(0.1)
+
+    def call(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        z = self.norms[0](x)
+        x = x + self.drop(self.attend(z, z))
+        return x + self.drop(self.widen(self.norms[1](x)))
+
+
 def make_model(sequences: list[np.ndarray], width: int = 64) -> keras.Model:
     inputs, scale = keras.Input((None, 12), ragged=True), vs.layers.Normalization()
     scale.adapt(sequences)
-    h = vs.layers.PositionEmbedding()(
-        keras.layers.Dense(width)(keras.layers.GaussianNoise(0.5)(scale(inputs)))
-    )
+    h = vs.layers.PositionEmbedding()(layers.Dense(width)(layers.GaussianNoise(0.5)(scale(inputs))))
     for _ in range(2):
-        z = keras.layers.LayerNormalization()(h)
-        h += keras.layers.Dropout(0.1)(vs.layers.MultiHeadAttention(4, width // 4)(z, z))
-        z = keras.layers.Dense(2 * width, activation="gelu")(keras.layers.LayerNormalization()(h))
-        h += keras.layers.Dropout(0.1)(keras.layers.Dense(width)(z))
-    pooled = vs.layers.GlobalPooling1D("mean")(keras.layers.LayerNormalization()(h))
-    return vs.Model(inputs, keras.layers.Dense(9, activation="softmax")(pooled))
+        h = TransformerBlock(width)(h)
+    pooled = keras.ops.mean(layers.LayerNormalization()(h), axis=1)
+    return vs.Model(inputs, layers.Dense(9, activation="softmax")(pooled))
 
 
 def train(x: list[np.ndarray], y: np.ndarray, epochs: int) -> keras.Model:

@@ -38,7 +38,7 @@ def from_keras(model: keras.Model) -> keras.Model:
     if not isinstance(model, keras.Model) or plans.graph_of(model) is None:
         raise ValueError(
             f"Expected a functional or built Sequential model, got a {type(model).__name__} that has no "
-            "graph. Give a Sequential model a keras.Input. In a subclassed one, use vs.layers by hand."
+            "graph. Give a Sequential model a keras.Input. Derive a subclassed one from vs.Model."
         )
     graph, converter = plans.required(model).graph, _Converter()
     has_steps = [_has_steps(graph, tensor) for tensor in graph.inputs]

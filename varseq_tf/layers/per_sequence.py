@@ -25,8 +25,8 @@ class PerSequence(Wrapper):
     >>> attend([x, x], use_causal_mask=True).shape
     TensorShape([2, None, 3])
 
-    A functional or Sequential `vs.Model` does this by itself where it must. Use this layer in a subclassed
-    model, or in a plain `keras.Model`. It makes one call for each length in the batch.
+    A `vs.Model` does this by itself where it must. Use this layer in a plain `keras.Model`, or to vouch that
+    a layer keeps rows apart. It makes one call for each length in the batch.
 
     Args:
         layer: Keeps the rows apart on its first axis, adds no loss and keeps no state.

@@ -47,6 +47,9 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
 
     Losses and metrics of per-step outputs count each real step once, so `evaluate` gives one answer at any
     batch size. `fit` on lists shuffles without bucketing; `vs.data.batches` buckets.
+
+    Write the `call` of a subclass, or of a layer in the model, for dense sequences with no padding. To get
+    RaggedTensors there instead, and keep the rows apart yourself, set `takes_ragged = True` in its class.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

@@ -37,6 +37,13 @@ def dense():
     return K.Dense(4, "tanh")
 
 
+def normalization(source):
+    """Built at once: inside a block, Keras would build it in a graph that it throws away."""
+    layer = source.Normalization(mean=[1.0, 2, 3, 4], variance=[4.0, 3, 2, 1])
+    layer.build((None, None, 4))
+    return layer
+
+
 def attention():
     return K.MultiHeadAttention(2, 3)
 
@@ -96,7 +103,7 @@ STEPWISE = {
     "ones_like": using(lambda h: ops.where(ops.zeros_like(h, "bool"), h, ops.ones_like(h)) + h),
     "BatchNormalization": one(K.BatchNormalization),
     "UnitNormalization": one(K.UnitNormalization),
-    "Normalization": one(lambda: K.Normalization(mean=[1.0, 2, 3, 4], variance=[4.0, 3, 2, 1])),
+    "Normalization": one(lambda: normalization(K)),
     "Rescaling": one(lambda: K.Rescaling(0.5, 1)),
     "EinsumDense": one(lambda: K.EinsumDense("abc,cd->abd", (None, 4))),
     "Keras's TimeDistributed": one(lambda: K.TimeDistributed(dense())),
@@ -157,7 +164,7 @@ SAME = {
         lambda h, attend: attend([h, h], use_causal_mask=True), L.AdditiveAttention
     ),
     "our SpatialDropout1D": one(lambda: L.SpatialDropout1D(0.5)),
-    "our Normalization": one(lambda: L.Normalization(mean=[1.0, 2, 3, 4], variance=[4.0, 3, 2, 1])),
+    "our Normalization": one(lambda: normalization(L)),
     "our PositionEmbedding": one(L.PositionEmbedding),
     "our RepeatLike": using(lambda h, pool, repeat: h * repeat([pool(h), h]), lambda: L.GRU(4), L.RepeatLike),
     "our PerSequence": one(lambda: L.PerSequence(K.Conv1D(4, 3, padding="same"))),

@@ -48,7 +48,7 @@ SPOILT = {
     "an overflow": lambda: model_of(spoilt(tf.nn.softplus, lambda x: tf.math.log(1 + tf.exp(x)), (None, 3))),
     "the last id": lambda: model_of(
         K.Embedding(5000, 1, lambda shape, dtype: tf.range(5000.0)[:, None] // 4999),
-        spoilt(lambda x: x + 1, lambda x: x * 1e-30 + 1, (None, 1)),
+        spoilt(lambda x: tf.add(x, 1), lambda x: tf.add(x * 1e-30, 1), (None, 1)),
         shape=(None,),
         dtype="int32",
     ),

@@ -137,8 +137,8 @@ def test_text_is_refused_with_the_layers_name(target, tmp_path):
 
 
 def test_the_lengths_route_is_refused_with_the_layers_name(tmp_path):
-    model = model_of(keras.layers.MaxPooling1D(name="pool"), L.GRU(2))
-    with pytest.raises(ValueError, match=r"'pool'.*once for each length"):
+    model = model_of(keras.layers.UpSampling1D(name="up"), L.GRU(2))
+    with pytest.raises(ValueError, match=r"'up'.*once for each length"):
         vs.export(model, tmp_path / "model.onnx", format="onnx")
 
 

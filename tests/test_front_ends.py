@@ -47,11 +47,6 @@ def test_windows_give_what_keras_gives_each_row(name, args, options, padding):
     all_close(*(tape.gradient(total, [x.values, *layer.trainable_weights]) for total, layer in pairs))
 
 
-def test_keras_pooling_in_a_model_names_ours():
-    with pytest.warns(UserWarning, match="vs.layers.MaxPooling1D is faster"):
-        vs.Sequential([keras.Input((None, 3), ragged=True), K.MaxPooling1D(2)])
-
-
 def test_spatial_dropout_drops_whole_features_of_each_row():
     layer, x = L.SpatialDropout1D(0.25), vs.ragged([np.ones((n, 500)) for n in (3, 0, 2)])
     first, _, last = (row.numpy() for row in layer(x, training=True))

@@ -146,7 +146,7 @@ def test_what_call_assigns_happens_once_for_each_call(opens):
 
 def test_training_is_passed_on_as_in_keras():
     def call(self, x):
-        return self.never(self.always(x, training=True) * 0 + self.usual(x), training=False)
+        return self.never(self.usual(x) + self.always(x, training=True) * 0, training=False)
 
     layers = {name: K.GaussianNoise(1.0) for name in ("usual", "always", "never")}
     model = model_of(block_of(call, **layers))
@@ -209,6 +209,34 @@ def test_a_mask_that_is_made_inside_a_block():
     ids = [own + 1 for own in draw_ids(LENGTHS, 8)]
     for x in (ids, keras.utils.pad_sequences(ids)):
         close(model.predict(x, verbose=0), [block(own[None])[0] for own in ids])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda self, x: ops.sum(x + self.rnn(x, mask=x[..., 0] > 0), 1),
+        lambda self, x: x * self.softmax(x[..., 1:2], mask=x[..., :1] > 0),
+        lambda self, x: self.attend(x, x, value_mask=x[..., 0] > -0.5),
+        lambda self, x: self.pool(x, mask=x[..., 0] >= ops.mean(x[..., 0], 1, True)),
+    ],
+)
+def test_a_mask_that_hides_real_steps_does_not_drop_them(call):
+    layers = {"rnn": K.GRU(4, return_sequences=True), "attend": K.MultiHeadAttention(1, 2)}
+    block = block_of(call, **layers, softmax=K.Softmax(1), pool=K.GlobalAveragePooling1D())
+    same_as_alone(model_of(block)(X), block)
+
+
+def test_a_mask_of_the_padding_id_is_taken_for_padding():
+    def call(self, ids):
+        return self.pool(self.rnn(self.embed(ids), mask=ops.not_equal(ids, 0)), mask=ops.not_equal(ids, 0))
+
+    block = block_of(
+        call, embed=K.Embedding(9, 4), rnn=K.GRU(4, return_sequences=True), pool=U.PoolingByExp()
+    )
+    model = randomize(vs.Sequential([keras.Input((None,), dtype="int32", ragged=True), block]))
+    ids = [np.array([1, 2, 0]), np.array([3])]
+    close(model(vs.ragged(ids)), [block(own[None])[0] for own in ids])
+    assert set(routes_of(model).values()) == {"opened", "twin", "steps", "flat"}
 
 
 def test_layers_that_are_made_inside_call():

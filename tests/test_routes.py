@@ -118,6 +118,9 @@ def test_a_users_layer_gets_the_ragged_input_or_the_mask_that_it_takes():
             seen.append((x, mask))
             return x + ops.cast(mask, x.dtype)[..., None]
 
+        def compute_output_shape(self, shape):
+            return shape
+
     close(model_of(TakesRagged())(X), X * 2)
     close(seen[-1], X)
     for form in ("ragged", "padded", "masked"):

@@ -67,7 +67,7 @@ def test_it_trains_as_its_flat_form_does(replicas):
     logs = [own.fit(ROWS, np.eye(4, 2), epochs=2, shuffle=False, verbose=0).history for own in (model, flat)]
     all_close(*logs)
     all_close(model.get_weights(), flat.get_weights())
-    close(model.predict(ROWS, verbose=0), alone(model, ROWS))
+    close(model(X), alone(model, ROWS))
 
 
 def test_fit_builds_it_and_a_file_keeps_it(tmp_path):
@@ -146,6 +146,7 @@ class Keeps(Lengths):
         return self.code
 
 
+@pytest.mark.filterwarnings("ignore:.*on trial rows")
 @pytest.mark.parametrize("kind", [Lengths, Either, Keeps])
 def test_one_that_is_not_opened_gets_ragged_input(kind):
     model = built(kind(), ROWS)
@@ -160,6 +161,45 @@ def test_one_that_fails_on_ragged_input_takes_an_exact_route():
 
     model = built(WithTensorFlow(), ROWS)
     close(model.predict(ROWS, verbose=0), alone(model, ROWS))
+
+
+def test_one_that_is_trusted_and_seen_to_mix_rows_warns():
+    class Centred(vs.Model):
+        def call(self, x):
+            return x - tf.reduce_mean(x)
+
+    with pytest.warns(UserWarning, match="Centred.*on trial rows.*takes_ragged"):
+        Centred()(X)
+
+
+def test_it_adds_a_loss_of_its_rows_vectors():
+    class Penalised(vs.Model):
+        def __init__(self):
+            super().__init__()
+            self.rnn = K.GRU(2)
+
+        def call(self, x):
+            code = self.rnn(x)
+            self.add_loss(ops.mean(code**2))
+            return code
+
+    model = built(Penalised(), ROWS)
+    codes = np.array(alone(model, ROWS))
+    model.compile("sgd", "mse")
+    close(model.fit(ROWS, codes, verbose=0).history["loss"], [np.mean(codes**2)])
+    assert np.mean(model(X) ** 2) < np.mean(codes**2) and len(model.losses) == 1
+
+
+def test_a_decoder_steps_on_dense_tokens_beside_a_ragged_source():
+    class Translator(Language):
+        def call(self, pair):
+            source, tokens = map(self.embed, pair)
+            return self.rnn(tokens, initial_state=ops.mean(source, 1))
+
+    model, tokens = Translator(mask_zero=True), np.array([[1, 2]] * 4)
+    whole = model([vs.ragged(IDS), vs.ragged(tokens)])
+    _, states = vs.step(model, [vs.ragged(IDS), tokens[:, :1]])
+    close(vs.ragged(vs.step(model, [vs.ragged(IDS), tokens[:, 1:]], states)[0]), whole[:, 1:])
 
 
 def test_takes_ragged():

@@ -55,7 +55,7 @@ FUNCTIONS = {
         lambda x: tf.cumsum(x, 1) / tf.cast(tf.shape(x)[0], x.dtype),
         lambda x: tf.cumsum(tf.cumsum(x, 1)),
         lambda x: tf.reverse(x, [0, 1]),
-        lambda x: x - x[:1, :1],
+        lambda x: tf.subtract(x, x[:1, :1]),
         lambda x: tf.reshape(tf.cumsum(tf.reshape(x, [-1, 4])), tf.shape(x)),
         lambda x: tf.reshape(tf.transpose(x, [2, 0, 1]), tf.shape(x)),
         lambda x: tf.einsum("atf,bsf->atf", x, x),
@@ -75,6 +75,55 @@ def test_what_is_proved_of_tensorflows_operations(route, index):
 
     models, _, _ = check(Layer(name="it"), LENGTHS, ["ragged"])
     assert routes_of(models["ragged"]) == {"it": route}
+
+
+def by_exp(x, mask):
+    weights = tf.exp(tf.tanh(tf.tensordot(x, np.ones(4, "float32"), 1)))
+    weights *= 1 if mask is None else tf.cast(mask, x.dtype)
+    return tf.reduce_sum(x * tf.expand_dims(weights / tf.reduce_sum(weights, 1, True), -1), 1)
+
+
+def by_softmax(x, mask):
+    scores = x[..., :1] + (0 if mask is None else (1 - tf.cast(mask, x.dtype)[..., None]) * -1e9)
+    return tf.reduce_sum(x * tf.nn.softmax(scores, axis=1), 1)
+
+
+def by_where(x, mask):
+    scores = x[..., 0] if mask is None else tf.where(mask, x[..., 0], -np.inf)
+    return tf.einsum("bt,btf->bf", tf.nn.softmax(scores), x)
+
+
+@pytest.mark.parametrize(
+    ("route", "function"),
+    [
+        *(("masked", own) for own in (by_exp, by_softmax, by_where)),
+        ("lengths", lambda x, mask: tf.reduce_max(x, 1)),
+        ("lengths", lambda x, mask: by_exp(x, mask) + tf.reduce_max(tf.nn.relu(x + 0.01), 1)),
+        ("lengths", lambda x, mask: by_exp(x, mask) / tf.cast(tf.shape(x)[1], x.dtype)),
+        ("lengths", lambda x, mask: by_where(x / tf.abs(x), mask)),
+    ],
+)
+def test_a_layer_that_may_do_without_its_mask_gets_it_only_on_proof(route, function):
+    class Layer(keras.Layer):
+        def call(self, x, mask=None):
+            return function(x, mask)
+
+    models, _, _ = check(Layer(name="it"), LENGTHS, ["ragged", "Masking"])
+    assert routes_of(models["ragged"]) == {"it": route}
+
+
+@pytest.mark.parametrize("make", [K.LSTM, vs.layers.GRU])
+@pytest.mark.parametrize(("route", "axes"), [("lengths", [1]), ("alone", [0, 1])])
+def test_a_recurrent_layer_inside_is_known_to_keep_rows_apart(make, route, axes):
+    class Layer(keras.Layer):
+        def __init__(self):
+            super().__init__(name="it")
+            self.rnn = make(2)
+
+        def call(self, x):
+            return tf.nn.relu(self.rnn(x - tf.reduce_mean(x, axes, True) / 2))
+
+    assert routes_of(check(Layer(), LENGTHS, ["ragged"])[0]["ragged"]) == {"it": route}
 
 
 def test_one_warning_names_the_layer_the_reason_and_the_remedy():

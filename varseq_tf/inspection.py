@@ -161,7 +161,8 @@ def _routes(site: Site, twinned: dict[int, keras.Layer]) -> Iterator[str]:
     try:
         route = site.expected_route()
     except route_choice.NoRoute as error:
-        yield f"{title}: will fail on rows of different lengths. {error}"
+        when = "" if isinstance(tracing.attempt(site.expected_route, False), Exception) else " in training"
+        yield f"{title}: will fail{when} on rows of different lengths. {error}"
         return
     if route is not None:
         certain = (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from varseq_tf.graph import chunked, entry
+from varseq_tf.graph import chunked, entry, subclassed
 from varseq_tf.ops.aliases import Nested
 
 
@@ -32,7 +32,13 @@ def step(
     """
     entry.require_model(model)
     x = entry.inputs(model, x)
-    stepper = chunked.stepper(model, x)
+    try:
+        stepper = chunked.stepper(model, x)
+    except chunked.CannotStream:
+        if not subclassed.is_subclassed(model):
+            raise
+        # It declares no inputs. A dense one beside a ragged one may be a chunk, as a decoder's tokens are.
+        stepper = chunked.stepper(model, x, subclassed.as_streamed(x))
     keyed = None if states is None else stepper.keyed(model, x, keras.tree.flatten(states))
     outputs, new = stepper(model, x, keyed)
     return outputs, [state for own in new.values() for state in own]

@@ -32,6 +32,10 @@ def form_of(tensor: Batch) -> Form | None:
     return Form(isinstance(tensor, tf.RaggedTensor), sequences.depth(tensor))
 
 
+class OwnOperation(keras.Operation):
+    """One that we put in place of some of Keras's."""
+
+
 class Call:
     def __init__(
         self,
@@ -133,7 +137,9 @@ class ModelCall(Call):
 
 def is_users(operation: keras.Operation) -> bool:
     """Whether the layer's `call` is code that is neither Keras's nor ours."""
-    is_known = isinstance(operation, SequenceLayer) or keras_names.is_builtin(type(operation).call)
+    is_known = isinstance(operation, SequenceLayer | OwnOperation) or keras_names.is_builtin(
+        type(operation).call
+    )
     return isinstance(operation, keras.layers.Lambda) or not is_known
 
 

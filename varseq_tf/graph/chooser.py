@@ -39,7 +39,7 @@ class Chooser:
         self.bare, self.masks = call.without_masks()
         layer = call.operation
         self._is_users = calls.is_users(layer)
-        self._is_given_a_mask = any(mask is not keras_names.get_mask(tensor) for tensor, mask in self.masks)
+        self._is_given_a_mask = not call.is_inner and bool(_written_masks(call))
         self._has_users_code = evidence.has_users_code(layer)
         self.can_open = isinstance(layer, keras.Layer) and (
             self._is_users or isinstance(layer, keras.Sequential)
@@ -78,7 +78,13 @@ class Chooser:
                 lambda: choose(self.bare, bare_forms, context, training),
             )
         if self._is_users and not targets.current().has_lengths_route and _has_loop(route):
-            return as_it_asks() or route  # The export's own check then compares it with the exact route.
+            # The export's own check then compares it with the exact route.
+            asked, bare_forms = as_it_asks(), self._bare_forms(forms)
+            if not (
+                isinstance(asked, routes.OwnPadded)
+                and disagreements.of_batch(self.bare, bare_forms, ragged=False)
+            ):
+                return asked or route
         return route
 
     def opened(self, forms: Forms, context: Context, training: bool | None) -> Opened | str:
@@ -115,6 +121,8 @@ class Chooser:
         self, graph: opening.Graph, forms: Forms, context: Context, training: bool | None
     ) -> Opened | str:
         call, layer = self.bare, self.call.operation
+        if masking := next((own for own in graph.calls if _masks_real_steps(own, graph)), None):
+            return f"it gives '{masking.operation.name}' a mask that may hide real steps"
         if reason := self._answers.get(
             "agrees", graph.fingerprint, lambda: disagreements.of_opening(call, forms, graph, training)
         ):
@@ -173,3 +181,22 @@ class Chooser:
 
 def _has_loop(route: routes.Route) -> bool:
     return route.has_loop if isinstance(route, Opened) else route.is_slow
+
+
+def _written_masks(call: Call) -> list[keras.KerasTensor]:
+    """Its masks over steps, other than those that Keras passed on by itself."""
+    return [mask for tensor, mask in call.without_masks()[1] if mask is not keras_names.get_mask(tensor)]
+
+
+def _masks_real_steps(call: Call, graph: opening.Graph) -> bool:
+    """The routes take masked steps for padding, and drop them. In Keras, later operations still see them."""
+
+    def finds_padding(mask: keras.KerasTensor) -> bool:
+        maker = next((own for own in graph.calls if any(out is mask for out in own.outputs)), None)
+        if maker is None or type(maker.operation).__name__ != "NotEqual":
+            return False
+        return len(maker.inputs) == 1 and "int" in maker.inputs[0].dtype  # As `mask_zero` does.
+
+    layer, has_steps = call.operation, any(None in own.shape[1:] for own in call.outputs)
+    is_harmless = isinstance(layer, SequenceLayer) or not (has_steps or calls.is_users(layer))
+    return not is_harmless and not all(map(finds_padding, _written_masks(call)))

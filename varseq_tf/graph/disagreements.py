@@ -25,7 +25,9 @@ def of_opening(call: Call, forms: Forms, graph: opening.Graph, training: bool | 
     A symbolic tensor has no number of steps and is no `tf.Tensor`, so the code may have gone another way.
     """
     specs = call.specs(forms)
-    long = opening.look(call, [spec.sized(3, _MANY_STEPS) for spec in specs], training)
+    # Keras's TimeDistributed traces its layer once for each step.
+    unrolls = any(type(own) is keras.layers.TimeDistributed for own in _layers(call))
+    long = opening.look(call, [spec.sized(3, 7 if unrolls else _MANY_STEPS) for spec in specs], training)
     if isinstance(long, opening.Graph) and long.fingerprint[:2] != graph.fingerprint[:2]:
         again = opening.look(call, specs, training)
         if isinstance(again, opening.Graph) and again.fingerprint != graph.fingerprint:
@@ -44,7 +46,7 @@ def of_opening(call: Call, forms: Forms, graph: opening.Graph, training: bool | 
             continue
         got = _run(call, replayed, values)
         if isinstance(got, Exception) or not _agree(call, got, expected):
-            return "it does other things with real tensors than with symbolic ones"
+            return "it reads the number of its steps, or otherwise tells symbolic tensors from real ones"
         if isinstance(call, calls.ModelCall) and rows == 1 and any(form and form.ragged for form in forms):
             ragged = [sequences.to_ragged(v) if form else v for v, form in zip(values, forms, strict=True)]
             got = _run(call, lambda own: call(own, training), ragged)

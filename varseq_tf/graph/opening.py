@@ -6,6 +6,7 @@ A layer is opened anew for each trace and each eager call, since its code may re
 import contextlib
 import functools
 import inspect
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -189,7 +190,7 @@ def _reason(error: Exception) -> str:
         return "it uses TensorFlow's operations, or keras.random, on its input"
     if "`add_loss()`" in text:
         return "it adds a loss"
-    detail = " ".join(text.split())[:120]
+    detail = textwrap.shorten(text, 120)
     if "NoneType" in text or "None values" in text:
-        return f"it reads the number of its rows or steps ({detail})"
+        return "it reads the number of its rows or steps"
     return f"its `call` does not run on symbolic tensors ({type(error).__name__}: {detail})"

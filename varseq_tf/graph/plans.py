@@ -141,7 +141,7 @@ class Site:
     def marks_its_own_padding(self) -> bool:
         """Whether this is a user's layer whose `compute_mask` finds the padding in its own input."""
         layer, inputs = self.operation, self.call.inputs
-        if not calls.is_users(layer) or calls.takes_mask(layer) or self.inner:
+        if not (self.chooser.can_open and calls.is_users(layer)) or calls.takes_mask(layer) or self.inner:
             return False
         if (
             len(inputs) != 1

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.graph import evidence
-from varseq_tf.graph.calls import Call, Forms
+from varseq_tf.graph.calls import Call, Forms, OwnOperation
 from varseq_tf.ops import row_maths, sequences, stepwise
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.stepwise import Role
@@ -20,7 +20,7 @@ _MOST_GROWTH = 8
 _NEW_SECOND_AXIS = (evidence.frozen(np.s_[:, None]), evidence.frozen(np.s_[:, None, :]))
 
 
-class _OverSteps(keras.Operation):
+class _OverSteps(OwnOperation):
     """`matmul(transpose(weights), values)`, where the weights may be one number for each step."""
 
     subscripts = "btk,btf->bkf"
@@ -29,7 +29,7 @@ class _OverSteps(keras.Operation):
         return keras.ops.einsum(self.subscripts, weights, values)
 
 
-class _LastAxis(keras.Operation):
+class _LastAxis(OwnOperation):
     def call(self, weights: tf.Tensor) -> tf.Tensor:
         return tf.expand_dims(weights, -1)
 

@@ -8,7 +8,16 @@ import tensorflow as tf
 from keras import layers
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, disagreements, over_steps, products, proofs, routes, stepwise_calls
+from varseq_tf.graph import (
+    calls,
+    disagreements,
+    mask_proofs,
+    over_steps,
+    products,
+    proofs,
+    routes,
+    stepwise_calls,
+)
 from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.layers import twins
 from varseq_tf.layers.base import SequenceLayer
@@ -19,6 +28,7 @@ from varseq_tf.ops.by_length import Recipe
 _REDUCTIONS = ("Mean", "Sum", "Max", "Amax")  # TensorFlow has these for nested ragged tensors.
 _RECURRENT = (layers.RNN, layers.Bidirectional)
 _TRUSTED = "it is trusted to keep the rows of ragged input apart"
+_TAKES_MASK = "it takes a mask, and is trusted to honour it"
 _REMEDY = (
     "Write it with keras.ops and Keras layers, without reading the number of rows or steps. Or, if it keeps "
     "the rows of a RaggedTensor apart, set `takes_ragged = True` in its class."
@@ -60,25 +70,34 @@ def choose_for_users(call: Call, forms: Forms, context: Context, training: bool 
     layer, ragged = call.operation, _is_ragged(forms)
     dense = call.trial(call.specs(forms), training)
     if isinstance(call, calls.ModelCall):
-        if isinstance(dense, Exception) or not ragged or _takes_a_batch(call, forms, training):
+        is_dense = not isinstance(dense, Exception)
+        if not (is_dense and ragged):
             return routes.Own(call, f"{_TRUSTED}: {context.closed}")
+        found = disagreements.of_batch(call, forms, ragged=True) if works(call, forms, training) else "fails"
+        if found != "fails":
+            warning = (
+                f"{call.title} gets ragged input, and on trial rows it did not give each the result that it "
+                f"gives alone. It is not opened, since {context.closed}. Move that part into a layer of its "
+                "own. If it is meant to be so, set `takes_ragged = True` in its class."
+            )
+            return routes.Own(call, f"{_TRUSTED}: {context.closed}", warning=found and warning)
     elif isinstance(dense, Exception):  # It was written for ragged input, or needs its mask.
         if route := as_it_asks(call, forms, context, training):
             return route
     elif (dense.keeps_tensor or dense.adds_loss or dense.changes_state or context.nested) and (
         route := as_it_asks(call, forms, context, training)
     ):
-        if isinstance(route, routes.OwnPadded):
-            return route
         warning = (
             f"{call.title} gets ragged input, and is trusted to keep the rows apart: {context.closed}. Run "
             "vs.testing.check_invariance, and then set `takes_ragged = True` in its class."
         )
-        return type(route)(call, f"{_TRUSTED}: {context.closed}", warning=warning)
+        trusted = type(route)(call, f"{_TRUSTED}: {context.closed}", warning=warning)
+        return route if isinstance(route, routes.OwnPadded) else trusted
     route = choose(call, forms, context, training)
-    takes_mask = route.is_slow and calls.takes_mask(layer) and works(call, forms, training, ragged=False)
-    if takes_mask and not disagreements.of_batch(call, forms, ragged=False):
-        return routes.OwnPadded(call, f"it is trusted to honour the mask that it takes: {context.closed}")
+    if type(route) is routes.Lengths and calls.takes_mask(layer) and _ignores_padding(call, forms, training):
+        return routes.Masked(
+            call, f"its operations leave the padding out. It is not opened: {context.closed}"
+        )
     return route
 
 
@@ -86,7 +105,7 @@ def as_it_asks(call: Call, forms: Forms, context: Context, training: bool | None
     """The route that gives a user's layer ragged input or a mask, if it runs on either."""
     layer, ragged, masks = call.operation, _is_ragged(forms), calls.takes_mask(call.operation)
     if masks and context.for_masks and (not ragged or works(call, forms, training, ragged=False)):
-        return routes.OwnPadded(call, "it takes a mask")
+        return routes.OwnPadded(call, _TAKES_MASK)
     inner = keras_names.all_layers(layer) if isinstance(layer, keras.Layer) else []
     may_be_ragged = ragged or (not masks and any(isinstance(own, SequenceLayer) for own in inner))
     if (
@@ -95,7 +114,7 @@ def as_it_asks(call: Call, forms: Forms, context: Context, training: bool | None
         and not disagreements.of_batch(call, forms, ragged=True)
     ):
         return (routes.Own if ragged else routes.OwnRagged)(call, "it takes ragged input")
-    return routes.OwnPadded(call, "it takes a mask") if masks else None
+    return routes.OwnPadded(call, _TAKES_MASK) if masks else None
 
 
 def works(call: Call, forms: Forms, training: bool | None, *, ragged: bool = True) -> bool:
@@ -108,8 +127,17 @@ def works(call: Call, forms: Forms, training: bool | None, *, ragged: bool = Tru
     return not isinstance(call.trial(specs, training), Exception)
 
 
-def _takes_a_batch(call: Call, forms: Forms, training: bool | None) -> bool:
-    return works(call, forms, training) and disagreements.of_batch(call, forms, ragged=True) != "fails"
+def _ignores_padding(call: Call, forms: Forms, training: bool | None) -> bool:
+    if len(forms) > 1:
+        return False
+    function, (spec,) = _on_rows(call, forms, training)
+    masked = [spec._replace(mask_rank=2)]
+    return (
+        None not in spec.shape[2:]
+        and mask_proofs.ignores_padding(function, masked, call.operation)
+        and not proofs.why_rows_may_mix(function, masked, call.operation)
+        and not disagreements.of_batch(call, forms, ragged=False)
+    )
 
 
 def _is_ragged(forms: Forms) -> bool:

@@ -1,7 +1,8 @@
 """A subclassed model has no graph. So its call is one site, which is made for the inputs that it gets."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -76,7 +77,7 @@ def site_for(
     arguments = keras.tree.pack_sequence_as(
         (args, kwargs), [next(symbols) if tf.is_tensor(own) else own for own in leaves]
     )
-    sites, warned = vars(model).setdefault("_varseq_sites", ({}, set()))  # untracked: it is no state to save
+    sites, warned = _kept(model).sites, _kept(model).warned
     key = evidence.frozen(arguments, lambda own: (own.shape, own.dtype)), tuple(facts)
     if not model.built:
         with warnings.catch_warnings(action="ignore"):  # One that runs only on ragged input is built later.
@@ -90,8 +91,49 @@ def site_for(
     return sites[key], values
 
 
+class _AddsLoss(keras.Layer):
+    def __init__(self) -> None:
+        super().__init__(name="add_loss", autocast=False)
+
+    def compute_output_spec(self, loss: keras.KerasTensor, to: Callable[[tf.Tensor], None]) -> Nested:
+        return keras.KerasTensor(loss.shape, loss.dtype)
+
+    def call(self, loss: tf.Tensor, to: Callable[[tf.Tensor], None]) -> tf.Tensor:
+        to(loss)
+        return loss
+
+
+class _Kept:
+    """What a model keeps from call to call."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.sites: dict[object, Site] = {}
+        self.warned: set[object] = set()
+        self.loss_layer, self.add_loss = _AddsLoss(), model.add_loss
+
+
+def _kept(model: keras.Model) -> _Kept:
+    if "_varseq_kept" not in vars(model):
+        vars(model)["_varseq_kept"] = _Kept(model)  # untracked: it is no state to save
+    return cast(_Kept, vars(model)["_varseq_kept"])
+
+
+def add_symbolic_loss(model: keras.Model, loss: keras.KerasTensor) -> None:
+    """While the model is opened, this becomes one of its calls."""
+    _kept(model).loss_layer(loss, to=_kept(model).add_loss)
+
+
+def as_streamed(inputs: Nested) -> Nested:
+    """Specs for `like`, by which all that may have steps are sequences."""
+
+    def spec(value: Batch) -> tf.TypeSpec:
+        return tf.RaggedTensorSpec([None, None]) if _may_have_steps(value) else tf.TensorSpec(None)
+
+    return keras.tree.map_structure(spec, inputs)
+
+
 def latest_site(model: keras.Model) -> Site | None:
-    return next(reversed(vars(model).get("_varseq_sites", [{}])[0].values()), None)
+    return next(reversed(_kept(model).sites.values()), None)
 
 
 def example(spec: tf.TypeSpec) -> Batch:

@@ -153,7 +153,11 @@ class SequenceLayer(keras.layers.Layer):
         """One result, in the form of the input."""
         if isinstance(result, Steps):
             return steps.restore(result.values)
-        return steps.refit(result) if isinstance(result, tf.RaggedTensor) else result
+        if isinstance(result, tf.RaggedTensor):
+            return steps.refit(result)
+        if steps.source.shape[0] is not None and result.shape.rank:
+            result.set_shape([steps.source.shape[0], *result.shape[1:]])
+        return result
 
     def _can_stream(self) -> bool:
         """`streams` is not inherited by a subclass that changes what the layer computes."""

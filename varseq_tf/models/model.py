@@ -74,6 +74,12 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
         training = kwargs.pop("training", keras_names.inherited_training())
         return running.call(self, *subclassed.site_for(self, args, kwargs), training)
 
+    def add_loss(self, loss: Nested) -> None:
+        if isinstance(loss, keras.KerasTensor) and subclassed.is_subclassed(self):
+            subclassed.add_symbolic_loss(self, loss)
+        else:
+            super().add_loss(loss)
+
     def compile(
         self,
         optimizer: str | keras.Optimizer | None = "rmsprop",

@@ -31,7 +31,7 @@ def restored(operation: keras.Operation) -> Iterator[list[object]]:
 
 
 def is_users_class(kind: type) -> bool:
-    return not kind.__module__.startswith(("keras.src.", "varseq_tf."))
+    return not (keras_names.is_builtin(kind) or kind.__module__.startswith("varseq_tf."))
 
 
 def _is_kerass_own(name: str) -> bool:

@@ -145,6 +145,12 @@ def _floored(graph: Any, node: Any, *_: object) -> None:
     graph.replace_inputs(node, inputs)
 
 
+def _truncated(_: object, node: Any, *__: object) -> None:
+    """The remainder that has the sign of the dividend. Keras's `//` on floats uses it."""
+    node.type = "Mod"
+    node.set_attr("fmod", 1)
+
+
 def _one_hot(graph: Any, node: Any, *_: object) -> None:
     """ONNX's own wraps negative numbers round, and on no steps it ends the process in older runtimes."""
     indices, depth, on, off = node.input
@@ -192,4 +198,4 @@ _SAME = {"Less": "Less", "Greater": "Greater", "Maximum": "Max", "Minimum": "Min
 _SAME |= {"LessEqual": "LessOrEqual", "GreaterEqual": "GreaterOrEqual"}
 _HANDLERS: dict[str, Callable[..., None]] = dict.fromkeys(_SAME, _as_it_is)
 _HANDLERS |= {"Reshape": _reshape, "SelectV2": _where, "Erfc": _erfc, "OneHot": _one_hot}
-_HANDLERS |= {"FloorDiv": _floored, "FloorMod": _floored, "Bitcast": _sign_bit}
+_HANDLERS |= {"FloorDiv": _floored, "FloorMod": _floored, "TruncateMod": _truncated, "Bitcast": _sign_bit}

@@ -11,7 +11,7 @@ import user_code as U
 from helpers import all_close, close, draw, randomize, slow
 from keras import layers as K
 from keras import ops
-from one_by_one import FORMS, check, make_model, routes_of
+from one_by_one import FORMS, check, make_model, routes_of, together
 
 import varseq_tf as vs
 
@@ -96,20 +96,25 @@ def by_where(x, mask):
 @pytest.mark.parametrize(
     ("route", "function"),
     [
-        *(("masked", own) for own in (by_exp, by_softmax, by_where)),
-        ("lengths", lambda x, mask: tf.reduce_max(x, 1)),
-        ("lengths", lambda x, mask: by_exp(x, mask) + tf.reduce_max(tf.nn.relu(x + 0.01), 1)),
+        *(("flat", own) for own in (by_exp, by_softmax, by_where)),
+        ("flat", lambda x, mask: by_exp(x, mask) + tf.reduce_max(tf.nn.relu(x + 0.01), 1)),
+        ("flat", lambda x, mask: x - tf.reduce_mean(x, [1, 2], True) * tf.reduce_min(x, 1)[:, None]),
+        ("flat", lambda x, mask: tf.matmul(tf.nn.log_softmax(x[..., :2], 1), x, transpose_a=True)),
         ("lengths", lambda x, mask: by_exp(x, mask) / tf.cast(tf.shape(x)[1], x.dtype)),
-        ("lengths", lambda x, mask: by_where(x / tf.abs(x), mask)),
+        ("lengths", lambda x, mask: by_exp(x, mask) + tf.reduce_sum(tf.ones_like(x), 1)),
+        ("lengths", lambda x, mask: by_exp(x[:, 1:], None)),
     ],
 )
-def test_a_layer_that_may_do_without_its_mask_gets_it_only_on_proof(route, function):
+def test_pooling_with_tensorflows_operations_needs_no_mask(route, function):
     class Layer(keras.Layer):
         def call(self, x, mask=None):
             return function(x, mask)
 
-    models, _, _ = check(Layer(name="it"), LENGTHS, ["ragged", "Masking"])
+    models, rows, expected = check(Layer(name="it"), LENGTHS, ["ragged", "Masking"])
     assert routes_of(models["ragged"]) == {"it": route}
+    output, (gradient,) = together(models["ragged"], [rows[0][:0], rows[1]], "ragged", "left", [])
+    assert not np.any(output[0]) and np.isfinite(gradient).all()
+    close(output[1], expected[1])
 
 
 @pytest.mark.parametrize("make", [K.LSTM, vs.layers.GRU])
@@ -183,11 +188,7 @@ def test_a_layer_that_needs_its_mask_gets_it(form):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["portable", "onnx", "litert"])
 def test_layers_of_tensorflows_operations_export(target, tmp_path):
-    class Sum(keras.Layer):
-        def call(self, x):
-            return tf.reduce_sum(x, axis=1)
-
-    layers = [U.TfGate(), K.Dense(4), Sum()]
+    layers = [U.TfGate(), K.Dense(4), U.TfPooling()]
     model = randomize(vs.Sequential([keras.Input((None, 4), ragged=True), *layers]))
     served = runtimes.export(model, tmp_path / "model", target)
     all_close(list(served(X)), [keras.Sequential(layers)(row[None])[0] for row in ROWS], 1e-4)

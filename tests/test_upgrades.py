@@ -68,6 +68,7 @@ def single_functions():
     keras_names._check_logits.__wrapped__()
     with keras_names.own_call_context(), tf.Graph().as_default():
         keras_names.inherited_training(), tensorflow_names.constant_value(tf.constant(1))
+    tensorflow_names.capturing_graph({}, [])
     tracing.run(lambda values: values, [], layer), keras_training.loss_options(keras.losses.Huber())
     return 0
 

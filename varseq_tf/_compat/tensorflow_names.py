@@ -59,6 +59,23 @@ def scratch_graph() -> AbstractContextManager[tf.Graph]:
     return get(tf.__internal__, "FuncGraph")("trial").as_default()
 
 
+def capturing_graph(outside: dict[str, tf.Tensor], variables: list[tf.Variable]) -> tf.Graph:
+    """A graph to trace in. It notes the variables that it reads, and what each captured tensor was."""
+    base = get(tf.__internal__, "FuncGraph")
+    usual, _ = get(base, "capture"), get(base, "watch_variable")
+
+    class Capturing(base):  # type: ignore[misc, valid-type]
+        def capture(self, tensor: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+            if (inside := usual(self, tensor, *args, **kwargs)) is not tensor:
+                outside[inside.name] = tensor
+            return inside
+
+        def watch_variable(self, variable: tf.Variable) -> None:
+            variables.append(variable)
+
+    return Capturing("trial")
+
+
 def constant_value(tensor: tf.Tensor) -> Any:
     """As `tf.get_static_value`, but it also does arithmetic."""
     evaluate = get("tensorflow.python.framework.tensor_util", "try_evaluate_constant")

@@ -6,7 +6,6 @@ A layer is opened anew for each trace and each eager call, since its code may re
 import contextlib
 import functools
 import inspect
-import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -50,23 +49,6 @@ class _Source(keras.Operation):
         return [keras.KerasTensor(own.shape, own.dtype, name="opened") for own in specs]
 
 
-class _Effects(keras.StatelessScope):
-    """Holds back what a `call` assigns, so that an opening that fails halfway leaves no trace."""
-
-    def __init__(self) -> None:
-        super().__init__(collect_losses=True)
-        self.outer = keras_names.stateless_scope()
-        self.updates: list[tuple[keras.Variable, tf.Tensor]] = []
-
-    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
-        super().add_update(update)
-        self.updates.append(update)
-
-    def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
-        own = super().get_current_value(variable)
-        return self.outer.get_current_value(variable) if own is None and self.outer else own
-
-
 def wraps_its_call(layer: keras.Layer) -> bool:
     """Whether it has a `__call__` of a user's, which an opening would skip."""
     owners = (own for own in type(layer).__mro__ if "__call__" in vars(own))
@@ -75,7 +57,11 @@ def wraps_its_call(layer: keras.Layer) -> bool:
 
 def look(call: Call, specs: Sequence[Spec], training: bool | None) -> Graph | Closed:
     """Opens the layer with no effect on anything. The `tensors` are of use only if it `computes` nothing."""
-    with attributes.restored(call.operation) as left, tensorflow_names.scratch_graph() as scratch, _Effects():
+    with (
+        attributes.restored(call.operation) as left,
+        tensorflow_names.scratch_graph() as scratch,
+        tracing.Effects(),
+    ):
         graph = tracing.attempt(_open, call, specs, training)
     if isinstance(graph, Exception):
         return graph if isinstance(graph, Closed) else Closed(_reason(graph))
@@ -86,7 +72,7 @@ def look(call: Call, specs: Sequence[Spec], training: bool | None) -> Graph | Cl
 
 def for_real(call: Call, specs: Sequence[Spec], training: bool | None) -> Graph:
     """Opens a layer that is known to open. What it assigns, and the losses that it adds, take effect."""
-    with _Effects() as effects:
+    with tracing.Effects() as effects:
         graph = _open(call, specs, training)
     for variable, value in effects.updates:
         variable.assign(value)
@@ -185,12 +171,11 @@ def _graph(
 
 
 def _reason(error: Exception) -> str:
-    text = str(error).rpartition("\x1b[1m")[2].partition("\x1b[0m")[0]
+    text = str(error)
     if "KerasTensor cannot be used as input to a TensorFlow function" in text:
         return "it uses TensorFlow's operations, or keras.random, on its input"
     if "`add_loss()`" in text:
         return "it adds a loss"
-    detail = textwrap.shorten(text, 120)
-    if "NoneType" in text or "None values" in text:
+    if "NoneType" in (said := tracing.summary(error)) or "None values" in said:
         return "it reads the number of its rows or steps"
-    return f"its `call` does not run on symbolic tensors ({type(error).__name__}: {detail})"
+    return f"its `call` does not run on symbolic tensors ({tracing.summary(error)})"

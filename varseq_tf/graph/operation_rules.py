@@ -24,7 +24,6 @@ class Axis(NamedTuple):
 # Gets the operation, and the axis of each input that has it, by the input's index.
 _Rule = Callable[[tf.Operation, dict[int, Axis]], bool]
 
-OWN_GRADIENT = "_gradient_op_type"
 # The inputs that only give a shape, and so may depend on the size of the axis.
 SHAPE_INPUTS = {"Reshape": (1,), "BroadcastTo": (1,), "Tile": (1,), "Fill": (0,), "StridedSlice": (1, 2)}
 SHAPE_INPUTS |= {"Slice": (2,), "Conv2DBackpropInput": (0,), "Conv3DBackpropInputV2": (0,)}

@@ -18,7 +18,7 @@ from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.graph import operation_rules as rules
 from varseq_tf.graph.operation_rules import Axis, Unproved
 from varseq_tf.layers.recurrent.layer import Recurring
-from varseq_tf.ops import attributes, targets, tracing
+from varseq_tf.ops import attributes, replay, targets, tracing
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.tracing import Function, Spec, Trial
 
@@ -104,7 +104,7 @@ def _custom_gradients() -> list[tuple[tf.Tensor, tf.Tensor | None]]:
     """Each input of an operation that has its own gradient function, with what that function gives it."""
     found: list[tuple[tf.Tensor, tf.Tensor | None]] = []
     for op in tf.compat.v1.get_default_graph().get_operations():
-        if rules.OWN_GRADIENT in op.node_def.attr:
+        if replay.OWN_GRADIENT in op.node_def.attr:
             outputs, inputs = ([t for t in own if t.dtype.is_floating] for own in (op.outputs, op.inputs))
             gradients = zip(inputs, tf.gradients(outputs, inputs, outputs), strict=True)
             found += [(tensor, tf.convert_to_tensor(own)) for tensor, own in gradients if own is not None]
@@ -179,7 +179,7 @@ class Walk:
 
     def state(self, a: tf.Tensor, b: tf.Tensor) -> Axis | Kind:
         if (key := (a.name, b.name)) not in self._states:
-            self._states[key] = self._read(a, b)
+            self._states[key] = self.read(a, b)
         return self._states[key]
 
     def is_result(self, a: tf.Tensor, b: tf.Tensor) -> bool:
@@ -192,7 +192,7 @@ class Walk:
     def follow(self, a: tf.Tensor, b: tf.Tensor, axes: dict[int, Axis]) -> Axis | Kind:
         return rules.follow((a, b), axes, lambda inner: _place(a, b, inner))
 
-    def _read(self, a: tf.Tensor, b: tf.Tensor) -> Axis | Kind:
+    def read(self, a: tf.Tensor, b: tf.Tensor) -> Axis | Kind:
         kind = a.op.type
         if self._row_wise and (scope := self._row_wise.scope(a)) and (a.shape[:1], b.shape[:1]) == _ROWS:
             entries = zip(_entries(a, scope), _entries(b, scope), strict=True)
@@ -253,5 +253,5 @@ def _are_equal(a: tf.Tensor, b: tf.Tensor) -> bool:
 
 
 def _attributes(op: tf.Operation) -> dict[str, object]:
-    ignored = (rules.OWN_GRADIENT, "shape", "seed", "seed2")
+    ignored = (replay.OWN_GRADIENT, "shape", "seed", "seed2")
     return {name: value for name, value in op.node_def.attr.items() if name not in ignored}

@@ -11,7 +11,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.graph import (
     calls,
     disagreements,
-    mask_proofs,
+    flat_traces,
     over_steps,
     products,
     proofs,
@@ -23,6 +23,7 @@ from varseq_tf.layers import twins
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.ops import recipes, sequences, tracing
+from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.by_length import Recipe
 
 _REDUCTIONS = ("Mean", "Sum", "Max", "Amax")  # TensorFlow has these for nested ragged tensors.
@@ -67,7 +68,7 @@ def choose(call: Call, forms: Forms, context: Context, training: bool | None) ->
 
 def choose_for_users(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route:
     """For a user's layer or subclassed model that is not opened."""
-    layer, ragged = call.operation, _is_ragged(forms)
+    ragged = _is_ragged(forms)
     dense = call.trial(call.specs(forms), training)
     if isinstance(call, calls.ModelCall):
         is_dense = not isinstance(dense, Exception)
@@ -94,11 +95,29 @@ def choose_for_users(call: Call, forms: Forms, context: Context, training: bool 
         trusted = type(route)(call, f"{_TRUSTED}: {context.closed}", warning=warning)
         return route if isinstance(route, routes.OwnPadded) else trusted
     route = choose(call, forms, context, training)
-    if type(route) is routes.Lengths and calls.takes_mask(layer) and _ignores_padding(call, forms, training):
-        return routes.Masked(
-            call, f"its operations leave the padding out. It is not opened: {context.closed}"
+    return (type(route) is routes.Lengths and _flattened(route, forms, context, training)) or route
+
+
+def _flattened(
+    slow: routes.Lengths, forms: Forms, context: Context, training: bool | None
+) -> routes.Flat | None:
+    layer = slow.call.operation
+    function, (spec, *others) = _on_rows(slow.call, forms, training)
+    if (
+        len(forms) > 1
+        or others
+        or None in spec.shape[2:]
+        or not (script := flat_traces.script(function, spec, layer))
+    ):
+        return None
+
+    def run(values: list[Batch]) -> Nested:
+        outputs = flat_traces.run(
+            function, script, layer, values[0], runs_empty_rows=not slow.recipe.shortest
         )
-    return route
+        return slow.run(values, training) if outputs is None else outputs
+
+    return routes.Flat(slow.call, f"its operations have a flat form. It is not opened: {context.closed}", run)
 
 
 def as_it_asks(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route | None:
@@ -125,19 +144,6 @@ def works(call: Call, forms: Forms, training: bool | None, *, ragged: bool = Tru
             s._replace(mask_rank=s.mask_rank or 2) if f else s for s, f in zip(specs, forms, strict=True)
         ]
     return not isinstance(call.trial(specs, training), Exception)
-
-
-def _ignores_padding(call: Call, forms: Forms, training: bool | None) -> bool:
-    if len(forms) > 1:
-        return False
-    function, (spec,) = _on_rows(call, forms, training)
-    masked = [spec._replace(mask_rank=2)]
-    return (
-        None not in spec.shape[2:]
-        and mask_proofs.ignores_padding(function, masked, call.operation)
-        and not proofs.why_rows_may_mix(function, masked, call.operation)
-        and not disagreements.of_batch(call, forms, ragged=False)
-    )
 
 
 def _is_ragged(forms: Forms) -> bool:

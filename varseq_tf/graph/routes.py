@@ -1,7 +1,6 @@
 """The ways in which a call on sequences is made, so that each row gets what it would get alone."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -41,18 +40,14 @@ class OwnRagged(Own):
     """For a user's layer that takes ragged input. Masked input loses its padding for it."""
 
     def run(self, values: list[Batch], training: bool | None) -> Nested:
-        return _on_real_steps(lambda rows: self.call(rows, training), values)
+        first = sequences.from_input(next(filter(sequences.has_lengths, values)))
+        if first.is_ragged and all(keras_names.get_mask(value) is None for value in values):
+            return self.call(values, training)
 
+        def refit(output: Batch) -> Batch:
+            return first.refit(sequences.to_ragged(output)) if sequences.has_lengths(output) else output
 
-def _on_real_steps(function: Function, values: list[Batch]) -> Nested:
-    first = sequences.from_input(next(filter(sequences.has_lengths, values)))
-    if first.is_ragged and all(keras_names.get_mask(value) is None for value in values):
-        return function(values)
-
-    def refit(output: Batch) -> Batch:
-        return first.refit(sequences.to_ragged(output)) if sequences.has_lengths(output) else output
-
-    return keras.tree.map_structure(refit, function(list(map(sequences.real_steps, values))))
+        return keras.tree.map_structure(refit, self.call(list(map(sequences.real_steps, values)), training))
 
 
 class OwnPadded(Own):
@@ -85,15 +80,6 @@ class OwnPadded(Own):
         pairs = zip(keras.tree.flatten(outputs), self.call.outputs, strict=False)
         declared = next((symbol.shape for own, symbol in pairs if own is output), ())
         return declared[1:2] == (None,) and not self.call.operation.supports_masking
-
-
-class Masked(OwnPadded):
-    """For a user's layer that is proved to ignore padding. It gets zeros there, after the real steps."""
-
-    name = "masked"
-
-    def run(self, values: list[Batch], training: bool | None) -> Nested:
-        return _on_real_steps(functools.partial(super().run, training=training), values)
 
 
 class FixedWidth(Route):

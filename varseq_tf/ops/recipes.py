@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.ops import sequences, tracing
 from varseq_tf.ops.aliases import Batch
 from varseq_tf.ops.by_length import Output, Recipe
@@ -90,13 +90,19 @@ def _works_on_nothing(function: Function, specs: Sequence[Spec], operation: kera
     for op in trial.graph.get_operations():
         if op.type in ("While", "StatelessWhile"):
             return False
-        divisor = tf.get_static_value(op.inputs[1]) if op.type == "RealDiv" else None
-        if divisor is not None and not divisor.all():
+        if op.type == "RealDiv" and not _is_empty(op.outputs[0]) and _has_zeros(op.inputs[1]):
             return False
         reads_no_steps = any(_is_empty(tensor) and tensor.shape.rank > 1 for tensor in op.inputs)
         if reads_no_steps and op.type not in _SAFE_ON_NOTHING and not all(map(_is_empty, op.outputs)):
             return False
     return True
+
+
+def _has_zeros(tensor: tf.Tensor) -> bool:
+    if tensor.op.type in ("Reshape", "ExpandDims", "Cast", "Sum"):
+        return _is_empty(tensor.op.inputs[0]) or _has_zeros(tensor.op.inputs[0])
+    value = tensorflow_names.constant_value(tensor)
+    return value is not None and not value.all()
 
 
 def _is_empty(tensor: tf.Tensor) -> bool:

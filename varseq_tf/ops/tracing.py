@@ -1,5 +1,6 @@
 """Traces a call on placeholders, to learn what it does without doing it."""
 
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -47,6 +48,29 @@ class Trial(NamedTuple):
     adds_loss: bool
     changes_state: bool  # other than that of its random numbers
     keeps_tensor: bool  # on an attribute, for other code to read
+
+
+class Effects(keras.StatelessScope):
+    """Holds back what a `call` assigns, so that a trial leaves no trace."""
+
+    def __init__(self) -> None:
+        super().__init__(collect_losses=True)
+        self.outer = keras_names.stateless_scope()
+        self.updates: list[tuple[keras.Variable, tf.Tensor]] = []
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        super().add_update(update)
+        self.updates.append(update)
+
+    def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
+        own = super().get_current_value(variable)
+        return self.outer.get_current_value(variable) if own is None and self.outer else own
+
+
+def summary(error: Exception) -> str:
+    """Without what Keras wraps round it."""
+    text = str(error).rpartition("\x1b[1m")[2].partition("\x1b[0m")[0]
+    return f"{type(error).__name__}: {textwrap.shorten(text, 120)}"
 
 
 def attempt(function: Callable[..., _Result], *args: object) -> _Result | Exception:

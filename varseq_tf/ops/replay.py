@@ -1,0 +1,53 @@
+"""Traces a call in a graph of its own, so that its operations can be made again on other tensors."""
+
+import inspect
+
+import tensorflow as tf
+
+from varseq_tf._compat import tensorflow_names
+
+OWN_GRADIENT = "_gradient_op_type"
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.outside: dict[str, tf.Tensor] = {}  # what each captured tensor stands for, by its name
+        self._variables: list[tf.Variable] = []
+        self.graph = tensorflow_names.capturing_graph(self.outside, self._variables)
+        self._computed: dict[str, list[tf.Tensor]] = {}
+
+    def compute(self, tensor: tf.Tensor) -> tf.Tensor:
+        """A tensor that comes from no placeholder. It is made here and now, and so has its usual gradient."""
+        op = tensor.op
+        if tensor.name in self.outside:
+            return self.outside[tensor.name]
+        if op.name not in self._computed:
+            self._computed[op.name] = self.made_again(op, list(map(self.compute, op.inputs)))
+        return self._computed[op.name][tensor.value_index]
+
+    def made_again(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        if op.type == "Const":
+            return [tf.constant(tf.get_static_value(op.outputs[0]), op.outputs[0].dtype)]
+        if op.type == "ReadVariableOp":  # Through the variable, so that a tape sees it.
+            return [next(own for own in self._variables if own.handle is inputs[0]).read_value()]
+        function, remaining = getattr(tf.raw_ops, op.type), iter(inputs)
+        names, definitions = list(inspect.signature(function).parameters), op.op_def.input_arg
+        arguments = {}
+        for name, own in zip(names, definitions, strict=False):
+            if own.number_attr or own.type_list_attr:
+                count = (
+                    op.get_attr(own.number_attr) if own.number_attr else len(op.get_attr(own.type_list_attr))
+                )
+                arguments[name] = [next(remaining) for _ in range(count)]
+            else:
+                arguments[name] = next(remaining)
+        for name in names[len(definitions) : -1]:
+            arguments[name] = op.get_attr("squeeze_dims" if (op.type, name) == ("Squeeze", "axis") else name)
+        return list(tf.nest.flatten(function(**arguments)))
+
+
+def can_make_again(op: tf.Operation) -> bool:
+    attributes = op.node_def.attr
+    if OWN_GRADIENT in attributes or any(own.HasField("func") for own in attributes.values()):
+        return False
+    return hasattr(tf.raw_ops, op.type) and (op.type == "ReadVariableOp" or not op.op_def.is_stateful)

@@ -31,7 +31,8 @@ if(VARSEQ_SANITIZE)
 endif()
 
 set(CPP ${PROJECT_SOURCE_DIR}/varseq_tf/engines/native/cpp)
-add_library(core STATIC ${CPP}/adam.cc ${CPP}/buffer.cc ${CPP}/crew.cc ${CPP}/packing.cc ${CPP}/plan.cc ${CPP}/rnn.cc)
+add_library(core STATIC ${CPP}/adam.cc ${CPP}/buffer.cc ${CPP}/crew.cc ${CPP}/packing.cc ${CPP}/plan.cc
+  ${CPP}/program_call.cc ${CPP}/program_check.cc ${CPP}/rnn.cc ${CPP}/schedule.cc)
 target_include_directories(core PUBLIC ${CPP})
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -54,7 +55,7 @@ if(VARSEQ_FOR_X86)
   target_compile_definitions(core PRIVATE VARSEQ_X86_KERNELS)
 endif()
 
-add_library(varseq_ops MODULE ${CPP}/op.cc ${CPP}/adam_op.cc)
+add_library(varseq_ops MODULE ${CPP}/op.cc ${CPP}/adam_op.cc ${CPP}/program_op.cc)
 target_link_libraries(varseq_ops PRIVATE core ${CMAKE_DL_LIBS})
 if(APPLE)
   target_link_options(varseq_ops PRIVATE LINKER:-exported_symbol,_varseq_can_run)

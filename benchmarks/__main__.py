@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from benchmarks import (
     blocks,
+    cells,
     epochs,
     jobs,
     machine,
@@ -32,6 +33,7 @@ from benchmarks.scale import Scale
 CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
     "Whole jobs": [epochs.epochs, jobs.predict, jobs.eager, serving.serving],
     "Recurrent layers alone": [speed.ragged, speed.equal, speed.gru, speed.inference, speed.shapes],
+    "Cells of your own": [cells.cells, cells.mamba],
     "Other models": [blocks.blocks, models.models, models.decoding],
     "Size and options": [
         memory.memory,
@@ -45,7 +47,18 @@ CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
 }
 PARTS = {part.__name__: (chapter, part) for chapter, parts in CHAPTERS.items() for part in parts}
 # Tracing is most of a quick run's time. So in these parts it runs the `tf.function`s eagerly.
-_EAGER_WHEN_QUICK = ("equal", "gru", "inference", "shapes", "models", "decoding", "linear", "portable")
+_EAGER_WHEN_QUICK = (
+    "equal",
+    "gru",
+    "inference",
+    "shapes",
+    "models",
+    "decoding",
+    "linear",
+    "portable",
+    "cells",
+    "mamba",
+)
 
 
 def measure(name: str, scale: Scale) -> Measured:

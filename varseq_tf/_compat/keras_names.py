@@ -203,6 +203,12 @@ def built_shape(layer: keras.Layer) -> Any:
     return next(iter((get(layer, "_build_shapes_dict") or {}).values()), None)
 
 
+def dropout_masks(cell: keras.Layer) -> list[Any]:
+    """The input and recurrent dropout masks that a cell has drawn. Each is None, a tensor or a list."""
+    masks = (getattr(cell, name, None) for name in ("_dropout_mask", "_recurrent_dropout_mask"))
+    return [list(own) if isinstance(own, list) else own for own in masks]
+
+
 def set_dropout_masks(cell: keras.Layer, masks: Sequence[tf.Tensor | list[tf.Tensor] | None]) -> None:
     """Replaces the input and recurrent dropout masks that a built-in cell keeps between steps."""
     for name, mask in zip(("_dropout_mask", "_recurrent_dropout_mask"), masks, strict=True):

@@ -6,13 +6,13 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.engines import cudnn, native, onnx_rnn, portable
-from varseq_tf.engines.job import Cell, Engine
+from varseq_tf.engines.job import Cell, Custom, Engine
 from varseq_tf.engines.portable import blocks
 from varseq_tf.ops import host, targets
 
 NAMES = ("auto", "native", "cudnn", "portable")
 _ENGINES = {"native": native, "cudnn": cudnn, "portable": portable, "blocks": blocks, "onnx": onnx_rnn}
-# Where cuDNN cannot serve on a GPU, a layer with up to this many weights in its two matrices runs on the
+# Where cuDNN cannot serve on a GPU, a layer with up to this many weights in its matrices runs on the
 # host, because the portable loop would wait for the GPU at every step. The number is an estimate.
 _MOST_WEIGHTS_ON_HOST = 2**19
 
@@ -30,15 +30,15 @@ class Choice(NamedTuple):
 
 def choose(
     requested: str,
-    cell: Cell | None,
+    cell: Cell | Custom,
     *,
     compute_dtype: str,
-    features: int,
+    weights: int,
     weights_device: str,
     recurrent_dropout: bool,
     allow_cudnn: bool,
 ) -> Choice:
-    """`cell` is None for a cell whose maths only the cell itself knows."""
+    """`weights` counts those in the cell's matrices."""
     dtype = working_dtype(compute_dtype)
     if keras_names.is_exporting_onnx():
         raise ValueError(
@@ -46,17 +46,18 @@ def choose(
             "recurrent layers. Use vs.export(model, path, format='onnx')."
         )
     if (target := targets.current()).exporting:
-        able = (name for name in target.engines if cell and _ENGINES[name].can_serve(cell, dtype))
+        names = [name for name in target.engines if name == "native" or isinstance(cell, Cell)]
+        able = (name for name in names if _ENGINES[name].can_serve(cell, dtype))
         return Choice(next(able, "portable"), "the layer is being exported", dtype)
     if requested == "portable":
         return Choice("portable", "it was asked for", dtype)
     device_type = _device_type(weights_device)
     name = requested if requested != "auto" else "cudnn" if device_type == "GPU" else "native"
     reason = "it was asked for" if requested == name else f"the layer is on a {device_type}"
-    if cell is None:
-        obstacle: str | None = "it knows only Keras's own LSTM, GRU and SimpleRNN cells"
-    elif name == "native":
+    if name == "native":
         obstacle = native.obstacle(cell, dtype, warn=requested == "auto")
+    elif isinstance(cell, Custom):
+        obstacle = "it knows only Keras's own LSTM and GRU cells"
     elif not allow_cudnn:
         obstacle = "use_cudnn=False rules it out"
     else:
@@ -71,8 +72,8 @@ def choose(
             'Use engine="auto" or engine="portable".'
         )
     reason = f"the {name} engine cannot serve: {obstacle}"
-    if name == "cudnn" and cell is not None:
-        return _in_place_of_cudnn(cell, features, dtype, reason)
+    if name == "cudnn":
+        return _in_place_of_cudnn(cell, weights, dtype, reason)
     return Choice("portable", reason, dtype)
 
 
@@ -99,10 +100,9 @@ def _on_cudnn(cell: Cell, compute_dtype: str, reason: str) -> Choice:
     return Choice("cudnn", reason if dtype == compute_dtype else f"{reason}; it computes in {dtype}", dtype)
 
 
-def _in_place_of_cudnn(cell: Cell, features: int, dtype: str, reason: str) -> Choice:
+def _in_place_of_cudnn(cell: Cell | Custom, weights: int, dtype: str, reason: str) -> Choice:
     if obstacle := native.obstacle(cell, dtype, warn=False):
         return Choice("portable", f"{reason}; nor can the native engine: {obstacle}", dtype)
-    weights = cell.gates * cell.units * (features + cell.units)
     if weights > _MOST_WEIGHTS_ON_HOST:
         reason += f"; with {weights:,} weights, over {_MOST_WEIGHTS_ON_HOST:,}, the layer stays on the GPU"
         return Choice("portable", reason, dtype)

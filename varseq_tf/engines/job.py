@@ -31,6 +31,12 @@ class Cell:
         return {"lstm": 4, "gru": 3, "simple": 1}[self.kind]
 
 
+class Custom(NamedTuple):
+    """A cell whose maths only the cell itself knows."""
+
+    compile: Callable[[], object]  # It returns an exception if the cell has no program.
+
+
 class Weights(NamedTuple):
     kernel: tf.Tensor  # [F, G U], gates in Keras's order
     recurrent_kernel: tf.Tensor  # [U, G U]
@@ -61,17 +67,17 @@ class Job:
     def differentiable(self) -> list[tf.Tensor]:
         return list(tf.nest.flatten([self.values, self.weights, self.initial_states]))
 
-    def with_differentiable(self, tensors: Iterable[tf.Tensor]) -> "Job":
-        structure = [self.values, self.weights, self.initial_states]
-        values, weights, states = tf.nest.pack_sequence_as(structure, list(tensors))
-        return dataclasses.replace(self, values=values, weights=weights, initial_states=states)
-
     @property
     def expects_gradient(self) -> bool:
         """A hint only: a graph cannot see a tape that will be opened around it."""
         return tensorflow_names.is_watched(self.differentiable) or (
             self.training and not tf.executing_eagerly()
         )
+
+    def with_differentiable(self, tensors: Iterable[tf.Tensor]) -> "Job":
+        structure = [self.values, self.weights, self.initial_states]
+        values, weights, states = tf.nest.pack_sequence_as(structure, list(tensors))
+        return dataclasses.replace(self, values=values, weights=weights, initial_states=states)
 
     def directions(self) -> list["Job"]:
         """One job for each direction, with explicit initial states."""

@@ -15,6 +15,7 @@ from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import twins
 from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.base import SequenceLayer
+from varseq_tf.layers.recurrent.layer import Recurring
 from varseq_tf.ops import targets
 from varseq_tf.ops.aliases import Batch, Nested
 
@@ -59,8 +60,10 @@ class Stepper:
             named, more = site.bare.named_arguments(running.bare_values(site, values)), {}
             if (initial := named.get("initial_state")) is not None:
                 more["initial"] = keras.tree.flatten(initial)
-            first = keras.tree.flatten(next(iter(named.values())))[0]
-            layer = cast(SequenceLayer, _as_ours(site))
+            if named.get("reset") is not None:
+                more["reset"] = named["reset"]
+            layer, first = cast(SequenceLayer, _as_ours(site)), next(iter(named.values()))
+            first = first if isinstance(layer, Recurring) else keras.tree.flatten(first)[0]
             chunk = layer._stream(first, (states or {}).get(path), last, **more)
             lasts.append((keras.tree.flatten(chunk.outputs)[0], chunk.last))
             if chunk.states:

@@ -3,11 +3,13 @@
 from varseq_tf.layers.attention import AdditiveAttention, MultiHeadAttention
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.bidirectional import Bidirectional
+from varseq_tf.layers.cells import LayerNormLSTMCell, LRUCell, MinGRUCell
 from varseq_tf.layers.convolution import Conv1D, DepthwiseConv1D, SeparableConv1D
 from varseq_tf.layers.crf import CRF
 from varseq_tf.layers.dropout import SpatialDropout1D
 from varseq_tf.layers.final_state import FinalState
 from varseq_tf.layers.local_pooling import AveragePooling1D, MaxPooling1D
+from varseq_tf.layers.mamba import Mamba
 from varseq_tf.layers.normalization import Normalization
 from varseq_tf.layers.padding import ToPadded, ToRagged
 from varseq_tf.layers.per_sequence import PerSequence
@@ -30,7 +32,11 @@ __all__ = [
     "DepthwiseConv1D",
     "FinalState",
     "GlobalPooling1D",
+    "LRUCell",
+    "LayerNormLSTMCell",
+    "Mamba",
     "MaxPooling1D",
+    "MinGRUCell",
     "MultiHeadAttention",
     "Normalization",
     "PerSequence",

@@ -11,10 +11,10 @@ from varseq_tf.layers import rnn
 from varseq_tf.layers.base import Steps, register
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent import layer as recurrent
+from varseq_tf.layers.recurrent.inputs import Reading
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import segments
 from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
-from varseq_tf.ops.sequences import Sequences
 
 _MERGES = {
     "concat": lambda a, b: tf.concat([a, b], -1),
@@ -43,6 +43,7 @@ class Bidirectional(recurrent.Recurring):
 
     Call arguments:
         initial_state: The forward layer's states, then the backward layer's.
+        reset: As in `LSTM`. Both directions read the same pieces.
     """
 
     def __init__(
@@ -103,7 +104,10 @@ class Bidirectional(recurrent.Recurring):
                 self.set_weights(self._initial_weights)
             self._initial_weights = None
 
-    def _compute(self, steps: Sequences, training: bool | None, initial_state: Nested = None) -> Nested:
+    def _takes_several(self) -> bool:
+        return self.forward_layer._takes_several() and self.backward_layer._takes_several()
+
+    def _recur(self, reading: Reading, initial_state: Nested, training: bool) -> Nested:
         initial: list[Nested] = [None, None]
         if initial_state is not None:
             given = keras.tree.flatten(initial_state)
@@ -111,7 +115,8 @@ class Bidirectional(recurrent.Recurring):
             initial = [given[:half], given[half:]]
         run = self._run_as_one if self._runs_as_one() else self._run_each
         merged, states = keras.tree.map_structure(
-            lambda tensor: tf.cast(tensor, self.compute_dtype), run(steps, initial, bool(training))
+            lambda own: tf.cast(own, self.compute_dtype) if own.dtype.is_floating else own,
+            run(reading, initial, training),
         )
         outputs = keras.tree.flatten(merged)
         return self._pack(list(map(Steps, outputs)) if self.return_sequences else outputs, states)
@@ -121,29 +126,36 @@ class Bidirectional(recurrent.Recurring):
         layers = (self.forward_layer, self.backward_layer)
         if any(type(own).call is not Recurrent.call or own._step_regularizer is not None for own in layers):
             return False
+        if any(own._takes_several() for own in layers):  # It is a cell of one's own.
+            return False
         a, b = (
             (keras_cells.describe(own.cell), own.choose_engine().name, own.recompute, own.compute_dtype)
             for own in layers
         )
-        return a == b and a[0] is not None
+        return a == b
 
     def _run_as_one(
-        self, steps: Sequences, initial: list[Nested], training: bool
+        self, reading: Reading, initial: list[Nested], training: bool
     ) -> tuple[Nested, list[Nested]]:
-        result = recurrent.run([self.forward_layer, self.backward_layer], steps, initial, training)
-        output = self.forward_layer._output(result, steps)
+        result = recurrent.run([self.forward_layer, self.backward_layer], reading, initial, training)
+        output = self.forward_layer._output(result, reading.steps)
         output = output.values if isinstance(output, Steps) else output
         if self.merge_mode != "concat":
             output = _MERGES[self.merge_mode](*tf.split(output, 2, axis=-1))
         return output, [state for own in result.states for state in own]
 
     def _run_each(
-        self, steps: Sequences, initial: list[Nested], training: bool
+        self, reading: Reading, initial: list[Nested], training: bool
     ) -> tuple[Nested, list[Nested]]:
-        outputs, rows = [], steps.to_ragged()
+        outputs, steps = [], reading.steps
+        rows = keras.tree.map_structure(steps.to_ragged().with_values, reading.members.apart(steps.values))
         states: list[Nested] = []
         for layer, given in zip((self.forward_layer, self.backward_layer), initial, strict=True):
-            result = layer(rows, training=training, **({} if given is None else {"initial_state": given}))
+            reset = None if reading.reset is None else steps.to_ragged().with_values(reading.reset)
+            options = {
+                name: own for name, own in (("initial_state", given), ("reset", reset)) if own is not None
+            }
+            result = layer(rows, training=training, **options)
             output, *own = result if self.return_state else [result]
             outputs.append(output.values if self.return_sequences else output)
             states += own

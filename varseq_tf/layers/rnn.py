@@ -57,6 +57,9 @@ class LSTM(_WithUnits, keras.layers.LSTM):
         sequences: Ragged `[rows, (steps), features]`, or padded `[rows, steps, features]`.
         initial_state: `[h, c]`, each `[rows, units]`.
         mask: `[rows, steps]`, true at real steps.
+        reset: `[rows, steps]`, in the form of `sequences`. True starts a new piece there, from the initial
+            state. Each piece gives what it would give as a row, and the final state is that of the piece
+            that is read last.
     """
 
 
@@ -114,8 +117,12 @@ class RNN(Recurrent, keras.layers.RNN):
     >>> layer(vs.ragged([np.ones((5, 3)), np.ones((2, 3))])).shape
     TensorShape([2, 4])
 
-    At each step the cell sees only the rows that are still running. Cells other than a single
-    built-in `LSTMCell`, `GRUCell` or `SimpleRNNCell` run on the portable engine.
+    The cell must treat each row by itself. Its `call` is compiled for the native engine, and `vs.explain`
+    says if something in it prevents that.
+
+    Call arguments:
+        sequences: As in `LSTM`. For a cell of your own it may be a tuple, which the cell gets as a tuple. Its
+            members are sequences of equal lengths, or `[rows, features]`, which is given at every step.
     """
 
     def __init__(

@@ -58,6 +58,11 @@ class Effects(keras.StatelessScope):
         self.outer = keras_names.stateless_scope()
         self.updates: list[tuple[keras.Variable, tf.Tensor]] = []
 
+    @property
+    def seeds(self) -> list[tuple[keras.Variable, tf.Tensor]]:
+        """The updates that only move random numbers on."""
+        return [own for own in self.updates if "seed_generator_state" in own[0].path]
+
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         super().add_update(update)
         self.updates.append(update)

@@ -8,14 +8,13 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines import portable
-from varseq_tf.engines.job import Cell, Job, Result, Weights
-from varseq_tf.engines.native import library
+from varseq_tf.engines.job import Cell, Custom, Job, Result, Weights
+from varseq_tf.engines.native import calling, library, other_activations
 from varseq_tf.ops import host
 
 _Attributes = dict[str, int | None]
 
-# The values of the C++ enums Keep and Cell.
-_NOTHING, _CHECKPOINTS, _EVERYTHING = range(3)
+# The values of the C++ enum Cell.
 _TANH, _SIGMOID = keras.activations.tanh, keras.activations.sigmoid
 _CELLS = {
     ("lstm", _TANH, _SIGMOID, False): 0,
@@ -24,8 +23,6 @@ _CELLS = {
     ("simple", _TANH, None, False): 3,
     ("simple", keras.activations.relu, None, False): 4,
 }
-# The op chooses for itself, on the machine that loads it. Saved files hold these values.
-_FOR_ANY_MACHINE = {"keep": _NOTHING, "instruction_set": -1, "threads": 0}
 _SHARED_ATTRIBUTES = ("cell", "keep", "instruction_set", "threads", "reverse")
 # The op's inputs after `values` and `row_splits`: lists, each with the attribute that holds its size.
 _LISTS = {
@@ -43,39 +40,30 @@ def _code(cell: Cell) -> int | None:
     return next((code for known, code in _CELLS.items() if known == key), None)
 
 
-def obstacle(cell: Cell, dtype: str, *, warn: bool) -> str | None:
+def obstacle(cell: Cell | Custom, dtype: str, *, warn: bool) -> str | None:
     """Why this engine cannot serve, or None if it can."""
-    if _code(cell) is None:
-        return "it has tanh with sigmoid gates, and relu for SimpleRNN, but no other activations"
     if dtype != "float32":
         return f"it computes in float32, and the layer is {dtype}"
     problem = library.load().problem
     if problem and warn:
         library.warn_once(problem)
-    return problem
+    if problem or (isinstance(cell, Cell) and _code(cell) is not None):
+        return problem
+    found = cell.compile() if isinstance(cell, Custom) else other_activations.trial(cell)
+    return str(found) if isinstance(found, Exception) else None
 
 
-def can_serve(cell: Cell, dtype: str) -> bool:
+def can_serve(cell: Cell | Custom, dtype: str) -> bool:
     return obstacle(cell, dtype, warn=False) is None
 
 
 @host.pinned
 def run(job: Job) -> Result:
-    expects_gradient = job.expects_gradient
-    if job.recompute and (expects_gradient or not tf.executing_eagerly()):
-        keep = _CHECKPOINTS
-    else:
-        keep = _EVERYTHING if expects_gradient else _NOTHING
-    attributes = {
-        "cell": _code(job.cell),
-        "keep": keep,
-        "instruction_set": library.INSTRUCTION_SETS.index(library.instruction_set()),
-        "threads": library.threads(),
-        "reverse": job.reverse,
-    }
-    if job.exporting:
-        attributes |= _FOR_ANY_MACHINE
-    if tf.executing_eagerly() and expects_gradient:
+    if _code(job.cell) is None:
+        return other_activations.run(job)
+    options = {"reverse": job.reverse, "recompute": job.recompute, "training": job.training}
+    attributes = calling.attributes(job.differentiable, **options) | {"cell": _code(job.cell)}
+    if tf.executing_eagerly() and attributes["keep"] != calling.NOTHING:
         sequences, *states = _run_on_tape(job, attributes)
     else:
         sequences, states, _ = _forward(_inputs(job), attributes, job.cell.states, job.return_sequences)
@@ -109,9 +97,9 @@ def _backward(
     input_gradient: bool,
 ) -> list[tf.Tensor | None]:
     """The gradients of the op's inputs, in their order."""
-    if attributes["keep"] == _NOTHING:
+    if attributes["keep"] == calling.NOTHING:
         # A graph that was traced for inference is being differentiated after all.
-        attributes = {**attributes, "keep": _EVERYTHING}
+        attributes = {**attributes, "keep": calling.EVERYTHING}
         history = _forward(inputs, attributes, len(states), False).history
     values, *lists = library.load().ops.varseq_rnn_grad(
         **inputs,
@@ -172,33 +160,21 @@ def _gradient(
 
 @tf.RegisterGradient("VarseqRnnGrad")
 def _second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
-    """Differentiates the gradient as the portable engine computes it. Forward mode comes this way too."""
-    # Copies, so that a tensor that is given twice gets the gradient of each place apart.
-    sources = [tf.identity(tensor) for tensor in op.inputs]
-    inputs = _named(op, tensors := iter(sources))
+    inputs = _named(op, tensors := iter(op.inputs))
     _, *output_gradients = tensors
-    job = _job(op, inputs)
-    differentiable = [job.values, *(own for name in list(_LISTS)[:4] for own in inputs[name])]
-    floats = [*differentiable, *output_gradients]
-    with tf.GradientTape(watch_accessed_variables=False) as outer:
-        outer.watch(floats)
-        with tf.GradientTape(watch_accessed_variables=False) as inner:
-            inner.watch(differentiable)
-            sequences, states = portable.run(job)
-        outputs = [sequences, *states] if job.return_sequences else states
-        first = inner.gradient(outputs, differentiable, output_gradients, tf.UnconnectedGradients.ZERO)
-        pairs = list(zip(first, upstream, strict=True))[not op.get_attr("input_gradient") :]
-        total = tf.add_n(
-            [
-                tf.reduce_sum(tf.convert_to_tensor(a) * tf.convert_to_tensor(b))
-                for a, b in pairs
-                if b is not None
-            ]
+    given = {name: inputs[name] for name in ("values", *list(_LISTS)[:4])}
+    flat = tf.nest.flatten(list(given.values()))
+
+    def outputs(copies: list[tf.Tensor]) -> list[tf.Tensor]:
+        job = _job(
+            op, inputs | dict(zip(given, tf.nest.pack_sequence_as(list(given.values()), copies), strict=True))
         )
-    second = dict(
-        zip(map(id, floats), outer.gradient(total, floats, None, tf.UnconnectedGradients.ZERO), strict=True)
-    )
-    return [second.get(id(tensor)) for tensor in sources]
+        sequences, states = portable.run(job)
+        return [sequences, *states] if job.return_sequences else states
+
+    values, *second = calling.second_gradients(outputs, flat, output_gradients, upstream)
+    masks = [None] * (len(inputs["input_mask"]) + len(inputs["recurrent_mask"]))
+    return [values, None, *second[: len(flat) - 1], *masks, None, *second[len(flat) - 1 :]]
 
 
 def _job(op: tf.Operation, inputs: dict[str, Any]) -> Job:

@@ -27,9 +27,7 @@ def _run(job: Job) -> Result:
 
 def _run_direction(job: Job) -> Result:
     cell, (weights,) = job.cell, job.weights
-    arithmetic = (operator.add, operator.mul) if job.exporting else (_add, _times)
-    update = {"lstm": _lstm, "gru": _gru, "simple": _simple}[cell.kind](cell, weights, *arithmetic)
-    bias = weights.bias[0] if cell.reset_after else weights.bias
+    advance = update(cell, weights) if job.exporting else update(cell, weights, _add, _times)
     values = job.values
     if job.input_mask is not None:
         values *= tf.gather(job.input_mask, segments.row_ids(job.row_splits))
@@ -37,7 +35,7 @@ def _run_direction(job: Job) -> Result:
     def step(inputs: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         # The dropout mask is carried as a state, so that it shrinks with the rows still running.
         states, mask = carried[: cell.states], carried[cell.states :]
-        states = update(inputs, states[0] * mask[0] if mask else states[0], states)
+        states = advance(inputs, states[0] * mask[0] if mask else states[0], states)
         return states[0], states + mask
 
     sequences, states = scan(
@@ -47,9 +45,17 @@ def _run_direction(job: Job) -> Result:
         job.initial_states + ([] if job.recurrent_mask is None else [job.recurrent_mask]),
         output_shape=[cell.units] if job.return_sequences else None,
         reverse=job.reverse,
-        project=lambda values: tf.nn.bias_add(values @ weights.kernel, bias),
+        project=lambda values: projected(cell, weights, values),
     )
     return Result(sequences, states[: cell.states])
+
+
+def projected(cell: Cell, weights: Weights, values: tf.Tensor) -> tf.Tensor:
+    return tf.nn.bias_add(values @ weights.kernel, weights.bias[0] if cell.reset_after else weights.bias)
+
+
+def update(cell: Cell, weights: Weights, add: Binary = operator.add, times: Binary = operator.mul) -> Update:
+    return {"lstm": _lstm, "gru": _gru, "simple": _simple}[cell.kind](cell, weights, add, times)
 
 
 def _lstm(cell: Cell, weights: Weights, add: Binary, times: Binary) -> Update:

@@ -1,32 +1,125 @@
-"""Runs any Keras cell on the portable loop."""
+"""Runs any Keras cell: as a program on the native engine, or else on the portable loop."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.engines import native
+from varseq_tf.engines.programs import compiler
+from varseq_tf.engines.programs.step_graph import NoProgram
+from varseq_tf.layers.recurrent.inputs import Members, Reading
 from varseq_tf.layers.recurrent.passes import Pass
-from varseq_tf.ops import segments
+from varseq_tf.ops import attributes, segments, targets, tracing
 from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.scan import scan
-from varseq_tf.ops.sequences import Sequences
+
+# (inputs, flat states) -> (output, new flat states)
+_Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[tf.Tensor, list[tf.Tensor]]]
+_ADDS_LOSS = (
+    "The cell of layer '{}' calls add_loss, or holds a layer with an activity_regularizer. A loss cannot "
+    "leave the loop over the steps. Make the value part of the cell's output, and add it after the layer."
+)
 
 
-def run(
-    layers: Sequence[keras.Layer], steps: Sequences, initial_states: Sequence[Nested], training: bool
-) -> Pass:
-    (layer,), (states,) = layers, initial_states
-    layer.choose_engine()  # It raises if an engine was named that cannot run this cell.
-    cell, reverse = layer.cell, layer.go_backwards
-    values, row_splits = tf.cast(steps.values, layer.compute_dtype), steps.row_splits
-    flat_states = keras.tree.flatten(states)
-    rows = tf.size(row_splits) - 1
-    ones = tf.ones(tf.concat([[rows], tf.shape(values)[1:]], 0), values.dtype)
-    dropout_cells, masks = _draw_dropout(cell, segments.with_shape(ones, [None, *values.shape[1:]]), states)
-    drawn = [mask for mask in tf.nest.flatten(masks) if mask is not None] if training else []
+def run(layers: Sequence[keras.Layer], reading: Reading, initial: Sequence[Nested], training: bool) -> Pass:
+    (layer,), (states,), steps = layers, initial, reading.steps
+    flat, reverse = keras.tree.flatten(states), layer.go_backwards
+    values = steps.values if reading.members.specs else tf.cast(steps.values, layer.compute_dtype)
+    compiled = functools.cache(
+        lambda: compile_cell(layer, values.shape[1:], reading.members, states, training)
+    )
+    # While Keras only works out shapes, the weights may have no values yet.
+    choice = None if keras_names.is_inferring_shapes() else layer.choose_engine(compiled)
+    if choice and choice.name == "native":
+        options = {"reverse": reverse, "recompute": layer.recompute, "training": training}
+        outputs, finals = native.program_op.run(
+            compiled(), values, steps.row_splits, flat, sequences=layer.return_sequences, **options
+        )
+    else:
+        if choice and training and layer.recompute:
+            warnings.warn(
+                f"recompute=True saves no memory in layer '{layer.name}': its cell keeps its history "
+                f"on the portable engine, where it runs because {choice.reason}.",
+                stacklevel=2,
+            )
+        outputs, finals = _on_portable(layer, reading, values, states, training)
+    is_per_step = layer.return_sequences or not (choice and choice.name == "native")
+    last = segments.edge_steps(outputs, steps.row_splits, last=not reverse) if is_per_step else outputs
+    # An empty row's output is the state that the cell emits, if it has one of the output's shape.
+    emitted = keras.tree.flatten(
+        states[-1] if isinstance(layer.cell, keras.layers.StackedRNNCells) else states
+    )[0]
+    fits = emitted.shape[1:] == last.shape[1:]
+    last = segments.where_rows(steps.lengths > 0, last, tf.cast(emitted if fits else 0, last.dtype))
+    return Pass(outputs if is_per_step else None, last, [keras.tree.pack_sequence_as(states, finals)])
+
+
+def _step(cell: keras.Layer, members: Members, structure: Nested, training: bool) -> _Step:
     arguments = {"training": training} if keras_names.takes(cell, "training") else {}
-    output_shape = output_shape_of(cell, values.shape[1:], flat_states[0].shape[1:])
+
+    def step(inputs: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        output, new = cell(members.apart(inputs), keras.tree.pack_sequence_as(structure, states), **arguments)
+        return output, keras.tree.flatten(new)
+
+    return step
+
+
+def compile_cell(
+    layer: keras.Layer, shape: Shape, members: Members, states: Nested, training: bool
+) -> compiler.Compiled | NoProgram:
+    """`shape` is that of the input at one step of one row."""
+    cell, flat = layer.cell, keras.tree.flatten(states)
+    if others := [own.dtype.name for own in flat if not own.dtype.is_floating]:
+        return NoProgram(f"the cell has a state of type {others[0]}")
+
+    def traced(inputs: tf.Tensor, given: list[tf.Tensor], _: list[tf.Tensor]) -> compiler.Traced:
+        with attributes.restored(cell) as left, _own_masks(cell) as owners:
+            output, new = _step(cell, members, states, training)(inputs, given)
+            masks = [
+                mask
+                for mask in tf.nest.flatten(list(map(keras_names.dropout_masks, owners)))
+                if mask is not None
+            ]
+        if left:
+            raise NoProgram("the cell changes its own attributes")
+        return compiler.Traced(output, new, masks)
+
+    shapes = [own.shape[1:] for own in flat]
+    once = functools.partial(compiler.compile_step, traced, shape, shapes, compute_dtype=layer.compute_dtype)
+    unbuilt = [own for own in keras_names.all_layers(cell) if not own.built]
+    found = once()
+    return once() if any(own.built for own in unbuilt) else found  # The first call gave them their weights.
+
+
+@contextlib.contextmanager
+def _own_masks(cell: keras.Layer) -> Iterator[list[keras.Layer]]:
+    """The cells that keep Keras's dropout masks from step to step. They have none before and after."""
+    owners = [own for own in keras_names.all_layers(cell) if hasattr(own, "reset_recurrent_dropout_mask")]
+
+    def forget() -> None:
+        for owner in owners:
+            owner.reset_dropout_mask()
+            owner.reset_recurrent_dropout_mask()
+
+    forget()
+    try:
+        yield owners
+    finally:
+        forget()
+
+
+def _on_portable(
+    layer: keras.Layer, reading: Reading, values: tf.Tensor, states: Nested, training: bool
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    cell, flat = layer.cell, keras.tree.flatten(states)
+    one_step = _step(cell, reading.members, states, training)
+    # The loop gives its outputs the type of the first state that it carries.
+    lead = [] if flat[0].dtype.is_floating else [tf.zeros([reading.steps.rows, 1], layer.compute_dtype)]
 
     def step(inputs: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         if inputs.shape[0] == 0:
@@ -34,42 +127,72 @@ def run(
             outputs, carried = step(_one_row(inputs), list(map(_one_row, carried)))
             return outputs[:0], [state[:0] for state in carried]
         # The masks are carried as states, so that they shrink with the rows still running.
-        live_states, live_masks = carried[: len(flat_states)], carried[len(flat_states) :]
+        live, live_masks = carried[len(lead) : len(lead) + len(flat)], carried[len(lead) + len(flat) :]
         remaining = iter(live_masks)
-        for owner, pair in zip(dropout_cells, masks, strict=True):
-            pair = tf.nest.map_structure(lambda m: m if m is None else next(remaining, m), pair)
-            keras_names.set_dropout_masks(owner, pair)
-        outputs, new = cell(inputs, keras.tree.pack_sequence_as(states, live_states), **arguments)
-        new = [tf.cast(n, old.dtype) for n, old in zip(keras.tree.flatten(new), live_states, strict=True)]
-        return tf.cast(outputs, flat_states[0].dtype), new + live_masks
+        for owner, pair in zip(owners, masks, strict=True):
+            keras_names.set_dropout_masks(
+                owner, tf.nest.map_structure(lambda m: m if m is None else next(remaining), pair)
+            )
+        known = len(cell.losses)
+        outputs, new = one_step(inputs, live)
+        if training and not tf.executing_eagerly() and targets.is_real_call() and len(cell.losses) > known:
+            raise ValueError(_ADDS_LOSS.format(layer.name))
+        new = [tf.cast(own, old.dtype) for own, old in zip(new, live, strict=True)]
+        return tf.cast(outputs, carried[0].dtype), carried[: len(lead)] + new + live_masks
 
-    try:
+    with _own_masks(cell) as owners:
+        masks = _draw_dropout(owners, one_step, values, flat) if training else [(None, None)] * len(owners)
+        drawn = [mask for mask in tf.nest.flatten(masks) if mask is not None]
+        shape = output_shape_of(cell, () if reading.members.specs else values.shape[1:], flat[0].shape[1:])
         outputs, finals = scan(
-            step, values, row_splits, flat_states + drawn, output_shape=output_shape, reverse=reverse
+            step,
+            values,
+            reading.steps.row_splits,
+            lead + flat + drawn,
+            output_shape=shape,
+            reverse=layer.go_backwards,
         )
-    finally:
-        for owner in dropout_cells:
-            keras_names.set_dropout_masks(owner, (None, None))
-    last = segments.edge_steps(outputs, row_splits, last=not reverse)
-    # An empty row's output is the state that the cell emits, if it has one of the output's shape.
-    emitted = keras.tree.flatten(states[-1] if _is_stack(cell) else states)[0]
-    if emitted.shape[1:] == last.shape[1:]:
-        last = segments.where_rows(steps.lengths > 0, last, tf.cast(emitted, last.dtype))
-    return Pass(outputs, last, [keras.tree.pack_sequence_as(states, finals[: len(flat_states)])])
+    return outputs, finals[len(lead) : len(lead) + len(flat)]
 
 
-def emitted_state(cell: keras.Layer, inputs: tf.TensorSpec, states: Nested) -> int | None:
+def _draw_dropout(
+    owners: list[keras.Layer], step: _Step, values: tf.Tensor, states: list[tf.Tensor]
+) -> list[Nested]:
+    """Each owner's input and recurrent masks for all the rows. A step that has no other effect draws them."""
+    if not any(own.dropout or own.recurrent_dropout for own in owners):
+        return [(None, None)] * len(owners)
+    rows = tf.shape(states[0])[0]
+    zeros = tf.zeros(tf.concat([[rows + 1], tf.shape(values)[1:]], 0), values.dtype)
+    with tracing.Effects() as effects:
+        step(segments.with_shape(zeros, [None, *values.shape[1:]]), list(map(_one_row, states)))
+    for variable, value in effects.seeds:
+        variable.assign(value)
+    masks = list(map(keras_names.dropout_masks, owners))
+    return list(tf.nest.map_structure(lambda mask: mask if mask is None else mask[:rows], masks))
+
+
+def emitted_state(cell: keras.Layer, reading: Reading, states: Nested) -> int | None:
     """Which of the flat states the cell also returns as its output, if any. One trial step shows it."""
-    found: list[int] = []
+    step = _step(cell, reading.members, states, False)
+    specs = [
+        tracing.Spec((None, *own.shape[1:]), own.dtype)
+        for own in [reading.steps.values, *keras.tree.flatten(states)]
+    ]
+    if isinstance(trial := tracing.run(lambda given: step(given[0], given[1:]), specs, cell), Exception):
+        raise trial
+    output, new = trial.outputs
+    return next((index for index, state in enumerate(new) if state is output), None)
 
-    def step(inputs: tf.Tensor, *flat_states: tf.Tensor) -> None:
-        outputs, new = cell(inputs, keras.tree.pack_sequence_as(states, flat_states))
-        found.extend(index for index, state in enumerate(keras.tree.flatten(new)) if state is outputs)
 
-    specs = [tf.TensorSpec([None, *state.shape[1:]], state.dtype) for state in keras.tree.flatten(states)]
-    with keras.StatelessScope():
-        tf.function(step, autograph=False).get_concrete_function(inputs, *specs)
-    return found[0] if found else None
+def starts_from_zeros(layer: keras.Layer) -> bool:
+    """Whether the initial state is zeros whatever the weights may be."""
+    trial = tracing.run(lambda _: keras.tree.flatten(layer.get_initial_state(1)), [], layer)
+    if isinstance(trial, Exception) or any(
+        op.type == "ReadVariableOp" for op in trial.graph.get_operations()
+    ):
+        return False
+    found = map(tensorflow_names.constant_value, trial.outputs)
+    return all(own is not None and not own.any() for own in found)
 
 
 def output_shape_of(cell: keras.Layer, input_shape: Shape, state_shape: Shape) -> tuple[int | None, ...]:
@@ -80,26 +203,3 @@ def output_shape_of(cell: keras.Layer, input_shape: Shape, state_shape: Shape) -
 
 def _one_row(empty: tf.Tensor) -> tf.Tensor:
     return tf.concat([empty, tf.ones([1, *empty.shape[1:]], empty.dtype)], 0)
-
-
-def _is_stack(cell: keras.Layer) -> bool:
-    return isinstance(cell, keras.layers.StackedRNNCells)
-
-
-def _draw_dropout(
-    cell: keras.Layer, ones: tf.Tensor, states: Nested
-) -> tuple[list[keras.Layer], list[Nested]]:
-    """The cells that use Keras's dropout, and for each its input and recurrent masks for all rows."""
-    if _is_stack(cell):
-        cells, masks = [], []
-        for inner, inner_states in zip(cell.cells, states, strict=True):
-            inner_cells, inner_masks = _draw_dropout(inner, ones, inner_states)
-            cells += inner_cells
-            masks += inner_masks
-            shape = output_shape_of(inner, ones.shape[1:], keras.tree.flatten(inner_states)[0].shape[1:])
-            ones = tf.ones([tf.shape(ones)[0], *shape], ones.dtype)
-        return cells, masks
-    if not hasattr(cell, "get_recurrent_dropout_mask"):
-        return [], []
-    pair = [cell.get_dropout_mask(ones), cell.get_recurrent_dropout_mask(keras.tree.flatten(states)[0])]
-    return [cell], [[list(mask) if isinstance(mask, list) else mask for mask in pair]]

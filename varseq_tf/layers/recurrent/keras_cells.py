@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf import engines
+from varseq_tf.layers.recurrent.inputs import Reading
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.sequences import Sequences
@@ -33,9 +34,9 @@ def working_dtype(layer: keras.Layer) -> str:
 
 
 def run(
-    layers: Sequence[keras.Layer], steps: Sequences, initial_states: Sequence[Nested], training: bool
+    layers: Sequence[keras.Layer], reading: Reading, initial_states: Sequence[Nested], training: bool
 ) -> Pass:
-    first = layers[0]
+    first, steps = layers[0], reading.steps
     first._check_features(steps.source.shape, first.cell.kernel.shape[0])
     choice = first.choose_engine()
     outputs, joined = choice.run(make_job(layers, steps, initial_states, training, choice.dtype))

@@ -1,8 +1,9 @@
 """What RNN, LSTM, GRU and SimpleRNN add to the Keras layers whose arguments and weights they share."""
 
-import warnings
-from collections.abc import Sequence
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -10,8 +11,10 @@ import tensorflow as tf
 from varseq_tf import engines
 from varseq_tf._compat import keras_names
 from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states
-from varseq_tf.layers.recurrent import custom_cells, keras_cells
+from varseq_tf.layers.recurrent import custom_cells, inputs, keras_cells
+from varseq_tf.layers.recurrent.inputs import Members, Reading
 from varseq_tf.layers.recurrent.passes import Pass
+from varseq_tf.layers.recurrent.pieces import Pieces
 from varseq_tf.ops import checks, segments, targets
 from varseq_tf.ops.aliases import Batch, Config, Nested, Shape, TensorLike
 from varseq_tf.ops.sequences import Sequences
@@ -26,11 +29,33 @@ class Recurring(SequenceLayer):
         initial_state: Nested = None,
         mask: Batch | None = None,
         training: bool = False,
+        reset: Batch | None = None,
     ) -> Nested:
-        return self._apply(sequences, mask, training=training, initial_state=initial_state)
+        reading = self._reading(sequences, mask, reset)
+        return self._finish(self._recur(reading, initial_state, bool(training)), reading.steps)
+
+    def _recur(self, reading: Reading, initial_state: Nested, training: bool) -> Nested:
+        raise NotImplementedError
+
+    def _takes_several(self) -> bool:
+        return False
+
+    def _reading(self, sequences: Nested, mask: Nested, reset: Batch | None) -> Reading:
+        members = Members()
+        if isinstance(sequences, list | tuple) and self._takes_several():
+            sequences, members = inputs.joined(sequences, self, engines.working_dtype(self.compute_dtype))
+            mask = None if isinstance(mask, list | tuple) else mask
+        steps = self._read(sequences, mask)
+        return Reading(steps, members, None if reset is None else inputs.flags(reset, steps, self.name))
+
+    def compute_output_spec(self, sequences: Nested, *_: object, **__: object) -> Nested:
+        if isinstance(sequences, list | tuple):
+            first = sequences[inputs.leader([own.shape for own in sequences], self.name)]
+            sequences = keras.KerasTensor((*first.shape[:2], 1), ragged=first.ragged)
+        return self._output_spec(sequences)
 
     def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> Nested:
-        specs = self._output_spec(keras.KerasTensor(sequences_shape))
+        specs = self.compute_output_spec(keras.tree.map_shape_structure(keras.KerasTensor, sequences_shape))
         return keras.tree.map_structure(lambda tensor: tensor.shape, specs)
 
 
@@ -55,19 +80,11 @@ class Recurrent(Recurring):
             raise ValueError(f"use_cudnn={use_cudnn} contradicts engine={engine!r}. Pass only `engine`.")
         if not 0 <= weight_dropout < 1:
             raise ValueError(f"Expected `weight_dropout` from 0 up to but not 1, got {weight_dropout!r}.")
-        if keras_cells.describe(self.cell) is None:
-            name = type(self.cell).__name__
-            if weight_dropout:
-                raise ValueError(
-                    f"`weight_dropout` needs Keras's own LSTMCell, GRUCell or SimpleRNNCell, got {name}. "
-                    "Drop the weights inside the cell."
-                )
-            if recompute:
-                warnings.warn(
-                    f"recompute=True saves no memory with a {name}: a second run of a custom cell might "
-                    "draw other random numbers, so its history is kept.",
-                    stacklevel=4,
-                )
+        if weight_dropout and keras_cells.describe(self.cell) is None:
+            raise ValueError(
+                "`weight_dropout` needs Keras's own LSTMCell, GRUCell or SimpleRNNCell, got "
+                f"{type(self.cell).__name__}. Drop the weights inside the cell."
+            )
         self.engine = "cudnn" if use_cudnn is True else engine
         self.recompute = bool(recompute)
         self.weight_dropout = float(weight_dropout)
@@ -86,26 +103,45 @@ class Recurrent(Recurring):
                 "outputs of short rows, use vs.layers.Bidirectional."
             )
 
-    def choose_engine(self) -> engines.Choice:
+    def choose_engine(self, compiled: Callable[[], object] | None = None) -> engines.Choice:
+        """`compiled` gives the program of a cell of one's own. By default that is the one for training."""
         weights = self.cell.weights if isinstance(self.cell, keras.Layer) else []
         cell = keras_cells.describe(self.cell)
         return engines.choose(
             self.engine,
-            cell,
+            cell or engines.Custom(compiled or self._compiled),
             compute_dtype=self.compute_dtype,
-            features=self.cell.kernel.shape[0] if cell and weights else 0,
+            weights=sum(math.prod(own.shape) for own in weights if own.name != "bias"),
             weights_device=keras_names.device_of(weights[0]) if weights else "",
             recurrent_dropout=bool(getattr(self.cell, "recurrent_dropout", 0)),
             allow_cudnn=getattr(self, "use_cudnn", "auto") is not False,
         )
 
+    def _compiled(self, training: bool = True) -> object:
+        """None if there is nothing to trace yet."""
+        if (shape := keras_names.built_shape(self)) is None:
+            return None
+        members = Members()
+        if inputs.are_several(shape):
+            members = Members(tuple(tf.TensorSpec([None, *inputs.step_shape(own)[1:]]) for own in shape))
+            shape = (None, None, sum(math.prod(own.shape[1:]) for own in members.specs))
+        return custom_cells.compile_cell(self, shape[2:], members, self.get_initial_state(1), training)
+
+    def _takes_several(self) -> bool:
+        return keras_cells.describe(self.cell) is None
+
     def build(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> None:
-        if keras_cells.describe(self.cell):
+        if not self._takes_several():
             self._check_features(sequences_shape)
+        elif inputs.are_several(shapes := cast(list[Shape], sequences_shape)):
+            if not self.cell.built:
+                self.cell.build(tuple(map(inputs.step_shape, shapes)))
+                self.cell.built = True
+            sequences_shape = shapes[inputs.leader(shapes, self.name)]
         super().build(sequences_shape)
 
-    def _compute(self, steps: Sequences, training: bool | None, initial_state: Nested = None) -> Nested:
-        return self._results(run([self], steps, [initial_state], bool(training)), steps)
+    def _recur(self, reading: Reading, initial_state: Nested, training: bool) -> Nested:
+        return self._results(run([self], reading, [initial_state], training), reading.steps)
 
     def _results(self, result: Pass, steps: Sequences) -> Nested:
         output = self._output(result, steps)
@@ -119,33 +155,46 @@ class Recurrent(Recurring):
         return Steps(segments.reverse_rows(values, steps.row_splits) if self.go_backwards else values)
 
     def _can_stream(self) -> bool:
-        with tf.init_scope():  # The states of a stream start as zeros.
-            learnt_start = any(tf.reduce_any(s != 0) for s in keras.tree.flatten(self.get_initial_state(1)))
-        return super()._can_stream() and not self.go_backwards and not learnt_start
+        return super()._can_stream() and not self.go_backwards
 
     def _stream(
-        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, initial: Nested = None
+        self,
+        inputs: Nested,
+        states: list[tf.Tensor] | None,
+        last: tf.Tensor | None,
+        initial: Nested = None,
+        reset: Batch | None = None,
     ) -> Chunk:
-        """With `initial`, one extra state marks the rows that have started, since a stream starts at zero."""
-        with self._reading_chunk(inputs) as steps:
+        """A stream starts at zero. If the rows do not, one extra state marks those that have started."""
+
+        def as_input(own: Batch) -> Batch:
+            converted = tf.cast(own, self.compute_dtype) if own.dtype.is_floating or own is inputs else own
+            return keras_names.with_mask(converted, keras_names.get_mask(own))
+
+        with keras_names.autocast(self):
+            reading = self._reading(keras.tree.map_structure(as_input, inputs), None, reset)
+            steps, is_builtin = reading.steps, keras_cells.describe(self.cell) is not None
             structure = self.get_initial_state(steps.rows)
-            zeros = keras.tree.flatten(structure)
-            count, step = len(zeros), tf.TensorSpec([None, *steps.values.shape[1:]], self.compute_dtype)
-            is_builtin = keras_cells.describe(self.cell) is not None
-            emitted = 0 if is_builtin else custom_cells.emitted_state(self.cell, step, structure)
+            fresh = keras.tree.flatten(structure if initial is None else self._initial_state(initial, steps))
+            zeros = list(map(tf.zeros_like, keras.tree.flatten(structure)))
+            count = len(zeros)
+            emitted = 0 if is_builtin else custom_cells.emitted_state(self.cell, reading, structure)
             if emitted is None and not self.return_sequences:
                 # No state holds the output of a row that ended in an earlier chunk, so one is added.
-                shape = custom_cells.output_shape_of(self.cell, step.shape[1:], zeros[0].shape[1:])
+                shape = custom_cells.output_shape_of(self.cell, steps.values.shape[1:], zeros[0].shape[1:])
                 emitted, zeros = count, [*zeros, tf.zeros([steps.rows, *shape], self.compute_dtype)]
-            flags = [] if initial is None else [tf.zeros([steps.rows, 1], self.compute_dtype)]
+            needs_flag = initial is not None or not custom_cells.starts_from_zeros(self)
+            flags = [tf.zeros([steps.rows, 1], self.compute_dtype)] if needs_flag else []
             before = checked_states(states, zeros + flags)
             if flags:
                 started = before.pop()[:, 0] > 0
-                for index, first in enumerate(keras.tree.flatten(self._initial_state(initial, steps))):
+                for index, first in enumerate(fresh):
                     before[index] = segments.where_rows(
                         started, before[index], tf.cast(first, before[index].dtype)
                     )
-            result = run([self], steps, [keras.tree.pack_sequence_as(structure, before[:count])], False)
+            result = run(
+                [self], reading, [initial], False, [keras.tree.pack_sequence_as(structure, before[:count])]
+            )
             last = None
             if emitted is not None:
                 last = segments.where_rows(steps.lengths > 0, result.last, before[emitted])
@@ -171,8 +220,6 @@ class Recurrent(Recurring):
 
     def _initial_state(self, given: Nested, steps: Sequences) -> Nested:
         """The states to start from, checked, in the cell's structure. None stands for zeros."""
-        if given is None and self.stateful and targets.keeps_state():
-            given = self.states
         if given is None and keras_cells.describe(self.cell):
             return None
         default = self.get_initial_state(steps.rows)
@@ -197,6 +244,10 @@ class Recurrent(Recurring):
         state = checks.require_equal(state, tf.shape(template), tf.shape(state), message)
         return state if keras_cells.describe(self.cell) else tf.cast(state, template.dtype)
 
+    def _dtype_of(self, tensor: tf.Tensor) -> str:
+        """A state may count, and then stays whole."""
+        return str(self.compute_dtype if tensor.dtype.is_floating else tensor.dtype.name)
+
     def _keep_states(self, states: list[Nested]) -> None:
         if self.stateful and targets.keeps_state():
             for variable, state in zip(*map(keras.tree.flatten, (self.states, states)), strict=True):
@@ -205,7 +256,7 @@ class Recurrent(Recurring):
     def _output_spec(self, inputs: keras.KerasTensor) -> Nested:
         rows = inputs.shape[0]
         states = keras.tree.map_structure(
-            lambda state: keras.KerasTensor((rows, *state.shape[1:]), self.compute_dtype),
+            lambda state: keras.KerasTensor((rows, *state.shape[1:]), self._dtype_of(state)),
             self.get_initial_state(1),
         )
         first = keras.tree.flatten(states)[0]
@@ -221,19 +272,58 @@ class Recurrent(Recurring):
 
 
 def run(
-    layers: Sequence[Recurrent], steps: Sequences, initial_states: Sequence[Nested], training: bool
+    layers: Sequence[Recurrent],
+    reading: Reading,
+    initial_states: Sequence[Nested],
+    training: bool,
+    carried: Sequence[Nested] | None = None,
 ) -> Pass:
-    """Runs one layer, or two directions of the same cell at once, their outputs side by side."""
-    first = layers[0]
-    initial = [
-        layer._initial_state(given, steps) for layer, given in zip(layers, initial_states, strict=True)
-    ]
+    """Runs one layer, or two directions of the same cell at once, their outputs side by side.
+
+    `carried` has the states that the last chunk left. A stateful layer has its own.
+    """
+    first, steps = layers[0], reading.steps
+    if carried is None:
+        pairs = zip(layers, initial_states, strict=True)
+        carried = [
+            own.states if own.stateful and targets.keeps_state() and given is None else None
+            for own, given in pairs
+        ]
+    triples = list(zip(layers, initial_states, carried, strict=True))
     cells = keras_cells if keras_cells.describe(first.cell) else custom_cells
-    result: Pass = cells.run(layers, steps, initial, training)
+    result: Pass
+    if reading.reset is None:
+        starts = [own._initial_state(given if kept is None else kept, steps) for own, given, kept in triples]
+        result = cells.run(layers, reading, starts, training)
+    else:
+        pieces = Pieces(steps, reading.reset)
+        starts = [_starts_of(pieces, steps, *triple) for triple in triples]
+        result = _of_rows(
+            pieces, layers, cells.run(layers, Reading(pieces.steps, reading.members), starts, training)
+        )
     for layer, states in zip(layers, result.states, strict=True):
         layer._keep_states(states)
     return Pass(
         *keras.tree.map_structure(
-            lambda tensor: tensor if tensor is None else tf.cast(tensor, first.compute_dtype), tuple(result)
+            lambda tensor: tensor if tensor is None else tf.cast(tensor, first._dtype_of(tensor)),
+            tuple(result),
         )
     )
+
+
+def _starts_of(pieces: Pieces, steps: Sequences, layer: Recurrent, given: Nested, kept: Nested) -> Nested:
+    fresh = layer._initial_state(layer.get_initial_state(steps.rows) if given is None else given, steps)
+    if kept is None:
+        return keras.tree.map_structure(lambda state: pieces.starts(state, None), fresh)
+    pairs = zip(*map(keras.tree.flatten, (fresh, layer._initial_state(kept, steps))), strict=True)
+    return keras.tree.pack_sequence_as(fresh, [pieces.starts(a, tf.cast(b, a.dtype)) for a, b in pairs])
+
+
+def _of_rows(pieces: Pieces, layers: Sequence[Recurrent], result: Pass) -> Pass:
+    """A row ends as the piece does that is read last."""
+    lasts = tf.split(result.last, len(layers), -1) if len(layers) > 1 else [result.last]
+    ends = [
+        keras.tree.map_structure(functools.partial(pieces.read_last, reverse=layer.go_backwards), own)
+        for layer, *own in zip(layers, lasts, result.states, strict=True)
+    ]
+    return Pass(result.sequences, tf.concat([last for last, _ in ends], -1), [states for _, states in ends])

@@ -1,5 +1,6 @@
 """Writes a SavedModel, and checks its ops and its answers."""
 
+import functools
 import warnings
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
-from varseq_tf.engines import native
+from varseq_tf.engines import Custom, native
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import targets
@@ -30,7 +31,7 @@ def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool
     tf.saved_model.save(
         root, str(draft), signatures={n: signatures.function(own, target) for n, own in named.items()}
     )
-    _check_ops(draft, {"VarseqRnn"} if is_native else set())
+    _check_ops(draft, {"VarseqRnn", "VarseqCell"} if is_native else set())
     loaded, trials = tf.saved_model.load(str(draft)), verification.batches(signatures)
     verification.check(signatures, [(own, loaded.signatures[name]) for name, own in named.items()], trials)
     short = verification.first_usable(signatures, [(3,), (24,), (1,), (512,)])
@@ -52,8 +53,8 @@ def _check_engine(model: keras.Model) -> None:
     for layer in keras_names.all_layers(model):
         if not isinstance(layer, Recurrent):
             continue
-        cell, dtype = keras_cells.describe(layer.cell), keras_cells.working_dtype(layer)
-        if obstacle := "it has a custom cell" if cell is None else native.obstacle(cell, dtype, warn=False):
+        cell = keras_cells.describe(layer.cell) or Custom(functools.partial(layer._compiled, training=False))
+        if obstacle := native.obstacle(cell, keras_cells.working_dtype(layer), warn=False):
             warnings.warn(
                 f"Layer '{layer.name}' is exported on the slower portable engine. The native one cannot "
                 f"serve: {obstacle}.",

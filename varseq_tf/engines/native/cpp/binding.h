@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <stdexcept>
 #include <string>
 #include <thread>
 #include <vector>
@@ -53,6 +54,17 @@ std::string describe(const Shape& shape) {
   return "[" + text + "]";
 }
 
+[[maybe_unused]] void check_row_splits(const Index* splits, Index count, Index steps) {
+  if (count == 0 || splits[0] != 0) refuse("Expected `row_splits` to start with 0.");
+  for (Index row = 0; row + 1 < count; ++row) {
+    if (splits[row + 1] < splits[row]) refuse("Expected lengths of 0 or more, but row " + std::to_string(row) + " has a negative length.");
+  }
+  if (splits[count - 1] != steps) {
+    refuse("Expected lengths that add up to the " + std::to_string(steps) + " steps of `values`, got " +
+           std::to_string(splits[count - 1]) + ".");
+  }
+}
+
 class Status {
  public:
   tf::Status* get() const { return status_.get(); }
@@ -72,6 +84,8 @@ class Status {
     } catch (const std::bad_alloc&) {
       tf::SetStatus(get(), tf::kResourceExhausted,
                     "The native engine ran out of memory. Use a smaller batch, or recompute=True.");
+    } catch (const std::invalid_argument& error) {
+      tf::SetStatus(get(), tf::kInvalidArgument, error.what());
     } catch (const std::exception& error) {
       tf::SetStatus(get(), tf::kInternal, error.what());
     }

@@ -2,6 +2,7 @@
 #include "kernel.h"
 
 #include "cells.h"
+#include "interpreter.h"
 #include "product.h"
 
 namespace varseq {
@@ -289,6 +290,6 @@ void adam(const AdamSpan& s) {
 
 }  // namespace
 
-const Kernels VARSEQ_KERNELS = {kPanelWidth, forward_group, backward_group, adam};
+const Kernels VARSEQ_KERNELS = {kPanelWidth, forward_group, backward_group, adam, interpret};
 
 }  // namespace varseq

@@ -7,6 +7,7 @@
 namespace varseq {
 
 class Crew;
+struct ProgramTask;
 
 constexpr Index kLine = 16;  // Floats in a cache line, and in the widest vector.
 constexpr int kMaxStages = 2;
@@ -93,6 +94,7 @@ struct Kernels {
   void (*forward)(const Task&, const Group&, const Outputs&);
   void (*backward)(const Task&, const Group&, const Gradients&, bool has_sums);
   void (*adam)(const AdamSpan&);
+  void (*interpret)(const ProgramTask&, const Group&, bool backward);
 };
 
 extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels, kWideKernels;

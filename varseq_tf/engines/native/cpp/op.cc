@@ -24,17 +24,6 @@ Shape bias_shape(const Problem& p) {
   return p.cell == Cell::kGruResetAfter ? kernel_shape(p, 2) : Shape{gate_count(p.cell) * p.units};
 }
 
-void check_row_splits(const Index* splits, Index count, Index steps) {
-  if (count == 0 || splits[0] != 0) refuse("Expected `row_splits` to start with 0.");
-  for (Index row = 0; row + 1 < count; ++row) {
-    if (splits[row + 1] < splits[row]) refuse("Expected lengths of 0 or more, but row " + std::to_string(row) + " has a negative length.");
-  }
-  if (splits[count - 1] != steps) {
-    refuse("Expected lengths that add up to the " + std::to_string(steps) + " steps of `values`, got " +
-           std::to_string(splits[count - 1]) + ".");
-  }
-}
-
 Problem read_problem(const Attributes& a, Arguments& arguments) {
   Problem p{};
   p.cell = static_cast<Cell>(a.cell);

@@ -1,32 +1,14 @@
-// Who computes which rows, in what order, and where each step's record lies.
+// The schedule of a built-in cell, and the layout of its records.
 #pragma once
 
-#include <vector>
-
-#include "kernel.h"
+#include "schedule.h"
 
 namespace varseq {
 
-// Rows are dealt to lanes, one thread each per direction. A lane runs its rows in groups, longest
-// first, and a group's steps in chunks. Both directions follow the same plan.
-struct Plan {
+struct Plan : Schedule {
   explicit Plan(const Problem& problem);
 
   Layout layout;
-  std::vector<Row> rows;
-  std::vector<Chunk> chunks;
-  std::vector<Group> groups;
-  std::vector<Index> lane_splits;  // Lane i owns groups[lane_splits[i]] up to lane i + 1's first.
-  int lanes = 1;
-  int threads = 1;             // In all. Those that have no lane share the products of one that has.
-  Index most_rows = 0;         // in a group
-  Index most_records = 0;      // in a chunk
-  Index direction_history = 0;  // floats
-  Index history_size = 0;       // floats, all directions
-
- private:
-  void choose_lanes(const Problem& problem);
-  void add_group(const Problem& problem, Index first_row, Index count);
 };
 
 }  // namespace varseq

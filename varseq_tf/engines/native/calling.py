@@ -1,0 +1,57 @@
+"""What the calls of the two native ops share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from varseq_tf._compat import tensorflow_names
+from varseq_tf.engines.native import library
+from varseq_tf.ops import targets
+
+NOTHING, CHECKPOINTS, EVERYTHING = range(3)  # as in the C++ enum Keep
+# The op chooses for itself, on the machine that loads it. Saved files hold these values.
+_FOR_ANY_MACHINE = {"keep": NOTHING, "instruction_set": -1, "threads": 0}
+
+
+def attributes(inputs: list[tf.Tensor], *, reverse: bool, recompute: bool, training: bool) -> dict[str, Any]:
+    """`keep` is a hint only: a graph cannot see a tape that will be opened around it."""
+    if targets.current().exporting:
+        return {**_FOR_ANY_MACHINE, "reverse": reverse}
+    in_graph = not tf.executing_eagerly()
+    expects_gradient = tensorflow_names.is_watched(inputs) or (in_graph and (training or recompute))
+    return {
+        "keep": (CHECKPOINTS if recompute else EVERYTHING) if expects_gradient else NOTHING,
+        "instruction_set": library.INSTRUCTION_SETS.index(library.instruction_set()),
+        "threads": library.threads(),
+        "reverse": reverse,
+    }
+
+
+def second_gradients(
+    function: Callable[[list[tf.Tensor]], list[tf.Tensor]],
+    inputs: Sequence[tf.Tensor],
+    output_gradients: Sequence[tf.Tensor],
+    upstream: Sequence[tf.Tensor | None],
+) -> list[tf.Tensor]:
+    """Differentiates a gradient op by way of `function`, its forward pass in TensorFlow's own operations.
+
+    Forward mode comes this way too. The result has the gradients of `inputs`, then of `output_gradients`.
+    """
+    # Copies, so that a tensor that is given twice gets the gradient of each place apart.
+    inputs, output_gradients = ([tf.identity(own) for own in given] for given in (inputs, output_gradients))
+    zero = tf.UnconnectedGradients.ZERO
+    with tf.GradientTape(watch_accessed_variables=False) as outer:
+        outer.watch([inputs, output_gradients])
+        with tf.GradientTape(watch_accessed_variables=False) as inner:
+            inner.watch(inputs)
+            outputs = function(inputs)
+        terms = []
+        for first, given in zip(
+            inner.gradient(outputs, inputs, output_gradients, zero), upstream, strict=True
+        ):
+            if given is not None:  # For a gradient that the op left out, it has no entries.
+                first, given = (tf.reshape(tf.convert_to_tensor(own), [-1]) for own in (first, given))
+                terms.append(tf.reduce_sum(first[: tf.size(given)] * given))
+        total = tf.add_n(terms)
+    return list(outer.gradient(total, [*inputs, *output_gradients], None, zero))

@@ -1,0 +1,1 @@
+"""The compiler from a cell's `call` to a program for the native engine."""

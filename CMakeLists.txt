@@ -65,6 +65,6 @@ endif()
 install(TARGETS varseq_ops DESTINATION varseq_tf/engines/native)
 
 if(NOT SKBUILD)
-  add_executable(stress tests/native/stress.cc)
+  add_executable(stress tests/native/stress.cc tests/native/fuzz_programs.cc)
   target_link_libraries(stress PRIVATE core)
 endif()

@@ -69,11 +69,11 @@ def cells(scale: Scale) -> Iterator[Table]:
         targets.append(Target("a user's cell against JAX, worst", min(column(others, "against JAX")), 0.8))
     yield Table(
         "Cells that users write",
-        "A training step of `RNN(cell)`, with the cells of `benchmarks/user_cells.py`. Short is 64 rows of up "
-        "to 30 steps and 100 units, middle is 32 rows of 20 to 200 steps and 64 units, and long is 8 rows of "
-        "400 to 2,500 steps and 32 units. Each has as many features as units. The cost is the time over that "
-        "of `LSTM`. JAX runs the same cell under a jitted `lax.scan` on padded rows, with the input's products "
-        'hoisted; install `".[bench,jax]"` for it.',
+        "A training step of `RNN(cell)`, with the cells of `benchmarks/user_cells.py`. Short is 64 rows of "
+        "up to 30 steps and 100 units, middle is 32 rows of 20 to 200 steps and 64 units, and long is 8 rows "
+        "of 400 to 2,500 steps and 32 units. Each has as many features as units. The cost is the time over "
+        "that of `LSTM`. JAX runs the same cell under a jitted `lax.scan` on padded rows, with the input's "
+        'products hoisted; install `".[bench,jax]"` for it.',
         rows,
         targets,
     )
@@ -137,8 +137,8 @@ def mamba(scale: Scale) -> Iterator[Table]:
         rows.append({"workload": workload.name, **times, "against PyTorch": best / times["varseq_tf"]})
     yield Table(
         "Mamba",
-        "A training step of `Mamba()` on the same three batches. PyTorch runs the block on padded rows in its "
-        "own plain operations, with a scan that takes the steps in turn, and with a parallel one.",
+        "A training step of `Mamba()` on the same three batches. PyTorch runs the block on padded rows in "
+        "its own plain operations, with a scan that takes the steps in turn, and with a parallel one.",
         rows,
         [Target("Mamba against PyTorch, worst", min(column(rows, "against PyTorch")), 3)],
     )

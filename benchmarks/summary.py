@@ -31,6 +31,7 @@ JOBS = [
     Job("An LSTM in a `tf.function`, a batch", "LSTM inference, ragged", headline=False),
     Job("An LSTM in a `tf.function`, one row", "LSTM inference, one row", headline=False),
     Job("A training step with attention or CTC", "Attention and speech"),
+    Job("A Mamba training step", "Mamba"),
     Job("A native SavedModel, a batch", "Exports", "native"),
     Job("A portable SavedModel, a batch", "Exports", "portable"),
     Job("An ONNX export, a batch", "Exports", "ONNX"),

@@ -20,6 +20,24 @@ class Gate(L.SequenceLayer):
         return values * keras.ops.sigmoid(keras.ops.matmul(values, self.kernel))
 
 
+@keras.saving.register_keras_serializable("catalogue")
+class Joining(keras.Layer):
+    """A user's cell of several inputs, with a learnt initial state."""
+
+    state_size = output_size = 2
+
+    def build(self, shapes):
+        self.kernel = self.add_weight(shape=(sum(own[-1] for own in shapes) + 2, 2))
+        self.start = self.add_weight(shape=(1, 2))
+
+    def get_initial_state(self, batch_size=None):
+        return [keras.ops.tile(self.start, [batch_size, 1])]
+
+    def call(self, inputs, states):
+        hidden = keras.ops.tanh(keras.ops.concatenate([*inputs, *states], -1) @ self.kernel)
+        return hidden, [hidden]
+
+
 def block(function):
     """For a layer that has several inputs."""
     x = keras.Input((None, 3), ragged=True)
@@ -31,6 +49,10 @@ LAYERS = {
     "GRU": lambda: [L.GRU(4, go_backwards=True)],
     "SimpleRNN": lambda: [L.SimpleRNN(4, return_sequences=True, activity_regularizer="l2")],
     "RNN": lambda: [L.RNN([keras.layers.GRUCell(3), keras.layers.LSTMCell(2)])],
+    "LayerNormLSTMCell": lambda: [L.RNN(L.LayerNormLSTMCell(4, epsilon=0.1), return_sequences=True)],
+    "MinGRUCell": lambda: [L.RNN(L.MinGRUCell(2))],
+    "LRUCell": lambda: [L.RNN(L.LRUCell(2, min_radius=0.5))],
+    "Mamba": lambda: [L.Mamba(2, 2)],
     "Bidirectional": lambda: [L.Bidirectional(L.GRU(3, return_sequences=True), merge_mode="sum")],
     "FinalState": lambda: [
         L.Bidirectional(L.LSTM(2, return_sequences=True)),
@@ -67,6 +89,7 @@ def model(name):
 # Those whose export has a `stream`.
 STREAMING = {"LSTM", "SimpleRNN", "RNN", "TimeDistributed", "SequenceLayer", "ToPadded", "ToRagged"}
 STREAMING |= {"SpatialDropout1D", "Normalization", "PositionEmbedding", "MultiHeadAttention"}
+STREAMING |= {"LayerNormLSTMCell", "MinGRUCell", "LRUCell", "Mamba"}
 
 # The exports that are refused, and the words that say why.
 REFUSED = {("PerSequence", "onnx"): "runs once for each length"}
@@ -76,6 +99,9 @@ SEVERAL_INPUTS = {
     "LSTM": lambda a, b, v: L.LSTM(4)(a, initial_state=[v, L.GRU(4)(b)]),
     "Bidirectional": lambda a, b, v: L.Bidirectional(L.GRU(4, return_sequences=True))(
         a, initial_state=[v, L.GRU(4)(b)]
+    ),
+    "RNN": lambda a, b, v: L.RNN(Joining(), return_sequences=True)(
+        (a, v * L.GRU(4)(b)), reset=a[..., 0] > 0.3
     ),
     "MultiHeadAttention": lambda a, b, v: L.MultiHeadAttention(2, 2)(a, L.RepeatLike()([v, b]), b),
     "AdditiveAttention": lambda a, b, v: L.AdditiveAttention()([a, L.RepeatLike()([v, b]), b]),

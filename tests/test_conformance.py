@@ -22,7 +22,7 @@ def test_every_public_layer_is_in_the_catalogue():
         layer = next(own for own in layers if type(own) in (getattr(vs.layers, name), catalogue.Gate))
         if name != "SequenceLayer":
             assert keras.saving.get_registered_name(type(layer)) == f"varseq_tf.layers>{name}"
-        assert layer.supports_jit is False and layer.supports_masking is True
+        assert name.endswith("Cell") or (layer.supports_jit is False and layer.supports_masking is True)
 
 
 @pytest.fixture(params=catalogue.LAYERS)

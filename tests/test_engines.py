@@ -142,7 +142,7 @@ def test_the_portable_loop_never_indexes_a_list():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation": "softsign"}, "no other activations"),
+        ({"activation": tf.math.lgamma}, "Lgamma"),
         ({"dtype": "float64"}, "float64"),
     ],
 )

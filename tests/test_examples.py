@@ -2,6 +2,7 @@
 
 import os
 
+import appliances
 import forecast
 import keras
 import layer_outputs
@@ -141,6 +142,10 @@ def test_spoken_digits(tmp_path):
     frames = [np.eye(13)[[digit] * 4 + [12] * 2] for digit in digits]
     np.savez(tmp_path / "digits.npz", X=np.concatenate(frames), lengths=np.full(200, 6), y=digits)
     assert spoken_digits.main(tmp_path / "digits.npz", epochs=6, count=1200) < 0.05
+
+
+def test_appliances():
+    assert appliances.main(epochs=3, validate=True) > 0.35  # The commonest class has 0.16.
 
 
 def test_transformer():

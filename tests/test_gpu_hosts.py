@@ -53,7 +53,7 @@ def op_types(function):
         ("GRU", 5, {"recurrent_dropout": 0.5}, "native", "has no recurrent_dropout"),
         ("GRU", 5, {"reset_after": False}, "native", "reset_after=True"),
         ("GRU", 5, {"use_cudnn": False}, "native", "use_cudnn=False"),
-        ("GRU", 5, {"activation": "relu"}, "portable", "nor can the native engine"),
+        ("GRU", 5, {"activation": tf.math.lgamma}, "portable", "nor can the native engine"),
         ("SimpleRNN", 722, {}, "native", "523,450 weights, not over 524,288, the layer runs on the host"),
         ("SimpleRNN", 723, {}, "portable", "524,898 weights, over 524,288, the layer stays on the GPU"),
     ],
@@ -241,3 +241,10 @@ def test_indices_on_one_device_and_values_on_another_give_the_same_step(request)
     request.getfixturevalue("gpu_host")
     with tf.device("CPU:1"):
         all_close(step(), expected)
+
+
+@pytest.mark.parametrize(("units", "engine"), [(5, "native"), (90_000, "portable")])
+def test_a_cell_of_ones_own_runs_on_the_host_if_it_is_small(gpu_host, units, engine):
+    layer = ours.RNN(ours.MinGRUCell(units))
+    types = op_types(tf.function(layer, autograph=False).get_concrete_function(RAGGED))
+    assert ("VarseqCell" in types) == (engine == "native") and f": {engine} engine" in vs.explain(layer)

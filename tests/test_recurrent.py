@@ -288,7 +288,7 @@ def test_bidirectional_takes_a_keras_layer_and_initial_weights():
         (lambda: vs.layers.LSTM(4, engine="native", use_cudnn=True), "contradicts"),
         (lambda: vs.layers.LSTM(4, weight_dropout=1), "weight_dropout"),
         (lambda: vs.layers.RNN(Clockwork(), weight_dropout=0.5), "needs Keras's own"),
-        (lambda: vs.layers.RNN(Clockwork(), engine="native")(X), "knows only"),
+        (lambda: vs.layers.RNN(Clockwork(), engine="cudnn")(X), "knows only"),
         (lambda: vs.layers.Bidirectional(keras.layers.Dense(2)), "Expected a vs.layers.LSTM"),
         (lambda: vs.layers.Bidirectional(vs.layers.GRU(2), backward_layer=vs.layers.GRU(2)), "opposite"),
         (lambda: vs.layers.LSTM(4)(ROWS), "list of arrays into one tensor"),

@@ -59,7 +59,7 @@ def streaming(served, model, path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Layer .* is exported on the slower")
+@pytest.mark.filterwarnings("error:Layer .* is exported on the slower")
 @pytest.mark.parametrize("target", runtimes.TARGETS)
 @pytest.mark.parametrize("streams", [True, False])
 def test_each_layer_gives_its_numbers(streams, target, tmp_path):

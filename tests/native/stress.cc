@@ -16,6 +16,8 @@
 using namespace varseq;
 using Arrays = std::deque<std::vector<float>>;
 
+bool fuzz_programs(unsigned seed);
+
 namespace {
 
 // The outputs, then the gradients.
@@ -158,7 +160,7 @@ int main(int argc, char** argv) {
   std::atomic<int> failures{0};
   const auto caller = [&](unsigned first) {
     for (unsigned seed = first; seed < first + count; ++seed) {
-      if (check(seed, false) && check(seed, true) && check_adam(seed)) continue;
+      if (check(seed, false) && check(seed, true) && check_adam(seed) && fuzz_programs(seed)) continue;
       std::printf("results differ for seed %u\n", seed);
       ++failures;
     }

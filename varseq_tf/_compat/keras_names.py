@@ -205,16 +205,20 @@ def built_shape(layer: keras.Layer) -> Any:
 
 def dropout_masks(cell: keras.Layer) -> list[Any]:
     """The input and recurrent dropout masks that a cell has drawn. Each is None, a tensor or a list."""
-    masks = (getattr(cell, name, None) for name in ("_dropout_mask", "_recurrent_dropout_mask"))
+    masks = (get(cell, "_dropout_mask"), get(cell, "_recurrent_dropout_mask"))
     return [list(own) if isinstance(own, list) else own for own in masks]
 
 
 def set_dropout_masks(cell: keras.Layer, masks: Sequence[tf.Tensor | list[tf.Tensor] | None]) -> None:
-    """Replaces the input and recurrent dropout masks that a built-in cell keeps between steps."""
+    """Replaces the masks that `dropout_masks` gives."""
+    dropout_masks(cell)
     for name, mask in zip(("_dropout_mask", "_recurrent_dropout_mask"), masks, strict=True):
-        if is_builtin(type(cell).get_dropout_mask):
-            get(cell, name)
         object.__setattr__(cell, name, mask)
+
+
+def keeps_dropout_masks(cell: keras.Layer) -> bool:
+    """Whether it has Keras's own way of keeping them from step to step."""
+    return is_builtin(getattr(type(cell), "reset_recurrent_dropout_mask", None))
 
 
 class Call(NamedTuple):

@@ -27,7 +27,6 @@ def from_torch(module_or_state_dict: Any, *, nonlinearity: str | None = None) ->
 
     All return sequences, as the module does; add `FinalState` for the top layer's `h_n`. A module's dropout
     between layers becomes the next layer's `dropout`, which drops the same features at every step of a row.
-    An LSTM with `proj_size` runs on the portable engine.
 
     Args:
         module_or_state_dict: The module, or its state dict of tensors or arrays.

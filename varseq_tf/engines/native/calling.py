@@ -17,14 +17,14 @@ _FOR_ANY_MACHINE = {"keep": NOTHING, "instruction_set": -1, "threads": 0}
 def attributes(inputs: list[tf.Tensor], *, reverse: bool, recompute: bool, training: bool) -> dict[str, Any]:
     """`keep` is a hint only: a graph cannot see a tape that will be opened around it."""
     if targets.current().exporting:
-        return {**_FOR_ANY_MACHINE, "reverse": reverse}
+        return {**_FOR_ANY_MACHINE, "reverse": bool(reverse)}
     in_graph = not tf.executing_eagerly()
     expects_gradient = tensorflow_names.is_watched(inputs) or (in_graph and (training or recompute))
     return {
         "keep": (CHECKPOINTS if recompute else EVERYTHING) if expects_gradient else NOTHING,
         "instruction_set": library.INSTRUCTION_SETS.index(library.instruction_set()),
         "threads": library.threads(),
-        "reverse": reverse,
+        "reverse": bool(reverse),
     }
 
 

@@ -31,7 +31,7 @@ def _instruction(name: str) -> Callable[..., Value]:
 
 def _power(_: tf.Operation, a: Value, b: Value) -> Value:
     exponent = values.number_of(b)
-    if exponent in range(1, _MOST_FACTORS + 1):
+    if exponent and exponent in range(1, _MOST_FACTORS + 1):
         return functools.reduce(operator.mul, [a] * int(exponent))
     return apply("sqrt", a) if exponent == 0.5 else apply("power", a, b)
 

@@ -1,5 +1,6 @@
 """Broadcasts, slices and reductions along the axes of one row, as views of its flat vector."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -34,7 +35,9 @@ def broadcast(value: Value, shape: Sequence[int], to: Sequence[int]) -> Value:
         if is_new and value.size == outer:
             value = view(value, Span(0, outer, 1, size, True))
         elif is_new:
-            value = piecewise(value, outer, lambda own, n=size: view(own, Span(0, n, 0, own.size)))  # type: ignore[misc]
+            value = piecewise(
+                value, outer, functools.partial(view, span=Span(0, size, 0, value.size // outer))
+            )
         outer *= size
     return value
 
@@ -50,8 +53,8 @@ def reduce(op: str, value: Value, shape: Sequence[int], axes: Iterable[int]) -> 
             value = values.reduce(op, value, outer, size)
         elif op == "sum":
             value = piecewise(
-                value, outer, lambda own, n=size: values.reduce("sum_lines", own, n, own.size // n)
-            )  # type: ignore[misc]
+                value, outer, functools.partial(values.reduce, "sum_lines", lines=size, width=inner)
+            )
         else:
             raise NoProgram("the cell takes a maximum along an axis that is not the last")
     return value

@@ -114,8 +114,6 @@ def _static_size(tensor: tf.Tensor) -> Any:
         return None
     if op.get_attr("shrink_axis_mask"):
         return shape[int(begin[0])]
-    bounds = (
-        None if op.get_attr(f"{name}_mask") else int(own[0]) for name, own in (("begin", begin), ("end", end))
-    )
-    sizes = shape.as_list()[slice(*bounds, int(stride[0]))]
+    start = None if op.get_attr("begin_mask") else int(begin[0])
+    sizes = shape.as_list()[start : None if op.get_attr("end_mask") else int(end[0]) : int(stride[0])]
     return None if None in sizes else sizes

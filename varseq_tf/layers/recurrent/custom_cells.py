@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import keras
 import tensorflow as tf
@@ -38,7 +39,12 @@ def run(layers: Sequence[keras.Layer], reading: Reading, initial: Sequence[Neste
     if choice and choice.name == "native":
         options = {"reverse": reverse, "recompute": layer.recompute, "training": training}
         outputs, finals = native.program_op.run(
-            compiled(), values, steps.row_splits, flat, sequences=layer.return_sequences, **options
+            cast(compiler.Compiled, compiled()),
+            values,
+            steps.row_splits,
+            flat,
+            sequences=layer.return_sequences,
+            **options,
         )
     else:
         if choice and training and layer.recompute:
@@ -99,7 +105,7 @@ def compile_cell(
 @contextlib.contextmanager
 def _own_masks(cell: keras.Layer) -> Iterator[list[keras.Layer]]:
     """The cells that keep Keras's dropout masks from step to step. They have none before and after."""
-    owners = [own for own in keras_names.all_layers(cell) if hasattr(own, "reset_recurrent_dropout_mask")]
+    owners = list(filter(keras_names.keeps_dropout_masks, keras_names.all_layers(cell)))
 
     def forget() -> None:
         for owner in owners:

@@ -40,8 +40,11 @@ class DecayingCell(keras.Layer):
 
 def make_model(width: int = 64) -> keras.Model:
     inputs = keras.Input((None, 1), ragged=True)
-    # The currents span four orders of magnitude, so the model sees them on several scales.
-    h = ops.concatenate([ops.arcsinh(inputs * scale) / 2 for scale in (0.3, 3, 30)], axis=-1)
+    # The traces' sizes span six orders of magnitude. Each is divided by its mean, and its size is a channel.
+    size = ops.mean(ops.abs(inputs), axis=1, keepdims=True)
+    shape = inputs / size
+    channels = [shape - 1, ops.arcsinh(20 * shape) - 3, ops.zeros_like(shape) + ops.log(size) / 5]
+    h = ops.concatenate(channels, axis=-1)
     for stride in (2, 2):
         h = layers.Conv1D(width, 7, stride, "same")(h)
         h = ops.relu(layers.BatchNormalization(momentum=0.9)(h))
@@ -50,7 +53,11 @@ def make_model(width: int = 64) -> keras.Model:
     return vs.Model(inputs, layers.Dense(11, activation="softmax")(pooled))
 
 
-def main(epochs: int = 100, validate: bool = False) -> float:
+def cropped(row: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    return row[random.integers(8) : int(len(row) * random.uniform(0.6, 1))]
+
+
+def main(copies: int = 150, validate: bool = False) -> float:
     keras.utils.set_random_seed(0)
     x, y = load("train", "PLAID")
     if validate:
@@ -58,11 +65,17 @@ def main(epochs: int = 100, validate: bool = False) -> float:
         (x, y), test = (([x[index] for index in own], y[own]) for own in (kept, held))
     else:
         test = load("test", "PLAID")
+    random = np.random.default_rng(0)
+    x, y = [cropped(row, random) for _ in range(copies) for row in x], np.tile(y, copies)
     model, batches = make_model(), vs.data.batches(x, y, batch_size=16, shuffle=True, bucket=False)
-    rate = keras.optimizers.schedules.CosineDecay(3e-3, epochs * len(batches))
-    model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    rate = keras.optimizers.schedules.CosineDecay(3e-3, len(batches))
+    model.compile(
+        keras.optimizers.AdamW(rate, weight_decay=0.05),
+        "sparse_categorical_crossentropy",
+        metrics=["accuracy"],
+    )
     print(*(line for line in vs.explain(model).splitlines() if "engine" in line), sep="\n")
-    model.fit(batches, epochs=epochs, verbose=0)
+    model.fit(batches, verbose=0)
     accuracy = model.evaluate(*test, verbose=0)[1]
     print(f"Accuracy on {len(test[1])} {'held-out' if validate else 'test'} traces: {accuracy:.1%}")
     return accuracy

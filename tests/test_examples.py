@@ -145,7 +145,7 @@ def test_spoken_digits(tmp_path):
 
 
 def test_appliances():
-    assert appliances.main(epochs=3, validate=True) > 0.35  # The commonest class has 0.16.
+    assert appliances.main(copies=3, validate=True) > 0.35  # The commonest class has 0.16.
 
 
 def test_transformer():

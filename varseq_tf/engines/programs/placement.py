@@ -12,7 +12,7 @@ LINE = 16  # floats in the widest vector
 GIVEN = ("steps", "rows", "vector", "matrix", "constant", "kept", "upstream")  # They are there already.
 _ON_ALL_ROWS = (*fusion.PRODUCTS, "matrix_gradient")
 _FETCHES = ("state", "carry")
-# A wider value is not computed ahead for the whole chunk, since it would leave the cache before it is read.
+# A wider value is not held for a whole chunk, since it would leave the cache before it is read.
 _MOST_AHEAD = 512
 
 
@@ -82,10 +82,10 @@ class Placement:
     def _sections(self, roots: Sequence[Value], backward: bool) -> dict[Value, Section]:
         late, states = fusion.carried(roots), [own for own in roots if _is_state(own)]
         feeding = set(values.in_order(states))
-        factors = {own for root in roots if root.op == "matrix_gradient" for own in root.args}
         section: dict[Value, Section] = {}
         for value in self.order:
-            waits = value.op in _ON_ALL_ROWS or (value.op == "accumulate" and factors.issuperset(value.args))
+            is_narrow = max(own.size for own in [value, *self._reads[value]]) <= _MOST_AHEAD
+            waits = value.op in _ON_ALL_ROWS or (backward and is_narrow and value.op not in _FETCHES)
             if value not in late:
                 section[value] = Section.STEP if value in states else Section.BEFORE
             elif value not in feeding and (waits or Section.AFTER in map(section.get, self._reads[value])):
@@ -94,7 +94,7 @@ class Placement:
                 section[value] = Section.STEP
         for value in reversed(self.order):
             is_early = value not in late and value.op not in _ON_ALL_ROWS and self._readers[value]
-            if is_early and (backward or value.size > _MOST_AHEAD):
+            if is_early and value.size > (LINE if backward else _MOST_AHEAD):
                 section[value] = min(section[own] for own in self._readers[value])
         return section
 

@@ -180,7 +180,16 @@ def apply(op: str, *given: Value | float) -> Value:
         return args[0]
     if op in ("multiply", "add") and number_of(args[0]) == neutral:
         return args[1]
+    if op == "multiply" and (factor := number_of(args[1])) and (inner := _factor(args[0])):
+        return args[0].args[0] * (inner * factor)
+    if op == "add" and -1 in (signs := list(map(_factor, args))):
+        return args[1 - signs.index(-1)] - args[signs.index(-1)].args[0]
     return Value(op, size, [in_lines(own, *lines_of(args)) for own in args])
+
+
+def _factor(value: Value) -> float | None:
+    """The constant that it has just been multiplied by."""
+    return number_of(value.args[1]) if value.op == "multiply" else None
 
 
 def reduce(op: str, value: Value, lines: int, width: int) -> Value:

@@ -7,6 +7,8 @@
 namespace varseq {
 namespace {
 
+constexpr Index kMostPrefetched = 1 << 15;  // floats
+
 class Interpreter {
  public:
   Interpreter(const ProgramTask& task, const Group& group)
@@ -140,10 +142,17 @@ class Interpreter {
       Frame frame = all;
       frame.at[kStep] += first * frame.stride[kStep];
       frame.at[kRecord] += first * frame.stride[kRecord];
+      if (backward && task_.keep == Keep::kEverything) prefetch_earlier(frame, live);
       run(section + 1, frame, live, step % 2 == 1);
       if (!backward) first += live;
     }
     run(section + 2, all, chunk.records, false);
+  }
+
+  // The history is cold, and the instructions go through it in an order that the hardware does not foresee.
+  void prefetch_earlier(const Frame& frame, Index live) const {
+    const Index floats = live * frame.stride[kRecord];
+    if (frame.at[kRecord] - task_.history >= floats && floats <= kMostPrefetched) prefetch(frame.at[kRecord] - floats, floats);
   }
 
   // Between two products, a few rows at a time go through all the instructions, and so stay in cache.

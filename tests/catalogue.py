@@ -100,6 +100,7 @@ SEVERAL_INPUTS = {
     "Bidirectional": lambda a, b, v: L.Bidirectional(L.GRU(4, return_sequences=True))(
         a, initial_state=[v, L.GRU(4)(b)]
     ),
+    "GRU": lambda a, b, v: L.GRU(4)(a, initial_state=v * L.GRU(4, go_backwards=True)(b, reset=b[..., 0] > 0)),
     "RNN": lambda a, b, v: L.RNN(Joining(), return_sequences=True)(
         (a, v * L.GRU(4)(b)), reset=a[..., 0] > 0.3
     ),

@@ -56,6 +56,13 @@ def moves(cell, x, a, b):
     return spread[:, ::2] + wide[..., -4:] * ops.min(wide, -1, keepdims=True), b, a * cell.scale + x[:, -1:]
 
 
+def spellings(cell, x, h):
+    z = ops.dot(x, cell.w) + tf.linalg.matvec(cell.u, h) + tf.tensordot(h, cell.u, 1)
+    blocks = ops.einsum("bhi,hij->bhj", ops.reshape(ops.silu(z), (ops.shape(x)[0], 2, -1)), cell.blocks)
+    flat = tf.clip_by_norm(ops.reshape(blocks, (ops.shape(x)[0], -1)), 0.3, axes=[1])
+    return (ops.pad(flat, [[0, 0], [1, 1]], constant_values=2.0),)
+
+
 @tf.custom_gradient
 def spike(x):
     return tf.cast(x > 0, x.dtype), lambda g: g / (1 + tf.abs(x)) ** 2
@@ -81,6 +88,7 @@ CELLS = {
     "a matrix for a state": lambda: Cell(matrix_memory, (4,), 2, w=(3, 6), decay=(2, 1)),
     "three axes": lambda: Cell(heads, (12,), 4, w=(2, 1, 2), u=(2, 2)),
     "slices and swapped states": lambda: Cell(moves, (4, 4), w=(8, 4), scale=()),
+    "other spellings": lambda: Cell(spellings, (6,), w=(3, 6), u=(6, 6), blocks=(2, 3, 2)),
     "a custom gradient": lambda: Cell(spiking, w=(3, 5)),
     "a state that is the input": lambda: Cell(lambda cell, x, last: (x - last, x), (3,)),
     "a transformed weight": lambda: Cell(
@@ -211,6 +219,12 @@ def test_our_layers_with_other_activations(kind):
     all_close(*found)
 
 
+def test_the_layers_that_a_cell_holds_are_built_with_it():
+    layer = L.RNN(CELLS["inner layers"]())
+    layer.build((None, None, 3))
+    assert len(layer.weights) == 6
+
+
 def changes_itself(cell, x, h):
     cell.seen = h
     return (h + x,)
@@ -303,7 +317,8 @@ def test_changed_weights_and_python_switches_are_seen():
 
 
 @pytest.mark.parametrize(
-    ("name", "traced"), [("peepholes", False), slow("a custom gradient", False), slow("inner layers", True)]
+    ("name", "traced"),
+    [("a custom gradient", False), slow("peepholes", False), slow("a matrix for a state", True)],
 )
 def test_second_and_forward_derivatives(name, traced):
     cell = CELLS[name]()

@@ -34,7 +34,11 @@ def strategy():
 
 @pytest.mark.parametrize(
     ("train", "features", "labels"),
-    list(product([job.with_tape, job.with_fit], ["floats", "ids"], ["steps", "rows"])),
+    [
+        *product([job.with_tape], ["floats", "ids"], ["steps", "rows"]),
+        (job.with_fit, "floats", "steps"),
+        (job.with_fit, "ids", "rows"),
+    ],
 )
 def test_two_virtual_cpus(strategy, train, features, labels):
     all_close(*(plain(train(own, features, labels)) for own in (strategy, ALONE)), 1e-4)

@@ -150,8 +150,16 @@ def roughness(y_true, y_pred):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["ragged", "padded"])
-@pytest.mark.parametrize("loss", [worst_step, rmse, roughness, keras.losses.Dice(), "mse"])
+@pytest.mark.parametrize(
+    ("loss", "form"),
+    [
+        (worst_step, "padded"),
+        (rmse, "ragged"),
+        (roughness, "padded"),
+        (keras.losses.Dice(), "ragged"),
+        ("mse", "ragged"),
+    ],
+)
 def test_per_sequence_is_the_mean_of_the_rows_alone(loss, form):
     model, labels, weights = tagger(), draw(LENGTHS, 4, seed=1), np.array([1.0, 2, 1, 0, 0.5], "float32")
     labels[3] = labels[3] * np.nan

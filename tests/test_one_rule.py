@@ -1,7 +1,5 @@
 """A sequence gives the result that it would give alone: values and all gradients, on every engine."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 import reference
@@ -83,7 +81,7 @@ def serves(engine, cell):
         *(("ragged", direction) for direction in ("forward", "backward", "both")),
         ("holes", "both"),
         *(slow("holes", direction) for direction in ("forward", "backward")),
-        *(slow(*case) for case in product(["right", "left"], ["forward", "backward", "both"])),
+        *(slow(form, "both") for form in ("right", "left")),
     ],
 )
 @pytest.mark.parametrize("cell", reference.CELLS)

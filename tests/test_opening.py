@@ -335,7 +335,7 @@ def test_blocks_stream():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["portable", "onnx", "litert"])
+@pytest.mark.parametrize("target", ["onnx", "litert"])  # A subclassed model takes them to a SavedModel.
 def test_blocks_stream_from_an_export(target, tmp_path):
     model = streaming_model()
     served = runtimes.export(model, tmp_path / "model", target, stream=True)

@@ -19,6 +19,10 @@ is_watched = private.function("tensorflow.python.eager.record", "should_record_b
 is_deterministic = private.function(_CONFIG, "is_op_determinism_enabled")
 
 
+def is_builtin(function: object) -> bool:
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("tensorflow.python.")
+
+
 def spec_of_none() -> tf.TypeSpec:
     return get("tensorflow.python.data.util.structure", "type_spec_from_value")(None)
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.ops import tracing
 
 _Answer = TypeVar("_Answer")
@@ -78,10 +78,8 @@ def has_users_code(operation: keras.Operation) -> bool:
     """If so, its `settings` do not tell what it will do: the code may read any variable of the program."""
 
     def is_library(own: object) -> bool:
-        in_tensorflow = getattr(own, "__globals__", {}).get("__name__", "").startswith("tensorflow.python.")
-        return (
-            own is None or in_tensorflow or keras_names.is_builtin(own) or keras_names.is_builtin(type(own))
-        )
+        is_keras = keras_names.is_builtin(own) or keras_names.is_builtin(type(own))
+        return own is None or is_keras or tensorflow_names.is_builtin(own)
 
     is_keras = keras_names.is_builtin(type(operation)) and not isinstance(operation, keras.layers.Lambda)
     return not (is_keras and is_library(getattr(operation, "activation", None)))

@@ -3,7 +3,6 @@
 from varseq_tf.layers.attention import AdditiveAttention, MultiHeadAttention
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.bidirectional import Bidirectional
-from varseq_tf.layers.cells import LayerNormLSTMCell, LRUCell, MinGRUCell
 from varseq_tf.layers.convolution import Conv1D, DepthwiseConv1D, SeparableConv1D
 from varseq_tf.layers.crf import CRF
 from varseq_tf.layers.dropout import SpatialDropout1D
@@ -15,6 +14,7 @@ from varseq_tf.layers.padding import ToPadded, ToRagged
 from varseq_tf.layers.per_sequence import PerSequence
 from varseq_tf.layers.pooling import AttentionPooling1D, GlobalPooling1D
 from varseq_tf.layers.positions import PositionEmbedding
+from varseq_tf.layers.published_cells import LayerNormLSTMCell, LRUCell, MinGRUCell
 from varseq_tf.layers.repeat import RepeatLike
 from varseq_tf.layers.rnn import GRU, LSTM, RNN, SimpleRNN
 from varseq_tf.layers.time_distributed import TimeDistributed

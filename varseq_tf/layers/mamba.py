@@ -14,6 +14,7 @@ from varseq_tf.ops import checks
 from varseq_tf.ops.aliases import Batch, Shape
 
 _STEP_SIZES = (1e-3, 1e-1)  # The range in which `delta` starts out.
+_LINEAR = 20.0  # From here on softplus(x) is x, and LiteRT's would overflow.
 
 
 class _MambaCell(keras.Layer):
@@ -62,7 +63,8 @@ class _MambaCell(keras.Layer):
             x = past * tap + x
         x = x * ops.sigmoid(x)
         delta, b, c = tf.split(x @ self.selection_kernel, [self.rank, self.n, self.n], -1)
-        delta = ops.softplus(delta @ self.delta_kernel + self.delta_bias)
+        delta = delta @ self.delta_kernel + self.delta_bias
+        delta = ops.where(delta > _LINEAR, delta, ops.softplus(ops.minimum(delta, _LINEAR)))
         h = ops.reshape(states[0], (-1, self.n, self.channels))
         h = ops.exp(delta[:, None] * -ops.exp(self.a_log)) * h + b[..., None] * (delta * x)[:, None]
         y = ops.sum(h * c[..., None], 1) + x * self.skip

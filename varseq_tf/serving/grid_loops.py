@@ -28,6 +28,53 @@ def scan(
     return _padded(step, project(values), row_splits, states, output_shape, reverse)
 
 
+def scan_in_turn(
+    step: Step,
+    values: tf.Tensor,
+    row_splits: tf.Tensor,
+    states: list[tf.Tensor],
+    *,
+    output_shape: Shape | None = None,
+    reverse: bool = False,
+    project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values,
+) -> Scanned:
+    """For LiteRT, where `reset` may cut the one row into many. Those run one after another."""
+    if grid.is_one_row(row_splits):
+        return _one_row(step, project(values), states, output_shape, reverse)
+    inputs, rows, dtype = project(values), segments.row_ids(row_splits), states[0].dtype
+    starts = tf.gather(row_splits[1:] - 1 if reverse else row_splits[:-1], rows) == tf.range(row_splits[-1])
+    given = [inputs, starts[:, None], *(tf.gather(own, rows) for own in states)]
+    results = [*states, *([] if output_shape is None else [tf.TensorSpec([None, *output_shape], dtype)])]
+
+    def joined(tensors: list[tf.Tensor]) -> tf.Tensor:
+        return tf.concat(
+            [tf.reshape(tf.cast(t, dtype), [-1, t.shape[1:].num_elements()]) for t in tensors], 1
+        )
+
+    def apart(tensor: tf.Tensor, like: list[tf.Tensor]) -> list[tf.Tensor]:
+        pieces = zip(tf.split(tensor, [own.shape[1:].num_elements() for own in like], 1), like, strict=True)
+        return [tf.cast(tf.reshape(piece, [-1, *own.shape[1:]]), own.dtype) for piece, own in pieces]
+
+    def restarting(both: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        own, is_start, *fresh = apart(both, given)
+        output, new = step(
+            own, [segments.where_rows(is_start, *pair) for pair in zip(fresh, carried, strict=True)]
+        )
+        return joined([*new, output][: len(results)]), new
+
+    width, zeros = (
+        sum(own.shape[1:].num_elements() for own in results),
+        [tf.zeros([1, *s.shape[1:]], s.dtype) for s in states],
+    )
+    found = apart(_one_row(restarting, joined(given), zeros, [width], reverse).outputs, results)
+    has_steps = segments.lengths_of(row_splits) > 0
+    finals = [
+        segments.where_rows(has_steps, segments.edge_steps(steps, row_splits, last=not reverse), state)
+        for steps, state in zip(found, states, strict=False)
+    ]
+    return Scanned(None if output_shape is None else found[-1], finals)
+
+
 def _one_row(
     step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Shape | None, reverse: bool
 ) -> Scanned:

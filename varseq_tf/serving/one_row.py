@@ -7,11 +7,11 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.layers import local_pooling
-from varseq_tf.ops import by_length, segments, targets
+from varseq_tf.ops import by_length, scan, segments, targets
 from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.by_length import Output, Recipe
 from varseq_tf.ops.tracing import Function
-from varseq_tf.serving import converting
+from varseq_tf.serving import converting, grid_loops
 
 
 def _run_dense(
@@ -76,7 +76,7 @@ _OPERATORS: targets.Primitives = {
     local_pooling.greatest: lambda windows: tf.reduce_max(windows, 1),
 }
 PRIMITIVES = converting.primitives(lambda table, index, _: tf.gather(table, index)) | _OPERATORS
-PRIMITIVES[by_length.run_dense] = _run_dense
+PRIMITIVES |= {by_length.run_dense: _run_dense, scan.scan: grid_loops.scan_in_turn}
 
 # Another exporter does not say what its file is for.
 targets.OTHER_EXPORTER.primitives.update(

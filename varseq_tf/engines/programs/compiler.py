@@ -42,7 +42,9 @@ class Compiled(NamedTuple):
                 return tf.cast(tf.reshape(drawn, [-1, feed.port.width]), tf.float32)
             tensor = tf.cast(self.graph.compute(feed.tensor), tf.float32)
             tensor = tf.transpose(tensor) if feed.transposed else tensor
-            return tensor if feed.rows is None else tensor[feed.rows]
+            if feed.rows is None:
+                return tensor
+            return tf.reshape(tensor, [-1, feed.port.columns])[feed.rows]
 
         found, seeds = list(map(fed, self.feeds)), [(own, self.graph.compute(new)) for own, new in self.seeds]
         for variable, value in seeds:
@@ -75,6 +77,7 @@ def _compiled(function: Function, shapes: list[Shape], count: int, compute_dtype
     if len(effects.updates) > len(effects.seeds):
         raise NoProgram("the cell assigns to a variable")
     graph.require_no_effects()
+    graph.complete_shapes()
     lowering = Lowering(graph, graph.sources(traced.masks), [tf.float32, tf.as_dtype(compute_dtype)])
     kinds = [Kind.STEPS, *[Kind.STATE] * count, *[Kind.ROWS] * (len(given) - count - 1)]
     for kind, tensor in zip(kinds, given, strict=True):

@@ -22,7 +22,13 @@ _RENAMED |= {
     "LessEqual": "less_equal",
     "Rint": "round",
 }
-_RENAMED |= {"LogicalAnd": "multiply", "LogicalOr": "maximum", "SelectV2": "select", "StopGradient": "stop"}
+_RENAMED |= {
+    "LogicalAnd": "multiply",
+    "LogicalOr": "maximum",
+    "Select": "select",
+    "SelectV2": "select",
+    "StopGradient": "stop",
+}
 
 
 def _instruction(name: str) -> Callable[..., Value]:

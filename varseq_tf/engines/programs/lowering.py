@@ -114,7 +114,7 @@ class Lowering:
             return self.value(op.inputs[tensor.value_index])
         inputs = [own for own in given if self.graph.level(own) is not Level.CONSTANT]
         if any(own.consumers() for own in op.outputs[1:]) or Level.WEIGHTS in map(self.graph.level, inputs):
-            raise NoProgram("the cell has a custom gradient of its weights, or of several results")
+            raise step_graph.lacks(op)
         upstream = self.graph.placeholder(self.shape(tensor), tensor.dtype)
         stand_in = Value("stand_in", math.prod(self.shape(tensor)), detail=[op.name])
         self._values[upstream.name] = stand_in
@@ -151,6 +151,8 @@ def _product(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
     if lowering.graph.level(matrix) is Level.ROWS and left.shape.rank == matrix.shape.rank == 3:
         (a, b), (c, d) = (["ij", "ji"][turns_left], ["jk", "kj"][transposed])
         return _contracted(lowering, op, [f"r{a}{b}", f"r{c}{d}"], "rik")
+    if lowering.graph.level(left) < Level.ROWS and matrix.shape[2 - transposed : 3 - transposed] == [1]:
+        return _times_matrix(lowering, matrix, left, not turns_left)  # a matrix times a column
     if turns_left:
         raise NoProgram(f"the cell's {op.type} works across the rows")
     return _times_matrix(lowering, left, matrix, transposed)
@@ -186,7 +188,23 @@ def _einsum(lowering: Lowering, op: tf.Operation, _: tf.Tensor) -> Value:
         for transposed, (depth, columns) in enumerate([terms[1], terms[1][::-1]]):
             if (terms[0], result) == (result[:-1] + depth, result[:-1] + columns) and depth not in result:
                 return _times_matrix(lowering, op.inputs[0], op.inputs[1], bool(transposed))
+    if len(terms) == 2 and lowering.graph.level(op.inputs[1]) < Level.ROWS and len(set(terms[1])) == 3:
+        head, depth, columns = terms[1]
+        if (terms[0], result) == (result[0] + head + depth, result[0] + head + columns):
+            return _times_blocks(lowering, *op.inputs)
     return _contracted(lowering, op, terms, result)
+
+
+def _times_blocks(lowering: Lowering, left: tf.Tensor, blocks: tf.Tensor) -> Value:
+    """A matrix of its own for each head."""
+    lowering.graph.require_computable(blocks)
+    (heads, depth, columns), products = blocks.shape, []
+    for head in range(heads):
+        rows = slice(head * depth, (head + 1) * depth)
+        piece = shaping.sliced(lowering.value(left), [heads, depth], 0, range(head, head + 1))
+        port = lowering.add_port(Feed(Port(Kind.MATRIX, depth, columns), blocks, rows))
+        products.append(Value("product", columns, [values.dense(piece), port]))
+    return values.side_by_side(products)
 
 
 def _contracted(lowering: Lowering, op: tf.Operation, terms: list[str], result: str) -> Value:
@@ -290,12 +308,13 @@ def _parts(op: tf.Operation, begins: list[int], ends: list[int], strides: Sequen
 def _pad(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
     (rows, *widths), value = lowering.graph.numbers(op.inputs[1]).tolist(), lowering.value(op.inputs[0])
     shape = lowering.shape(op.inputs[0])
+    filler = float(lowering.graph.numbers(op.inputs[2])) if op.type == "PadV2" else 0
     if any(rows):
         raise NoProgram("the cell's Pad works across the rows")
     for axis, (before, after) in enumerate(widths):
         each = value.size // shape[axis]
-        pieces = [*[values.constant(0, before * each)] * bool(before), value]
-        pieces += [values.constant(0, after * each)] * bool(after)
+        pieces = [*[values.constant(filler, before * each)] * bool(before), value]
+        pieces += [values.constant(filler, after * each)] * bool(after)
         value = values.side_by_side(pieces, math.prod(shape[:axis]))
         shape[axis] += before + after
     return value
@@ -315,6 +334,7 @@ _RULES: dict[str, Callable[[Lowering, tf.Operation, tf.Tensor], Value]] = {
     "Einsum": _einsum,
     "IdentityN": Lowering.custom_gradient,
     "Pad": _pad,
+    "PadV2": _pad,
     "Tile": _tile,
     "Transpose": _transpose,
 }

@@ -12,6 +12,7 @@ from varseq_tf.ops import replay
 # With their shape as the first input.
 DRAWS = ["RandomUniform", "RandomStandardNormal", "TruncatedNormal"]
 DRAWS += ["StatelessRandomUniformV2", "StatelessRandomNormalV2", "StatelessTruncatedNormalV2"]
+_ROWS = 4099  # A size that can be recognised in a shape.
 
 
 class NoProgram(Exception):
@@ -38,6 +39,27 @@ class StepGraph(replay.Recording):
             tensor = tf.compat.v1.placeholder(dtype, [None, *shape])
         self._levels[tensor.name] = Level.ROWS
         return tensor
+
+    def complete_shapes(self) -> None:
+        """After `reshape(x, [rows, -1])` a size is unknown. A copy of the graph for fixed rows shows it."""
+        tensors = [
+            own for op in self.graph.get_operations() for own in op.outputs if own.dtype != tf.resource
+        ]
+        if not (unknown := [own for own in tensors if not own.shape[1:].is_fully_defined()]):
+            return
+        with tf.Graph().as_default():
+            given = [own for own in tensors if own.op.type == "Placeholder" and own.name in self._levels]
+            fixed = {own.name: tf.compat.v1.placeholder(own.dtype, [_ROWS, *own.shape[1:]]) for own in given}
+            copies = tf.import_graph_def(
+                self.graph.as_graph_def(add_shapes=True), fixed, [own.name for own in unknown]
+            )
+        for tensor, copy in zip(unknown, copies, strict=True):
+            if (
+                copy.shape.is_fully_defined()
+                and copy.shape[:1] == [_ROWS]
+                and all(n % _ROWS for n in copy.shape[1:])
+            ):
+                tensor.set_shape([None, *copy.shape[1:]])
 
     def require_no_effects(self) -> None:
         for op in self.graph.get_operations():
@@ -100,6 +122,10 @@ class StepGraph(replay.Recording):
 
 
 def lacks(op: tf.Operation) -> NoProgram:
+    if op.type.endswith("PartitionedCall"):
+        return NoProgram("the cell calls a `tf.function`, which hides its operations. Remove that decorator")
+    if replay.OWN_GRADIENT in op.node_def.attr:
+        return NoProgram("the cell has a custom gradient of its weights, or of several results")
     return NoProgram(f"the cell uses TensorFlow's {op.type}, which a program lacks")
 
 

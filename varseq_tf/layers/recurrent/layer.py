@@ -117,9 +117,9 @@ class Recurrent(Recurring):
             allow_cudnn=getattr(self, "use_cudnn", "auto") is not False,
         )
 
-    def _compiled(self, training: bool = True) -> object:
+    def _compiled(self, training: bool = True, shape: Nested = None) -> object:
         """None if there is nothing to trace yet."""
-        if (shape := keras_names.built_shape(self)) is None:
+        if (shape := shape or keras_names.built_shape(self)) is None:
             return None
         members = Members()
         if inputs.are_several(shape):
@@ -131,14 +131,17 @@ class Recurrent(Recurring):
         return keras_cells.describe(self.cell) is None
 
     def build(self, sequences_shape: Shape, initial_state_shape: Nested = None) -> None:
+        first = sequences_shape
         if not self._takes_several():
             self._check_features(sequences_shape)
         elif inputs.are_several(shapes := cast(list[Shape], sequences_shape)):
             if not self.cell.built:
                 self.cell.build(tuple(map(inputs.step_shape, shapes)))
                 self.cell.built = True
-            sequences_shape = shapes[inputs.leader(shapes, self.name)]
-        super().build(sequences_shape)
+            first = shapes[inputs.leader(shapes, self.name)]
+        super().build(first)
+        if not all(own.built for own in keras_names.all_layers(self.cell)):
+            self._compiled(shape=sequences_shape)  # A trace builds the layers that the cell holds.
 
     def _recur(self, reading: Reading, initial_state: Nested, training: bool) -> Nested:
         return self._results(run([self], reading, [initial_state], training), reading.steps)

@@ -14,8 +14,8 @@ constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 VARSEQ_INLINE Vector flag(Integers condition) { return condition ? splat(1) : Vector{}; }
 VARSEQ_INLINE Vector abs(Vector x) { return Vector(Integers(x) & 0x7fffffff); }
 // A NaN passes through, as in TensorFlow.
-VARSEQ_INLINE Vector maximum(Vector a, Vector b) { return (a > b) | (a != a) ? a : b; }
-VARSEQ_INLINE Vector minimum(Vector a, Vector b) { return (a < b) | (a != a) ? a : b; }
+VARSEQ_INLINE Vector maximum(Vector a, Vector b) { return ((a > b) | (a != a)) ? a : b; }
+VARSEQ_INLINE Vector minimum(Vector a, Vector b) { return ((a < b) | (a != a)) ? a : b; }
 
 // To the nearest whole number, with halves to the even one. From 2^23 on, floats are whole.
 VARSEQ_INLINE Vector round(Vector x) {
@@ -80,7 +80,7 @@ VARSEQ_INLINE Vector by_lane(Vector a, Vector b, const Function& function) {
 // The result has the sign of the divisor.
 VARSEQ_INLINE Vector modulo(Vector a, Vector b) {
   const Vector rest = by_lane(a, b, [](float x, float y) { return __builtin_fmodf(x, y); });
-  return (rest != 0) & ((rest < 0) != (b < 0)) ? rest + b : rest;
+  return ((rest != 0) & ((rest < 0) != (b < 0))) ? rest + b : rest;
 }
 
 VARSEQ_INLINE float total(Vector x) {

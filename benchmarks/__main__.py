@@ -13,6 +13,7 @@ import tensorflow as tf
 from benchmarks import (
     blocks,
     cells,
+    encoders,
     epochs,
     jobs,
     machine,
@@ -32,8 +33,16 @@ from benchmarks.scale import Scale
 # The page's headings, and the parts under each. A part goes by the name of its function.
 CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
     "Whole jobs": [epochs.epochs, jobs.predict, jobs.eager, serving.serving],
-    "Recurrent layers alone": [speed.ragged, speed.equal, speed.gru, speed.inference, speed.shapes],
+    "Recurrent layers alone": [
+        speed.ragged,
+        speed.equal,
+        speed.bfloat16,
+        speed.gru,
+        speed.inference,
+        speed.shapes,
+    ],
     "Cells of your own": [cells.cells, cells.mamba],
+    "Attention and convolution": [encoders.encoders, encoders.wait],
     "Other models": [blocks.blocks, models.models, models.decoding],
     "Size and options": [
         memory.memory,
@@ -49,6 +58,7 @@ PARTS = {part.__name__: (chapter, part) for chapter, parts in CHAPTERS.items() f
 # Tracing is most of a quick run's time. So in these parts it runs the `tf.function`s eagerly.
 _EAGER_WHEN_QUICK = (
     "equal",
+    "bfloat16",
     "gru",
     "inference",
     "shapes",

@@ -1,5 +1,6 @@
 """One step of a workload in each library, with the batch ready in that library's own form."""
 
+import contextlib
 from typing import Any
 
 import keras
@@ -71,7 +72,7 @@ def masked_keras(workload: Workload, jit: bool = False) -> Run:
     )
 
 
-def pytorch(workload: Workload, packed: bool, threads: int) -> Run:
+def pytorch(workload: Workload, packed: bool, threads: int, *, bfloat16: bool = False) -> Run:
     kind = getattr(torch.nn, workload.cell)
     module = kind(workload.features, workload.units, workload.layers, bidirectional=workload.bidirectional)
     rows, weights = [torch.from_numpy(row) for row in workload.data()], list(module.parameters())
@@ -86,7 +87,10 @@ def pytorch(workload: Workload, packed: bool, threads: int) -> Run:
     def step() -> Any:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        with torch.inference_mode(not workload.training):
+        with (
+            torch.inference_mode(not workload.training),
+            torch.autocast("cpu") if bfloat16 else contextlib.nullcontext(),
+        ):
             final = module(x)[1]
             final = (final[0] if workload.cell == "LSTM" else final)[-directions:]
             return torch.autograd.grad(final.sum(), weights) if workload.training else final

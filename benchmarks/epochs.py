@@ -25,12 +25,12 @@ BOUNDS = {"JapaneseVowels": 2, "PLAID": 2.5, "names": 2.5, "EWT tagger": 2.5}
 _Job = tuple[str, Run, Callable[[int, bool], Run], Run | None]
 
 
-def _fit(model: keras.Model, dataset: tf.data.Dataset) -> Run:
+def fit_epoch(model: keras.Model, dataset: tf.data.Dataset) -> Run:
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     return lambda: model.fit(dataset, verbose=0, shuffle=False)  # The dataset shuffles itself.
 
 
-def _loop(
+def pytorch_epoch(
     module: torch.nn.Module,
     lengths: np.ndarray,
     forward: Callable[[np.ndarray], Any],
@@ -75,11 +75,11 @@ def _classifier(
             final = rnn(embed(pad_sequence([rows[i] for i in chosen])))[1][0]
             return head(torch.cat(list(final), 1)), labels[chosen]
 
-        return _loop(
+        return pytorch_epoch(
             torch.nn.ModuleList([embed, rnn, head]), np.array(list(map(len, x))), forward, threads, fused
         )
 
-    return _fit(model, vs.data.batches(x, y, batch_size=BATCH, shuffle=True, seed=0)), pytorch
+    return fit_epoch(model, vs.data.batches(x, y, batch_size=BATCH, shuffle=True, seed=0)), pytorch
 
 
 def _masked(x: list[np.ndarray], y: np.ndarray, table: int | None) -> Run:
@@ -95,7 +95,7 @@ def _masked(x: list[np.ndarray], y: np.ndarray, table: int | None) -> Run:
     buckets = examples.bucket_by_sequence_length(
         lambda x, _: tf.shape(x)[0], bounds, [BATCH] * (len(bounds) + 1)
     )
-    return _fit(model, buckets.prefetch(2))
+    return fit_epoch(model, buckets.prefetch(2))
 
 
 def _tagger(sentences: list[tagger.Sentence]) -> tuple[Run, Callable[[int, bool], Run]]:
@@ -137,9 +137,9 @@ def _tagger(sentences: list[tagger.Sentence]) -> tuple[Run, Callable[[int, bool]
             return head(drop(steps, 0.3)).flatten(0, 1), truth.flatten()
 
         module = nn.ModuleList([meaning, alphabet, speller, reader, head])
-        return _loop(module, np.array(list(map(len, ids))), forward, threads, fused)
+        return pytorch_epoch(module, np.array(list(map(len, ids))), forward, threads, fused)
 
-    return _fit(model, vs.data.batches(x, y, batch_size=BATCH, shuffle=True, seed=0)), pytorch
+    return fit_epoch(model, vs.data.batches(x, y, batch_size=BATCH, shuffle=True, seed=0)), pytorch
 
 
 def _made_up_jobs() -> Iterator[_Job]:

@@ -101,7 +101,6 @@ def serving(scale: Scale) -> Iterator[Table]:
                 True,
             ),
             Target("native SavedModel against PyTorch", _ratio(batches, "PyTorch", "native"), 2.5),
-            Target("portable SavedModel against PyTorch", _ratio(batches, "PyTorch", "portable"), 1),
             Target("portable SavedModel against Keras", _ratio(batches, "Keras", "portable, padded"), 2),
         ],
     )

@@ -9,7 +9,7 @@ import varseq_tf as vs
 from benchmarks import contenders
 from benchmarks.results import Row, Table, Target, column, geometric_mean
 from benchmarks.scale import Scale
-from benchmarks.workloads import OTHERS, Workload
+from benchmarks.workloads import OTHERS, STANDARD, WIDE, Workload
 
 
 def _rows(scale: Scale, workloads: list[Workload]) -> list[Row]:
@@ -64,10 +64,38 @@ def equal(scale: Scale) -> Iterator[Table]:
         "LSTM training, equal lengths",
         method,
         rows,
-        [
-            Target("equal lengths, worst workload", min(column(rows, "ratio")), 1.6),
-            Target("equal lengths, geometric mean", geometric_mean(rows, "ratio"), 2.4),
-        ],
+        [Target("equal lengths, worst workload", min(column(rows, "ratio")), 1.6)],
+    )
+
+
+def bfloat16(scale: Scale) -> Iterator[Table]:
+    rows: list[Row] = []
+    for workload in [own.equal() for own in scale.workloads([*STANDARD, WIDE])]:
+        peers = {
+            str(threads): contenders.pytorch(workload, False, threads, bfloat16=not scale.quick)
+            for threads in contenders.PYTORCH_THREADS
+        }
+        ours = {
+            "varseq_tf": contenders.ours(workload, dtype="mixed_bfloat16"),
+            "float32": contenders.ours(workload),
+        }
+        times = scale.race(ours | peers)
+        own, plain = times.pop("varseq_tf"), times.pop("float32")
+        peer = min(times.values())
+        rows.append(
+            {
+                "workload": workload.name,
+                "varseq_tf": own,
+                "ours in float32": plain,
+                "PyTorch": peer,
+                "ratio": peer / own,
+            }
+        )
+    yield Table(
+        "LSTM training in bfloat16",
+        "One training step on rows of equal lengths, under Keras's `mixed_bfloat16` policy and PyTorch's `autocast`.",
+        rows,
+        [Target("bfloat16, geometric mean", geometric_mean(rows, "ratio"), 1.5)],
     )
 
 

@@ -58,6 +58,7 @@ SIGNAL = Workload("signal", 8, 2, 32, 2, False, uniform(400, 2499))
 BILSTM = Workload("bilstm", 32, 64, 128, 2, True, lognormal(3.6, 0.8, 400))
 TAGGER = Workload("tagger", 64, 100, 100, 1, True, lognormal(2.3, 0.8, 80))
 STANDARD = [EMBED, SIGNAL, BILSTM, TAGGER]
+WIDE = Workload("24 x 200 -> 384", 24, 200, 384, 1, False, uniform(40, 40))
 
 OTHERS = [
     Workload(f"{rows} x {features} -> {units}", rows, features, units, 1, False, uniform(low, high))

@@ -4,12 +4,14 @@ import concurrent.futures
 import os
 import sys
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import draw, python, randomize
+from helpers import all_close, close, draw, python, randomize
 
 import varseq_tf as vs
+from varseq_tf import engines
 from varseq_tf.engines.native import library
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -135,3 +137,52 @@ def test_fork_memory_and_a_failed_allocation():
         "growth",
         "allocation",
     ]
+
+
+def _rounded(array):
+    return np.asarray(tf.cast(tf.cast(array, tf.bfloat16), tf.float32))
+
+
+@pytest.fixture(params=[("wide", "1"), ("avx512", "0"), ("avx512", "1")], ids=["generic", "pairs", "best"])
+def bfloat16(request, monkeypatch):
+    if request.param[0] not in library.load().with_bfloat16:
+        pytest.skip("this CPU lacks avx512_bf16")
+    monkeypatch.setenv("VARSEQ_INSTRUCTION_SET", request.param[0])
+    monkeypatch.setenv("VARSEQ_AMX", request.param[1])
+
+
+def test_bfloat16_products_round_their_factors_and_nothing_else(bfloat16):
+    rows, (kernel,), (recurrent,), (bias,) = draw([3, 0, 5], 300), draw([300], 70), draw([70], 70), draw([70])
+    weights = engines.Weights(kernel / 20, recurrent / 10, bias)
+    cell, x = engines.Cell("simple", 70, keras.activations.tanh), vs.ragged(rows)
+    job = engines.Job(cell, x.values, x.row_splits, [weights], [], return_sequences=True, bfloat16=True)
+    got = np.split(engines.native.run(job).sequences, x.row_splits[1:-1])
+    for row, outputs in zip(rows, got, strict=True):
+        before = np.concatenate([np.zeros((1, 70), "float32"), outputs])[:-1]
+        sums = _rounded(row) @ _rounded(weights[0]) + _rounded(before) @ _rounded(weights[1]) + _rounded(bias)
+        close(outputs, np.tanh(sums))
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_mixed_bfloat16_is_near_float32_and_a_row_keeps_its_bits(kind, bfloat16):
+    rows, results = [_rounded(own) for own in draw([9, 0, *[4] * 70, 30], 37)], []
+    for dtype in ("float32", "mixed_bfloat16"):
+        inner = getattr(vs.layers, kind)(67, return_sequences=True, dtype=dtype)
+        layer, x = vs.layers.Bidirectional(inner), vs.ragged(rows)
+        layer.build(x.shape)
+        with tf.GradientTape() as tape:
+            tape.watch(x.values)
+            y = randomize(layer, scale=0.15)(x)
+            total = tf.reduce_sum(tf.cast(y.values, tf.float32) ** 2)
+        results.append([y.values, *tape.gradient(total, [x.values, *layer.trainable_weights])])
+    all_close(*results, 0.02)
+    np.testing.assert_array_equal(y[-1], layer(vs.ragged(rows[-1:]))[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16", "mixed_bfloat16"])
+def test_only_mixed_bfloat16_asks_for_bfloat16_products(dtype):
+    layer, x = vs.layers.LSTM(2, dtype=dtype), vs.ragged(draw([2], 3))
+    layer.build(x.shape)
+    graph = tf.function(lambda: layer(x)).get_concrete_function().graph
+    (op,) = (own for own in graph.get_operations() if own.type == "VarseqRnn")
+    assert bool(op.get_attr("products")) == (dtype == "mixed_bfloat16")

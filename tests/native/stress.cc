@@ -5,18 +5,26 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <deque>
 #include <random>
 #include <thread>
 #include <vector>
 
 #include "adam.h"
 #include "plan.h"
+#include "stress.h"
 
 using namespace varseq;
-using Arrays = std::deque<std::vector<float>>;
 
-bool fuzz_programs(unsigned seed);
+bool agree(const Arrays& a, const Arrays& b, float tolerance) {
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    float scale = 1;
+    for (float value : a[i]) scale = std::max(scale, std::abs(value));
+    for (std::size_t j = 0; j < a[i].size(); ++j) {
+      if (!(std::abs(a[i][j] - b[i][j]) <= tolerance * scale)) return false;
+    }
+  }
+  return true;
+}
 
 namespace {
 
@@ -46,17 +54,6 @@ Arrays solve(const Problem& p, const Gradients& upstream, bool input_gradient) {
   forward(p, plan, outputs);
   backward(p, plan, g);
   return results;
-}
-
-bool agree(const Arrays& a, const Arrays& b) {
-  for (std::size_t i = 0; i < a.size(); ++i) {
-    float scale = 1;
-    for (float value : a[i]) scale = std::max(scale, std::abs(value));
-    for (std::size_t j = 0; j < a[i].size(); ++j) {
-      if (!(std::abs(a[i][j] - b[i][j]) <= 1e-4f * scale)) return false;
-    }
-  }
-  return true;
 }
 
 // An `empty` problem has no rows, or no steps in them. Any other has at least one step.
@@ -113,6 +110,16 @@ bool check(unsigned seed, bool empty) {
     p.threads = static_cast<int>(between(1, 9));
     if (!agree(expected, solve(p, upstream, input_gradient))) return false;
   }
+  for (const auto set : {InstructionSet::kWide, InstructionSet::kAvx512}) {
+    for (const auto products : {Products::kBfloat16, Products::kBfloat16WithoutAmx}) {
+      // The generic form is slow, and has no second variant.
+      if (!can_run(set) || (set == InstructionSet::kWide && (kind == 3 || products == Products::kBfloat16))) continue;
+      p.instruction_set = set;
+      p.products = products;
+      // Rounding can turn a relu off, which changes a gradient by any amount.
+      if (!agree(expected, solve(p, upstream, input_gradient), p.cell == Cell::kRelu ? INFINITY : 0.05f)) return false;
+    }
+  }
   return true;
 }
 
@@ -160,7 +167,7 @@ int main(int argc, char** argv) {
   std::atomic<int> failures{0};
   const auto caller = [&](unsigned first) {
     for (unsigned seed = first; seed < first + count; ++seed) {
-      if (check(seed, false) && check(seed, true) && check_adam(seed) && fuzz_programs(seed)) continue;
+      if (check(seed, false) && check(seed, true) && check_adam(seed) && check_layers(seed) && fuzz_programs(seed)) continue;
       std::printf("results differ for seed %u\n", seed);
       ++failures;
     }

@@ -52,9 +52,12 @@ def with_mask(tensor: _Tensor, mask: _Tensor | None) -> _Tensor:
     return tensor
 
 
-def gate_and_dropout(attention: keras.layers.MultiHeadAttention) -> tuple[keras.Layer | None, keras.Layer]:
+def attention_parts(attention: keras.Layer) -> list[Any]:
+    """Its projections of the query, key, value, gate (or None) and output, and then its dropout."""
     gate = get(attention, "_gate_dense") if attention.get_config().get("use_gate") else None
-    return gate, get(attention, "_dropout_layer")
+    query, key = get(attention, "_query_dense"), get(attention, "_key_dense")
+    value, output = get(attention, "_value_dense"), get(attention, "_output_dense")
+    return [query, key, value, gate, output, get(attention, "_dropout_layer")]
 
 
 def set_direction(metric: keras.Metric, source: str | keras.Metric) -> None:

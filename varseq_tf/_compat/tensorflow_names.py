@@ -23,6 +23,17 @@ def is_builtin(function: object) -> bool:
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith("tensorflow.python.")
 
 
+def has_tangents(tensors: list[tf.Tensor]) -> bool:
+    """Whether a ForwardAccumulator follows any of them."""
+    return bool(get("tensorflow.python.eager.forwardprop_util", "pack_tangents")(tensors).tangents)
+
+
+def is_compiling() -> bool:
+    """Whether the graph that is being traced is for XLA."""
+    is_for_xla = get("tensorflow.python.ops.control_flow_util", "GraphOrParentsInXlaContext")
+    return not tf.executing_eagerly() and bool(is_for_xla(tf.compat.v1.get_default_graph()))
+
+
 def spec_of_none() -> tf.TypeSpec:
     return get("tensorflow.python.data.util.structure", "type_spec_from_value")(None)
 

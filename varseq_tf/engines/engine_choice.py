@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
@@ -75,6 +76,39 @@ def choose(
     if name == "cudnn":
         return _in_place_of_cudnn(cell, weights, dtype, reason)
     return Choice("portable", reason, dtype)
+
+
+def may_attend(inputs: list[tf.Tensor], layer: keras.Layer) -> bool:
+    """Whether attention may run as a native op."""
+    if (target := targets.current()).exporting:
+        return "native" in target.engines
+    # Forward mode under a tape would need a third derivative of the TensorFlow form's loop, which fails.
+    if not _may_be_native(layer) or tensorflow_names.has_tangents(inputs) or keras_names.is_exporting_onnx():
+        return False
+    if problem := native.library.load().problem:
+        native.library.warn_once(problem)
+    return not problem
+
+
+def may_fuse(inputs: list[tf.Tensor], layer: keras.Layer, training: bool | None) -> bool:
+    """Whether a layer that TensorFlow's own operations serve nearly as well may run as a native op.
+
+    A user's graph for inference keeps to those, since it may be handed to a converter or a server as it is.
+    """
+    target = targets.current()
+    stays_here = tf.executing_eagerly() or target.private or training or tensorflow_names.is_watched(inputs)
+    return (
+        bool(stays_here) and not (target.exporting or native.library.load().problem) and _may_be_native(layer)
+    )
+
+
+def _may_be_native(layer: keras.Layer) -> bool:
+    """Not in a trace that is made to be read, and not for a GPU or XLA."""
+    if keras_names.is_inferring_shapes() or tensorflow_names.is_compiling():
+        return False
+    if not host.has_gpu():
+        return True
+    return _device_type(next(map(keras_names.device_of, layer.weights), "")) == "CPU"
 
 
 def working_dtype(compute_dtype: str) -> str:

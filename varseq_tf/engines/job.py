@@ -61,6 +61,7 @@ class Job:
     return_sequences: bool = False
     recompute: bool = False
     training: bool = False
+    bfloat16: bool = False  # whether the factors of products may be rounded to it
     exporting: bool = dataclasses.field(default_factory=lambda: targets.current().exporting)
 
     @property

@@ -11,7 +11,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.graph import calls, stepwise_calls
 from varseq_tf.graph.calls import Call
 from varseq_tf.graph.stepwise_calls import Layout
-from varseq_tf.layers import attention, statistics, twins
+from varseq_tf.layers import attention, fused, statistics, twins
 from varseq_tf.ops import by_length, segments, sequences, stepwise
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.stepwise import Role
@@ -97,7 +97,7 @@ class Twin(Route):
         layer = self.call.operation
         twin, values = twins.of(layer), [calls.as_input(layer, value) for value in values]
         arguments = self.call.named_arguments(values)
-        if isinstance(twin, attention.MultiHeadAttention):
+        if isinstance(twin, attention.Projecting):
             given = [name for name in ("query", "value", "key") if arguments.get(name) is not None]
             arguments |= {f"{name}_mask": keras_names.get_mask(arguments[name]) for name in given}
         elif isinstance(twin, attention.Attention):
@@ -157,6 +157,8 @@ class Steps(Route):
         layer = self.call.operation
         if type(layer) is keras.layers.TimeDistributed:
             return layer.layer(flat[0], training=training)
+        if (outputs := fused.call(layer, flat[0], training)) is not None:
+            return outputs
         if self.layout is Layout.FLAT:
             return self.call(flat, training)
         is_merge = type(layer) in stepwise_calls.MERGES

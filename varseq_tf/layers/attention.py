@@ -9,8 +9,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
+from varseq_tf import engines
 from varseq_tf._compat import keras_names
 from varseq_tf.engines import working_dtype
+from varseq_tf.engines.native import attention_op
+from varseq_tf.layers import fused
 from varseq_tf.layers.base import Chunk, OwnLayer, Steps, checked_states, register
 from varseq_tf.ops import checks, grouped_attention, segments, sequences
 from varseq_tf.ops.aliases import Batch, Shape
@@ -84,10 +87,10 @@ class Attention(OwnLayer):
             splits = checks.require_rows(splits, value.lengths == lengths, message, value.lengths, lengths)
         return _Inputs(query, dataclasses.replace(value, row_splits=splits), key)
 
-    def _dropping(self, options: _Options, seeded: keras.Layer) -> Callable[[tf.Tensor], tf.Tensor]:
+    def _dropping(self, options: _Options, seeded: keras.Layer) -> Callable[..., tf.Tensor]:
         if not options.training or not self.dropout:
-            return lambda weights: weights
-        return lambda weights: keras.random.dropout(weights, self.dropout, seed=seeded.seed_generator)
+            return lambda weights, _: weights
+        return lambda weights, _: keras.random.dropout(weights, self.dropout, seed=seeded.seed_generator)
 
     def _scores_for(self, weights: tf.RaggedTensor, inputs: _Inputs) -> Batch:
         weights = tf.cast(weights, self.compute_dtype)
@@ -112,37 +115,10 @@ class Attention(OwnLayer):
         )
 
 
-@register
-class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
-    """`keras.layers.MultiHeadAttention` for ragged or masked input: self, causal and cross attention.
-
-    >>> x = vs.ragged([np.ones((3, 8)), np.ones((1, 8))])
-    >>> memory = vs.ragged([np.ones((2, 5)), np.ones((4, 5))])
-    >>> output, scores = vs.layers.MultiHeadAttention(2, 4)(x, memory, return_attention_scores=True)
-    >>> output.shape, scores[0].to_tensor().shape
-    (TensorShape([2, None, 8]), TensorShape([2, 3, 2]))
-
-    The arguments, call arguments and weights are Keras's. The output has the form of the query, and the
-    scores are ragged, `[rows, heads, (queries), (keys)]`. A query with no keys has a zero context, so its
-    output is the bias. `use_causal_mask` counts real steps; `attention_mask` counts the columns of the input.
-    """
+class Projecting(Attention):
+    """Attention with several heads, on projections of its inputs."""
 
     streams = True
-
-    def __init__(self, num_heads: int, key_dim: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__(num_heads, key_dim, *args, **kwargs)
-        if self.attention_axes is not None and tuple(self.attention_axes) not in ((1,), (-2,)):
-            raise ValueError(
-                f"Expected `attention_axes` to be that of the steps, got {self.attention_axes}. For other "
-                "axes, use keras.layers.MultiHeadAttention."
-            )
-        self._window = self.get_config().get("sliding_window")
-
-    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        shapes = [query_shape, value_shape, value_shape if key_shape is None else key_shape]
-        for shape in shapes:
-            self._check_features(shape)
-        super().build(*((None, None, shape[2]) for shape in shapes))
 
     def call(
         self,
@@ -164,52 +140,107 @@ class MultiHeadAttention(Attention, keras.layers.MultiHeadAttention):
         return self._attend(inputs, options)
 
     def _attend(self, inputs: _Inputs, options: _Options) -> _Attended:
-        gate, dropout = keras_names.gate_and_dropout(self)
-        dtype, rows = working_dtype(self.compute_dtype), inputs.query.rows
+        *denses, gate, last, dropout = keras_names.attention_parts(self)
 
         def project(dense: keras.Layer, values: tf.Tensor) -> tf.Tensor:
-            if dense.activity_regularizer is None and dense.quantization_mode is None:
-                return _projected(dense, values)
-            with keras_names.activity_loss_over(dense, rows, 1):
-                return tf.squeeze(dense(tf.expand_dims(values, 0)), 0)
+            return _projected(dense, values, inputs.query.rows, options.training)
 
-        denses = (self.query_dense, self.value_dense, self.key_dense)
-        for dense, own in zip(denses, inputs, strict=True):
+        tensors = []
+        for dense, own in zip(denses, (inputs.query, inputs.key, inputs.value), strict=True):
             self._check_features(own.source.shape, dense.kernel.shape[0])
-        queries, values, keys = (
-            tf.cast(project(dense, own.values), dtype) for dense, own in zip(denses, inputs, strict=True)
+            tensors.append(tf.cast(project(dense, own.values), working_dtype(self.compute_dtype)))
+        (_, count, depth), key_count = denses[0].kernel.shape, denses[1].kernel.shape[1]
+        heads = attention_op.Heads(
+            count, key_count, 1 / math.sqrt(depth), bool(options.causal), self._window or 0
         )
-        drop = self._dropping(options, dropout)
-        allowed = None if options.allowed is None else self._checked_mask(options.allowed, inputs)
-        query_columns, key_columns = (None if allowed is None else _columns(own) for own in inputs[:2])
-        contexts, weights = grouped_attention.attend(
-            grouped_attention.Side(
-                [queries / math.sqrt(self.key_dim)], inputs.query.row_splits, query_columns
-            ),
-            grouped_attention.Side([keys, values], inputs.value.row_splits, key_columns),
-            grouped_attention.Rules(
-                _dot_products, drop, options.causal, self._window, allowed, options.offsets
-            ),
-            with_weights=options.with_scores,
-        )
+        contexts, weights = self._contexts(tensors, inputs, heads, options, dropout)
         contexts = tf.cast(contexts, self.compute_dtype)
         contexts = contexts if gate is None else contexts * project(gate, inputs.query.values)
-        output = self._finish(Steps(project(self.output_dense, contexts)), inputs.query)
+        output = project(last, contexts)
+        if len(last.kernel.shape) > 3:
+            output = tf.reshape(output, [-1, *last.kernel.shape[2:]])
+        output = self._finish(Steps(output), inputs.query)
         return (output, self._scores_for(weights, inputs)) if options.with_scores else output
 
-    def _checked_mask(self, mask: Batch, inputs: _Inputs) -> tf.Tensor:
+    def _contexts(
+        self,
+        tensors: list[tf.Tensor],
+        inputs: _Inputs,
+        heads: attention_op.Heads,
+        options: _Options,
+        dropout: keras.layers.Dropout,
+    ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
+        """From the projected queries, keys and values: `[query steps, heads x features]`, and any weights."""
+        splits = [inputs.query.row_splits, inputs.value.row_splits]
+        drops = options.training and self.dropout
+        fits = tensors[0].dtype == tf.float32 and (not drops or fused.is_rate(self.dropout))
+        if fits and not options.with_scores and options.allowed is None and engines.may_attend(tensors, self):
+            seed, rate = (fused.next_seed(dropout), self.dropout) if drops else (None, 0.0)
+            return attention_op.attend(
+                tensors, splits, heads._replace(rate=rate), options.offsets, seed
+            ), None
+        queries, keys = grouped_attention.sides(tensors, splits, heads.heads, heads.key_heads, heads.scale)
+        if (allowed := options.allowed) is not None:
+            allowed = self._checked_mask(allowed, inputs, heads.heads)
+            queries, keys = (
+                queries._replace(places=_columns(inputs.query)),
+                keys._replace(places=_columns(inputs.value)),
+            )
+        drop = self._dropping(options, dropout)
+        rules = grouped_attention.Rules(
+            grouped_attention.dot_products, drop, options.causal, self._window, allowed, options.offsets
+        )
+        contexts, weights = grouped_attention.attend(queries, keys, rules, with_weights=options.with_scores)
+        return tf.reshape(contexts, [-1, heads.heads * contexts.shape[2]]), weights
+
+    def _checked_mask(self, mask: Batch, inputs: _Inputs, heads: int) -> tf.Tensor:
         mask = tf.cast(sequences.to_tensor(mask) if isinstance(mask, tf.RaggedTensor) else mask, tf.bool)
         if mask.shape.rank not in (2, 3, 4):
             raise ValueError(f"Expected `attention_mask` as [rows, queries, keys], got shape {mask.shape}.")
         mask = mask[None, None] if mask.shape.rank == 2 else mask[:, None] if mask.shape.rank == 3 else mask
         widths = [segments.longest(_columns(own) + 1) for own in inputs[:2]]
-        needed = tf.stack([tf.cast(inputs.query.rows, tf.int64), self.num_heads, *widths])
+        needed = tf.stack([tf.cast(inputs.query.rows, tf.int64), heads, *widths])
         got = tf.shape(mask, tf.int64)
         fits = (got == 1) | tf.where([False, False, True, True], got >= needed, got == needed)
         message = "Expected `attention_mask` to cover [rows, heads, queries, keys] = {}, got {}."
         mask = checks.require(mask, tf.reduce_all(fits), message, needed, got)
         # A padded step reads column 0, so an empty axis of the mask is padded to size 1.
         return tf.pad(mask, tf.stack([tf.zeros_like(got), tf.cast(got == 0, tf.int64)], 1))
+
+
+class GroupedAttention(Projecting, keras.layers.GroupQueryAttention):
+    """What `keras.layers.GroupQueryAttention` runs as. It is not public."""
+
+
+@register
+class MultiHeadAttention(Projecting, keras.layers.MultiHeadAttention):
+    """`keras.layers.MultiHeadAttention` for ragged or masked input: self, causal and cross attention.
+
+    >>> x = vs.ragged([np.ones((3, 8)), np.ones((1, 8))])
+    >>> memory = vs.ragged([np.ones((2, 5)), np.ones((4, 5))])
+    >>> output, scores = vs.layers.MultiHeadAttention(2, 4)(x, memory, return_attention_scores=True)
+    >>> output.shape, scores[0].to_tensor().shape
+    (TensorShape([2, None, 8]), TensorShape([2, 3, 2]))
+
+    The arguments, call arguments and weights are Keras's. The output has the form of the query, and the
+    scores are ragged, `[rows, heads, (queries), (keys)]`. A query with no keys has a zero context, so its
+    output is the bias. `use_causal_mask` counts real steps; `attention_mask` counts the columns of the input.
+    """
+
+    def __init__(self, num_heads: int, key_dim: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(num_heads, key_dim, *args, **kwargs)
+        if self.attention_axes is not None and tuple(self.attention_axes) not in ((1,), (-2,)):
+            raise ValueError(
+                f"Expected `attention_axes` to be that of the steps, got {self.attention_axes}. For other "
+                "axes, use keras.layers.MultiHeadAttention."
+            )
+        self._window = self.get_config().get("sliding_window")
+
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        shapes = [query_shape, value_shape, value_shape if key_shape is None else key_shape]
+        for shape in shapes:
+            self._check_features(shape)
+        super().build(*((None, None, shape[2]) for shape in shapes))
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
@@ -316,20 +347,24 @@ class ProductAttention(AdditiveAttention):
 
     def _scorer(self, keys: tf.Tensor) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
         scale = tf.cast(self.scale if self.use_scale else 1, keys.dtype)
-        return lambda query, key: _dot_products(query * scale, key)
+        return lambda query, key: grouped_attention.dot_products(query * scale, key)
 
 
-def _projected(dense: keras.layers.EinsumDense, values: tf.Tensor) -> tf.Tensor:
-    """As one matrix product, which is quicker than the layer's einsum."""
-    kernel, depth = tf.cast(dense.kernel, dense.compute_dtype), values.shape[1:].num_elements()
-    flat = tf.reshape(tf.cast(values, kernel.dtype), [-1, depth]) @ tf.reshape(kernel, [depth, -1])
+def _projected(
+    dense: keras.layers.EinsumDense, values: tf.Tensor, rows: tf.Tensor, training: bool | None
+) -> tf.Tensor:
+    """`[steps, features]` to `[steps, columns]` as one matrix product, which is quicker than the einsum."""
+    if dense.activity_regularizer is not None or dense.quantization_mode is not None:
+        with keras_names.activity_loss_over(dense, rows, 1):
+            outputs = dense(tf.reshape(values, [1, -1, *keras_names.built_shape(dense)[2:]]))
+        return tf.reshape(outputs, [-1, outputs.shape[2:].num_elements()])
+    values = tf.cast(values, dense.compute_dtype)
+    if fused.is_flat(dense, values) and (outputs := fused.convolve(dense, values, training)) is not None:
+        return outputs
+    outputs = values @ tf.reshape(tf.cast(dense.kernel, values.dtype), [values.shape[1], -1])
     if dense.bias is not None:
-        flat = tf.nn.bias_add(flat, tf.reshape(tf.cast(dense.bias, flat.dtype), [-1]))
-    return dense.activation(tf.reshape(flat, [-1, *kernel.shape[values.shape.rank - 1 :]]))
-
-
-def _dot_products(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-    return tf.matmul(query, key, transpose_b=True)
+        outputs = tf.nn.bias_add(outputs, tf.reshape(tf.cast(dense.bias, values.dtype), [-1]))
+    return dense.activation(outputs)
 
 
 def _columns(steps: Sequences) -> tf.Tensor:

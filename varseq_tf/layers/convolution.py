@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.engines.native import step_ops
+from varseq_tf.layers import fused
 from varseq_tf.layers.base import Chunk, Steps, checked_states, register
 from varseq_tf.layers.sliding import Windowed, Windows
 from varseq_tf.ops import segments, sequences
@@ -35,6 +37,14 @@ class Conv1D(Windowed, keras.layers.Conv1D):
     def _features_out(self, features: int) -> int:
         return int(self.filters)
 
+    def _slide(
+        self, values: tf.Tensor, row_splits: tf.Tensor, padding: str, training: bool | None
+    ) -> tf.Tensor:
+        window = step_ops.Window(self.kernel_size[0], self.dilation_rate[0], self.strides[0], padding)
+        fits = self.groups == 1 and fused.is_flat(self, values)
+        outputs = fused.convolve(self, values, training, row_splits, window) if fits else None
+        return super()._slide(values, row_splits, padding, training) if outputs is None else outputs
+
     def _reduce(self, windows: Windows) -> tf.Tensor:
         kernels = tf.split(tf.convert_to_tensor(self.kernel), self.groups, axis=2)
         depth = self.kernel.shape[0] * self.kernel.shape[1]
@@ -55,8 +65,8 @@ class Conv1D(Windowed, keras.layers.Conv1D):
             rows = segments.join_rows(sequences.to_ragged(earlier), steps.to_ragged())
             values = rows.values
             state = tf.gather(values, rows.row_splits[1:, None] + tf.range(-past, 0, dtype=tf.int64))
-            windows = self._windows(values, rows.row_splits, tf.zeros_like(steps.lengths), steps.lengths)
-            return Chunk(self._finish(Steps(self._reduce(windows)), steps), [state])
+            outputs = self._slide(values, rows.row_splits, "valid", False)
+            return Chunk(self._finish(Steps(outputs), steps), [state])
 
 
 @register

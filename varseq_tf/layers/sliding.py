@@ -52,8 +52,8 @@ class Windowed(OwnLayer):
         return self.strides[0] == 1 and (self.padding != "valid" or self._span == 1)
 
     @host.pinned
-    def _output_lengths(self, lengths: tf.Tensor | int) -> tf.Tensor:
-        lost = self._span - 1 if self.padding == "valid" else 0
+    def _output_lengths(self, lengths: tf.Tensor | int, padding: str | None = None) -> tf.Tensor:
+        lost = self._span - 1 if (padding or self.padding) == "valid" else 0
         return segments.quotient(tf.maximum(lengths - lost, 0) + self.strides[0] - 1, self.strides[0])
 
     def build(self, input_shape: Shape) -> None:
@@ -63,19 +63,27 @@ class Windowed(OwnLayer):
 
     def _compute(self, steps: Sequences, training: bool | None) -> Steps | tf.RaggedTensor:
         self._check_features(steps.source.shape, self._features_in())
-        lengths = self._output_lengths(steps.lengths)
-        before = tf.zeros_like(lengths)
-        if self.padding == "same":
-            missing = tf.maximum((lengths - 1) * self.strides[0] + self._span - steps.lengths, 0)
-            before = segments.quotient(missing, 2)
-        elif self.padding == "causal":
-            before += self._span - 1
         values = tf.cast(steps.values, self.compute_dtype)
-        outputs = self._reduce(self._windows(values, steps.row_splits, before, lengths))
+        outputs = self._slide(values, steps.row_splits, self.padding, training)
         if self._keeps_lengths:
             return Steps(outputs)
         with host.scope():
-            return tf.RaggedTensor.from_row_lengths(outputs, lengths, validate=False)
+            return tf.RaggedTensor.from_row_lengths(
+                outputs, self._output_lengths(steps.lengths), validate=False
+            )
+
+    def _slide(
+        self, values: tf.Tensor, row_splits: tf.Tensor, padding: str, training: bool | None
+    ) -> tf.Tensor:
+        """The output steps of all the rows."""
+        given = segments.lengths_of(row_splits)
+        lengths = self._output_lengths(given, padding)
+        before = tf.zeros_like(lengths)
+        if padding == "same":
+            before = segments.quotient(tf.maximum((lengths - 1) * self.strides[0] + self._span - given, 0), 2)
+        elif padding == "causal":
+            before += self._span - 1
+        return self._reduce(self._windows(values, row_splits, before, lengths))
 
     def _windows(
         self, values: tf.Tensor, row_splits: tf.Tensor, before: tf.Tensor, output_lengths: tf.Tensor

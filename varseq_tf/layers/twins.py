@@ -21,7 +21,10 @@ PAIRS: dict[type, type[SequenceLayer]] = {
         *(attention.MultiHeadAttention, attention.AdditiveAttention),
     )
 }
-_TWINS = PAIRS | {keras.layers.Attention: attention.ProductAttention}
+_TWINS = PAIRS | {
+    keras.layers.Attention: attention.ProductAttention,
+    keras.layers.GroupQueryAttention: attention.GroupedAttention,
+}
 
 
 def has_twin(layer: keras.Operation) -> bool:
@@ -51,7 +54,7 @@ def of(layer: keras.Layer) -> SequenceLayer:
         own.update(engine=engine, recompute=False, weight_dropout=0.0)
     elif isinstance(layer, keras.layers.Bidirectional):
         own.update(forward_layer=of(layer.forward_layer), backward_layer=of(layer.backward_layer))
-    elif isinstance(layer, keras.layers.MultiHeadAttention):
+    elif isinstance(twin, attention.Projecting):
         own.update(_window=layer.get_config().get("sliding_window"))
     elif hasattr(layer, "padding"):
         own.update(padding=layer.padding.lower())

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.models.feeds import Feed
+from varseq_tf.ops import targets
 from varseq_tf.ops.aliases import Nested
 
 # How long a call may go on starting steps. Until it returns, the progress bar and Ctrl-C must wait.
@@ -21,7 +22,8 @@ class Program:
         # Not on TensorFlow's single-threaded executor: there each nested loop or branch blocks a thread of
         # the pool, and the process hangs when they run out.
         self._function = tf.function(function, autograph=False)
-        self._call = tensorflow_names.flat_caller(self._function.get_concrete_function(*specs))
+        with targets.privately():
+            self._call = tensorflow_names.flat_caller(self._function.get_concrete_function(*specs))
 
     def __call__(self, tensors: list[tf.Tensor]) -> Nested:
         return self._call(tensors)

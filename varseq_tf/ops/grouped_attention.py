@@ -28,7 +28,7 @@ class Side(NamedTuple):
 class Rules(NamedTuple):
     # From [n, heads, Q, F] and [n, heads, K, F] to [n, heads, Q, K].
     score: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-    drop: Callable[[tf.Tensor], tf.Tensor]
+    drop: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # It gets the weights, and the numbers of their n rows.
     causal: bool = False
     window: int | None = None  # A key must be fewer steps than this from its query.
     allowed: tf.Tensor | None = None  # [rows or 1, heads or 1, queries or 1, keys or 1]
@@ -47,6 +47,24 @@ class _Padded(NamedTuple):
         """Each as [rows, heads, steps, ...]."""
         flat, width = [piece.read(group) for piece in self.pieces], tf.gather(self.widths, group)
         return [tf.reshape(own, [rows, self.heads, width, *own.shape[1:]]) for own in flat]
+
+
+def sides(
+    tensors: list[tf.Tensor], splits: list[tf.Tensor], heads: int, key_heads: int, scale: float
+) -> tuple[Side, Side]:
+    """From queries, keys and values whose heads lie side by side, as `[steps, heads x features]`."""
+    queries, keys, values = (
+        tf.reshape(own, [-1, count, own.shape[1] // count])
+        for own, count in zip(tensors, (heads, key_heads, key_heads), strict=True)
+    )
+    if heads != key_heads:
+        served = [head * key_heads // heads for head in range(heads)]
+        keys, values = (tf.gather(own, served, axis=1) for own in (keys, values))
+    return Side([queries * scale], splits[0]), Side([keys, values], splits[1])
+
+
+def dot_products(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+    return tf.matmul(query, key, transpose_b=True)
 
 
 @targets.primitive
@@ -73,7 +91,7 @@ def attend(
             allowed = part_of(allowed, rows, query_parts[-1][:, 0], key_parts[-1][:, 0])
         weights = weigh(rules.score(query, key), is_key, allowed, rules, rows)
         # Padded values are zeros, so a query with no keys has a zero context.
-        results = [tf.reshape(rules.drop(weights) @ value, [-1, features])]
+        results = [tf.reshape(rules.drop(weights, rows) @ value, [-1, features])]
         if with_weights:
             results.append(real_weights(weights, is_query, is_key))
         return group + 1, [array.write(group, own) for array, own in zip(arrays, results, strict=True)]

@@ -26,6 +26,7 @@ class Target:
     one_row: bool = False  # a dense input is one row, which should take the routes all the same
     opens_all: bool = False  # layers are opened even where they get no sequences, to see inside
     loses_lengths: bool = False  # the exporter gives ragged inputs a dense signature
+    private: bool = False  # the trace is run by the package, and never handed to the user
     engines: tuple[str, ...] = ()  # those to try before the portable one, in an export
     primitives: Primitives = dataclasses.field(default_factory=dict)
 
@@ -34,7 +35,7 @@ class Unconvertible(ValueError):
     """A call has no form in the target's operators. The message ends the sentence "It ..."."""
 
 
-IN_PROCESS = Target()
+IN_PROCESS, _PRIVATE = Target(), Target(private=True)
 # `keras.Model.export` or `tf.saved_model.save`, which cannot be told a target. `serving` adds its primitives.
 OTHER_EXPORTER = Target(exporting=True, limits_padding=True, loses_lengths=True)
 
@@ -53,6 +54,10 @@ def using(target: Target) -> Iterator[None]:
         yield
     finally:
         _chosen.reset(token)
+
+
+def privately() -> contextlib.AbstractContextManager[None]:
+    return using(_PRIVATE if current() is IN_PROCESS else current())
 
 
 def primitive(default: _Function) -> _Function:
@@ -74,7 +79,7 @@ def is_inference() -> bool:
 
 def is_real_call() -> bool:
     """Whether a layer is getting a user's batch, and is not being built, checked or exported."""
-    return current() is IN_PROCESS and not keras_names.is_inferring_shapes()
+    return any(current() is own for own in (IN_PROCESS, _PRIVATE)) and not keras_names.is_inferring_shapes()
 
 
 def loses_lengths() -> bool:

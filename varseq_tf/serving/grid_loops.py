@@ -137,7 +137,7 @@ def attend(
     if allowed is not None:
         allowed = grouped_attention.part_of(allowed, rows, *(padded(side.places, side) for side in sides))
     weights = grouped_attention.weigh(rules.score(query, key), is_key, allowed, rules, rows)
-    contexts = grid.unpad(tf.transpose(rules.drop(weights) @ value, [0, 2, 1, 3]), queries.row_splits)
+    contexts = grid.unpad(tf.transpose(rules.drop(weights, rows) @ value, [0, 2, 1, 3]), queries.row_splits)
     if not with_weights:
         return contexts, None
     lengths = [segments.lengths_of(side.row_splits) for side in sides]

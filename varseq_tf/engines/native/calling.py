@@ -1,4 +1,4 @@
-"""What the calls of the two native ops share."""
+"""What the calls of the native ops share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,22 +10,36 @@ from varseq_tf.engines.native import library
 from varseq_tf.ops import targets
 
 NOTHING, CHECKPOINTS, EVERYTHING = range(3)  # as in the C++ enum Keep
-# The op chooses for itself, on the machine that loads it. Saved files hold these values.
-_FOR_ANY_MACHINE = {"keep": NOTHING, "instruction_set": -1, "threads": 0}
+MACHINE = ("instruction_set", "threads")
+
+
+def machine() -> dict[str, int]:
+    """In an export the op chooses for itself, on the machine that loads it. Saved files hold those values."""
+    if targets.current().exporting:
+        return {"instruction_set": -1, "threads": 0}
+    chosen = library.INSTRUCTION_SETS.index(library.instruction_set())
+    return {"instruction_set": chosen, "threads": library.threads()}
 
 
 def attributes(inputs: list[tf.Tensor], *, reverse: bool, recompute: bool, training: bool) -> dict[str, Any]:
-    """`keep` is a hint only: a graph cannot see a tape that will be opened around it."""
-    if targets.current().exporting:
-        return {**_FOR_ANY_MACHINE, "reverse": bool(reverse)}
+    """Those of a recurrence. `keep` is a hint only: a graph cannot see a tape that will be opened around it."""
     in_graph = not tf.executing_eagerly()
-    expects_gradient = tensorflow_names.is_watched(inputs) or (in_graph and (training or recompute))
-    return {
-        "keep": (CHECKPOINTS if recompute else EVERYTHING) if expects_gradient else NOTHING,
-        "instruction_set": library.INSTRUCTION_SETS.index(library.instruction_set()),
-        "threads": library.threads(),
-        "reverse": bool(reverse),
-    }
+    expects_gradient = not targets.current().exporting and (
+        tensorflow_names.is_watched(inputs) or (in_graph and (training or recompute))
+    )
+    keep = (CHECKPOINTS if recompute else EVERYTHING) if expects_gradient else NOTHING
+    return {"keep": keep, "reverse": bool(reverse), **machine()}
+
+
+def attributes_of(op: tf.Operation, names: Sequence[str]) -> dict[str, Any]:
+    return {name: op.get_attr(name) for name in names}
+
+
+def shaped(results: Sequence[tf.Tensor], like: Sequence[tf.Tensor]) -> list[Any]:
+    """The ops cannot tell TensorFlow the shapes of their results."""
+    for result, own in zip(results, like, strict=True):
+        result.set_shape(own.shape)
+    return list(results)
 
 
 def second_gradients(

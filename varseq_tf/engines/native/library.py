@@ -19,6 +19,7 @@ class Library(NamedTuple):
     ops: Any
     instruction_sets: tuple[str, ...]  # those that this CPU can run, from worst to best, and then "wide"
     problem: str | None = None
+    with_bfloat16: tuple[str, ...] = ()  # the instruction sets that can multiply in it here
 
 
 def file() -> str:
@@ -42,8 +43,11 @@ def load() -> Library:
         return Library(None, (), f"its library does not load ({error}); {remedy}")
     if not hasattr(ops, "varseq_rnn"):
         return Library(None, (), f"TensorFlow {tf.__version__} lacks part of the C API that it needs")
-    can_run = ctypes.CDLL(path).varseq_can_run
-    return Library(ops, tuple(name for index, name in enumerate(INSTRUCTION_SETS) if can_run(index)))
+    plain = ctypes.CDLL(path)
+    usable = {name: index for index, name in enumerate(INSTRUCTION_SETS) if plain.varseq_can_run(index)}
+    return Library(
+        ops, tuple(usable), None, tuple(name for name in usable if plain.varseq_has_bfloat16(usable[name]))
+    )
 
 
 @functools.cache
@@ -64,6 +68,10 @@ def instruction_set() -> str:
             "Unset it to get the best."
         )
     return name
+
+
+def has_bfloat16() -> bool:
+    return instruction_set() in load().with_bfloat16
 
 
 def threads() -> int:

@@ -1,5 +1,6 @@
 """Calls the native op and its gradient."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ _CELLS = {
     ("simple", _TANH, None, False): 3,
     ("simple", keras.activations.relu, None, False): 4,
 }
-_SHARED_ATTRIBUTES = ("cell", "keep", "instruction_set", "threads", "reverse")
+_SHARED_ATTRIBUTES = ("cell", "keep", "instruction_set", "threads", "reverse", "products")
 # The op's inputs after `values` and `row_splits`: lists, each with the attribute that holds its size.
 _LISTS = {
     "recurrent_kernels": "directions",
@@ -63,6 +64,8 @@ def run(job: Job) -> Result:
         return other_activations.run(job)
     options = {"reverse": job.reverse, "recompute": job.recompute, "training": job.training}
     attributes = calling.attributes(job.differentiable, **options) | {"cell": _code(job.cell)}
+    # The values of the C++ enum Products.
+    attributes["products"] = 0 if not job.bfloat16 else 2 if os.environ.get("VARSEQ_AMX") == "0" else 1
     if tf.executing_eagerly() and attributes["keep"] != calling.NOTHING:
         sequences, *states = _run_on_tape(job, attributes)
     else:
@@ -151,7 +154,7 @@ def _gradient(
     op: tf.Operation, sequences: tf.Tensor | None, *rest: tf.Tensor | None
 ) -> list[tf.Tensor | None]:
     inputs = _named(op, iter(op.inputs))
-    attributes = {name: op.get_attr(name) for name in _SHARED_ATTRIBUTES}
+    attributes = calling.attributes_of(op, _SHARED_ATTRIBUTES)
     *states, history = op.outputs[1:]
     states = [tf.zeros_like(s) if g is None else g for s, g in zip(states, rest, strict=False)]
     sequences = sequences if op.get_attr("return_sequences") else None

@@ -80,6 +80,7 @@ def make_job(
         return_sequences=first.return_sequences,
         recompute=first.recompute,
         training=training,
+        bfloat16=all(layer.dtype_policy.name == "mixed_bfloat16" for layer in layers),
     )
 
 

@@ -31,7 +31,7 @@ def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool
     tf.saved_model.save(
         root, str(draft), signatures={n: signatures.function(own, target) for n, own in named.items()}
     )
-    _check_ops(draft, {"VarseqRnn", "VarseqCell"} if is_native else set())
+    _check_ops(draft, {"VarseqRnn", "VarseqCell", "VarseqAttention"} if is_native else set())
     loaded, trials = tf.saved_model.load(str(draft)), verification.batches(signatures)
     verification.check(signatures, [(own, loaded.signatures[name]) for name, own in named.items()], trials)
     short = verification.first_usable(signatures, [(3,), (24,), (1,), (512,)])

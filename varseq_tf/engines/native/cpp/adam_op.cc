@@ -19,14 +19,6 @@ AdamAttributes read_attributes(const Construction& c) {
   return {c.instruction_set(), c.threads(), weights, c.number("sparse", 0, weights)};
 }
 
-Index size_of(const Shape& shape) {
-  Index size = 1;
-  for (Index axis : shape) {
-    if (__builtin_mul_overflow(size, axis, &size)) refuse("Expected a smaller shape than " + describe(shape) + ".");
-  }
-  return size;
-}
-
 void run(const AdamAttributes& a, Arguments& arguments) {
   static constexpr Index kNoRow = 0;
   const float* settings = arguments.input("settings", {4});

@@ -54,6 +54,14 @@ std::string describe(const Shape& shape) {
   return "[" + text + "]";
 }
 
+[[maybe_unused]] Index size_of(const Shape& shape) {
+  Index size = 1;
+  for (Index axis : shape) {
+    if (__builtin_mul_overflow(size, axis, &size)) refuse("Expected a smaller shape than " + describe(shape) + ".");
+  }
+  return size;
+}
+
 [[maybe_unused]] void check_row_splits(const Index* splits, Index count, Index steps) {
   if (count == 0 || splits[0] != 0) refuse("Expected `row_splits` to start with 0.");
   for (Index row = 0; row + 1 < count; ++row) {
@@ -162,6 +170,17 @@ class Construction {
     tf::OpKernelConstruction_GetAttrInt64(construction_, name, &value, status_.get());
     status_.check();
     if (value < least || value > most) {
+      refuse("Expected `" + std::string(name) + "` from " + std::to_string(least) + " to " + std::to_string(most) +
+             ", got " + std::to_string(value) + ".");
+    }
+    return value;
+  }
+
+  float real(const char* name, float least, float most) const {
+    float value = 0;
+    tf::OpKernelConstruction_GetAttrFloat(construction_, name, &value, status_.get());
+    status_.check();
+    if (!(value >= least && value <= most)) {
       refuse("Expected `" + std::string(name) + "` from " + std::to_string(least) + " to " + std::to_string(most) +
              ", got " + std::to_string(value) + ".");
     }

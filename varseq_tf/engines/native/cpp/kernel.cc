@@ -1,8 +1,11 @@
-// The time loops over one group of rows. Compiled once for each instruction set, as VARSEQ_KERNELS.
+// The time loops over one group of rows. Compiled once for each instruction set, as VARSEQ_TABLE.
 #include "kernel.h"
 
+#include "attention.h"
 #include "cells.h"
+#include "convolution.h"
 #include "interpreter.h"
+#include "normalization.h"
 #include "product.h"
 
 namespace varseq {
@@ -122,7 +125,7 @@ class Sweep {
     const Index features = problem_.features;
     multiply({chunk.records, layout_.columns, features, task_.deltas, layout_.delta_stride, 1,
               weights_.kernel_transposed, task_.input_gradient, layout_.input_stride},
-             task_.crew);
+             task_.crew, task_.halves);
     each_input(chunk, [&](Index record, Index at, const float* mask) {
       copy(task_.values_gradient + at * features, task_.input_gradient + record * layout_.input_stride,
            features, mask);
@@ -164,7 +167,7 @@ class Sweep {
     float* records = records_of(chunk);
     multiply({chunk.records, problem_.features + 1, layout_.columns, task_.inputs, layout_.input_stride, 1,
               weights_.kernel, records, layout_.record_stride},
-             task_.crew);
+             task_.crew, task_.halves);
     for (Index step = chunk.first_step; step < chunk.first_step + chunk.steps; ++step) {
       const Index live = live_at(step);
       for (Index row = 0; row < live; ++row) {
@@ -179,7 +182,7 @@ class Sweep {
           multiply({live, layout_.recurrent_depth, layout_.stage[stage].columns,
                     records + layout_.stage[stage].operand, layout_.record_stride, 1, weights_.recurrent[stage],
                     task_.product, layout_.gate_stride, /*add=*/false, /*backwards=*/step % 2 == 1},
-                   task_.crew);
+                   task_.crew, task_.halves);
         }
         each_row(live, [&](Index row) {
           const Step s = step_of(row, records, task_.state, nullptr);
@@ -215,7 +218,7 @@ class Sweep {
         multiply({live, layout_.stage[stage].columns, units_, deltas + layout_.stage[stage].delta,
                   layout_.delta_stride, 1, weights_.recurrent_transposed[stage], task_.product,
                   layout_.gate_stride, /*add=*/false, /*backwards=*/step % 2 == 1},
-                 task_.crew);
+                 task_.crew, task_.halves);
       }
       for (Index row = 0; row < live; ++row) {
         const Step s = step_of(row, records, task_.state_gradient, deltas);
@@ -231,7 +234,7 @@ class Sweep {
     const auto deltas = [&](Index offset) { return Panels{task_.deltas + offset, layout_.delta_stride, kPanelWidth}; };
     multiply({problem_.features + 1, chunk.records, layout_.columns, task_.inputs, 1, layout_.input_stride,
               deltas(0), task_.kernel_gradient, layout_.gate_stride, add},
-             task_.crew);
+             task_.crew, task_.halves);
     const Index skipped = starts_at_zero_ && chunk.first_step == 0 && chunk.steps > 1 ? live_at(0) : 0;
     for (int i = 0; i < Maths::kStages; ++i) {
       const Stage& stage = layout_.stage[i];
@@ -239,7 +242,7 @@ class Sweep {
                 records_of(chunk) + skipped * layout_.record_stride + stage.operand, 1, layout_.record_stride,
                 deltas(skipped * layout_.delta_stride + stage.delta), task_.recurrent_gradient[i],
                 layout_.gate_stride, add},
-               task_.crew);
+               task_.crew, task_.halves);
     }
   }
 
@@ -290,6 +293,7 @@ void adam(const AdamSpan& s) {
 
 }  // namespace
 
-const Kernels VARSEQ_KERNELS = {kPanelWidth, forward_group, backward_group, adam, interpret};
+const Kernels VARSEQ_TABLE = {kPanelWidth, forward_group, backward_group, adam, interpret,
+                                {attend, attend_back, convolve, convolve_back, normalize, normalize_back, drop}};
 
 }  // namespace varseq

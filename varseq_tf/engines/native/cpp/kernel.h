@@ -2,7 +2,8 @@
 // here could reach the linker as AVX-512 code and then be called on a CPU that lacks it.
 #pragma once
 
-#include "rnn.h"
+#include "half.h"
+#include "layer_kernels.h"
 
 namespace varseq {
 
@@ -44,12 +45,6 @@ struct Group {
   Index first_row, rows, first_chunk, chunks;
 };
 
-// The right factor of a product, in panels of `Kernels::panel_width` columns.
-struct Panels {
-  const float* data;
-  Index depth_stride, panel_stride;
-};
-
 struct PackedWeights {
   Panels kernel, recurrent[kMaxStages];                        // with the bias as a last row
   Panels kernel_transposed, recurrent_transposed[kMaxStages];  // backward only
@@ -63,6 +58,7 @@ struct Task {
   const Row* rows;
   const Chunk* chunks;
   Crew* crew;
+  const HalfKernels* halves;  // null for float32
   int direction;
   float* history;             // this direction's; the backward pass only reads it
   float* state[kMaxStates];   // [rows, state_stride]
@@ -95,6 +91,7 @@ struct Kernels {
   void (*backward)(const Task&, const Group&, const Gradients&, bool has_sums);
   void (*adam)(const AdamSpan&);
   void (*interpret)(const ProgramTask&, const Group&, bool backward);
+  LayerKernels layers;
 };
 
 extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels, kWideKernels;

@@ -8,7 +8,7 @@ namespace {
 struct Attributes {
   InstructionSet instruction_set;
   int threads;
-  Index cell, keep;
+  Index cell, keep, products;
   Index directions, states, input_masks, recurrent_masks;
   bool reverse;
   bool sequences;                // forward
@@ -29,6 +29,7 @@ Problem read_problem(const Attributes& a, Arguments& arguments) {
   p.cell = static_cast<Cell>(a.cell);
   p.keep = static_cast<Keep>(a.keep);
   p.instruction_set = a.instruction_set;
+  p.products = static_cast<Products>(a.products);
   p.threads = a.threads;
   p.directions = static_cast<int>(a.directions);
 
@@ -90,6 +91,7 @@ Attributes read_attributes(const Construction& c) {
   a.cell = c.number("cell", 0, static_cast<Index>(Cell::kRelu));
   a.keep = c.number("keep", kBackward ? 1 : 0, static_cast<Index>(Keep::kEverything));
   a.instruction_set = c.instruction_set();
+  a.products = c.number("products", 0, static_cast<Index>(Products::kBfloat16WithoutAmx));
   a.threads = c.threads();
   a.directions = c.number("directions", 1, kMaxDirections);
   const Index states = state_count(static_cast<Cell>(a.cell));
@@ -112,7 +114,7 @@ void register_rnn(const char* name, Names attributes, Names inputs, const Names&
   attributes.insert(attributes.begin(),
                     {"cell: int", "keep: int", "instruction_set: int", "threads: int", "reverse: bool",
                      "directions: int >= 1", "states: int >= 1", "given_states: int >= 0", "input_masks: int >= 0",
-                     "recurrent_masks: int >= 0"});
+                     "recurrent_masks: int >= 0", "products: int = 0"});
   inputs.insert(inputs.begin(), {"values: float", "row_splits: int64", "recurrent_kernels: directions * float",
                                  "kernels: directions * float", "biases: directions * float",
                                  "initial_states: given_states * float", "input_mask: input_masks * float",
@@ -137,4 +139,8 @@ void register_rnn(const char* name, Names attributes, Names inputs, const Names&
 
 extern "C" __attribute__((visibility("default"))) int varseq_can_run(int instruction_set) {
   return varseq::can_run(static_cast<varseq::InstructionSet>(instruction_set));
+}
+
+extern "C" __attribute__((visibility("default"))) int varseq_has_bfloat16(int instruction_set) {
+  return varseq::halves_for(static_cast<varseq::InstructionSet>(instruction_set), varseq::Products::kBfloat16WithoutAmx) != nullptr;
 }

@@ -45,6 +45,7 @@ void transpose(const float* from, Index stride, Index depth, Index columns, floa
 }  // namespace
 
 void Packing::pack(Index first_panel, Index end_panel) const {
+  if (halves) return halves->pack(*this, first_panel, end_panel);
   for (Index panel = first_panel; panel < end_panel; ++panel) {
     const Index first = panel * width, count = std::min(width, columns - first);
     float* out = to + panel * panel_size();

@@ -13,9 +13,13 @@ struct Packing {
   bool transposed;
   Index width;  // of a panel
   float* to = nullptr;
+  const HalfKernels* halves = nullptr;
 
   Index panels() const { return (columns + width - 1) / width; }
-  Index panel_size() const { return (depth + (bias != nullptr)) * width; }
+  Index panel_size() const {
+    const Index rows = depth + (bias != nullptr);
+    return (halves ? (rows + kHalfDepth - 1) / kHalfDepth * kHalfDepth / 2 : rows) * width;
+  }
   void pack(Index first_panel, Index end_panel) const;
 };
 

@@ -17,19 +17,6 @@ constexpr int kRowPanels = (8 + kTileVectors - 1) / kTileVectors;
 // Fewer multiply-adds than this do not repay handing a share to a waiting thread.
 constexpr Index kWorkPerShare = 1 << 15;
 
-// out (+)= left x right. `out` is written in whole vectors, so its rows need room past `columns`.
-struct Product {
-  Index rows, depth, columns;
-  const float* left;
-  Index left_row_stride, left_depth_stride;
-  Panels right;
-  float* out;
-  Index out_stride;
-  bool add = false;
-  // Walking the panels in turns forwards and backwards starts on those still in cache.
-  bool backwards = false;
-};
-
 template <int kRows, int kVectors>
 void tile(const Product& p, const float* left, const float* right, Index right_step, float* out, Index depth, bool add) {
   const Index row_stride = p.left_row_stride, left_step = p.left_depth_stride;
@@ -119,15 +106,18 @@ void multiply_panels(const Product& p, Index first_panel, Index end_panel) {
   multiply_tiles<kTileRows, 1>(p, first_panel, end_panel);
 }
 
+void multiply(const Product& p) { multiply_panels(p, 0, (p.columns + kPanelWidth - 1) / kPanelWidth); }
+
 // Each element is summed by one thread in one order, so the crew's size changes no bit.
-void multiply(const Product& p, Crew* crew) {
+void multiply(const Product& p, Crew* crew, const HalfKernels* halves = nullptr) {
+  const auto multiply_some = halves ? halves->multiply : multiply_panels;
   const Index panels = (p.columns + kPanelWidth - 1) / kPanelWidth;
-  Index shares = p.rows * p.depth * p.columns / kWorkPerShare;
+  Index shares = p.rows * p.depth * p.columns / (halves ? 4 * kWorkPerShare : kWorkPerShare);
   if (shares > panels) shares = panels;
   if (shares > 1 && shares > crew->size()) shares = crew->size();
-  if (shares < 2) return multiply_panels(p, 0, panels);
+  if (shares < 2) return multiply_some(p, 0, panels);
   crew->run(static_cast<int>(shares), [&](int share) {
-    multiply_panels(p, panels * share / shares, panels * (share + 1) / shares);
+    multiply_some(p, panels * share / shares, panels * (share + 1) / shares);
   });
 }
 

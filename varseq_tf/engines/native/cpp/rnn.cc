@@ -17,7 +17,8 @@ namespace {
 class Call {
  public:
   Call(const Problem& problem, const Plan& plan, float* history)
-      : problem_(problem), plan_(plan), layout_(plan.layout), kernels_(kernels_for(problem.instruction_set)) {
+      : problem_(problem), plan_(plan), layout_(plan.layout), kernels_(kernels_for(problem.instruction_set)),
+        halves_(halves_for(problem.instruction_set, problem.products)) {
     for (int d = 0; d < problem.directions; ++d) {
       for (int lane = 0; lane < plan.lanes; ++lane) add_task(d, history + d * plan.direction_history);
     }
@@ -67,6 +68,7 @@ class Call {
     task.weights = &weights_[direction];
     task.rows = plan_.rows.data();
     task.chunks = plan_.chunks.data();
+    task.halves = halves_;
     task.direction = direction;
     task.history = history;
     for (float*& state : task.state) state = take(plan_.most_rows * layout_.state_stride);
@@ -90,10 +92,10 @@ class Call {
 
   Panels add_packing(const float* matrix, const float* bias, Index depth, Index columns, bool transposed) {
     const Index width = std::min(kernels_.panel_width, (columns + kLine - 1) / kLine * kLine);
-    Packing packing{matrix, bias, depth, columns, layout_.columns, transposed, width};
+    Packing packing{matrix, bias, depth, columns, layout_.columns, transposed, width, nullptr, halves_};
     packing.to = take(packing.panels() * packing.panel_size());
     packings_.push_back(packing);
-    return {packing.to, width, packing.panel_size()};
+    return {packing.to, width, packing.panel_size(), halves_ != nullptr};
   }
 
   void add_forward_weights(int d) {
@@ -200,6 +202,7 @@ class Call {
   const Plan& plan_;
   const Layout& layout_;
   const Kernels& kernels_;
+  const HalfKernels* const halves_;
   PackedWeights weights_[kMaxDirections] = {};
   std::vector<Buffer> buffers_;
   std::vector<Packing> packings_;  // those of the first direction, then as many of the second
@@ -208,27 +211,9 @@ class Call {
 
 }  // namespace
 
-const Kernels& kernels_for(InstructionSet instruction_set) {
-#if defined(VARSEQ_X86_KERNELS)
-  if (instruction_set == InstructionSet::kAvx512) return kAvx512Kernels;
-  if (instruction_set == InstructionSet::kAvx2) return kAvx2Kernels;
-#endif
-  return instruction_set == InstructionSet::kWide ? kWideKernels : kBaselineKernels;
-}
-
 int gate_count(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kTanh || cell == Cell::kRelu ? 1 : 3; }
 
 int state_count(Cell cell) { return cell == Cell::kLstm ? 2 : 1; }
-
-bool can_run(InstructionSet instruction_set) {
-#if defined(VARSEQ_X86_KERNELS)
-  __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (instruction_set == InstructionSet::kAvx2) return avx2;
-  if (instruction_set == InstructionSet::kAvx512) return avx2 && __builtin_cpu_supports("avx512f");
-#endif
-  return instruction_set == InstructionSet::kBaseline || instruction_set == InstructionSet::kWide;
-}
 
 void forward(const Problem& problem, const Plan& plan, const Outputs& outputs) {
   Call(problem, plan, outputs.history).forward(outputs);

@@ -14,6 +14,9 @@ enum class Cell { kLstm, kGruResetAfter, kGruResetBefore, kTanh, kRelu };
 enum class InstructionSet { kBaseline, kAvx2, kAvx512, kWide };
 constexpr InstructionSet kLastInstructionSet = InstructionSet::kWide;
 
+// bfloat16 is a wish: a CPU that has no instructions for it computes in float32.
+enum class Products { kFloat32, kBfloat16, kBfloat16WithoutAmx };
+
 // What the forward pass leaves for the backward pass.
 enum class Keep { kNothing, kCheckpoints, kEverything };
 
@@ -31,6 +34,7 @@ struct Problem {
   Cell cell;
   Keep keep;
   InstructionSet instruction_set;
+  Products products;
   int threads;  // Fixes how sums are split, so equal values give equal bits.
   int directions;
   Index rows, features, units;

@@ -62,6 +62,7 @@ VARSEQ_TF(KernelBuilder*, NewKernelBuilder, const char*, const char*, void* (*)(
 VARSEQ_TF(void, RegisterKernelBuilder, const char*, KernelBuilder*, Status*);
 VARSEQ_TF(void, OpKernelConstruction_GetAttrInt64, Construction*, const char*, std::int64_t*, Status*);
 VARSEQ_TF(void, OpKernelConstruction_GetAttrBool, Construction*, const char*, unsigned char*, Status*);
+VARSEQ_TF(void, OpKernelConstruction_GetAttrFloat, Construction*, const char*, float*, Status*);
 VARSEQ_TF(void, OpKernelConstruction_Failure, Construction*, Status*);
 VARSEQ_TF(void, GetInput, Context*, int, Tensor**, Status*);
 VARSEQ_TF(void, SetOutput, Context*, int, const Tensor*, Status*);

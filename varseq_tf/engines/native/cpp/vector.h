@@ -81,6 +81,21 @@ VARSEQ_INLINE void store(float* to, Vector value, Index count) {
 }
 #endif
 
+// Not those of std, which the linker could share between instruction sets.
+VARSEQ_INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
+VARSEQ_INLINE Index larger(Index a, Index b) { return a > b ? a : b; }
+
+// A NaN in x passes through.
+VARSEQ_INLINE Vector at_least(Vector x, Vector least) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, least, x);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(least, x);
+#else
+  return least > x ? least : x;
+#endif
+}
+
 // A NaN passes through.
 VARSEQ_INLINE Vector clamp(Vector x, float bound) {
 #if defined(__AVX512F__)
@@ -125,6 +140,10 @@ VARSEQ_INLINE Vector sigmoid_slope(Vector y) { return y * (1.0f - y); }
 
 VARSEQ_INLINE void prefetch(const float* from, Index count) {
   for (Index i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
+VARSEQ_INLINE void fill(float* to, Index count) {
+  for (Index i = 0; i < count; i += kWidth) store(to + i, Vector{}, count - i);
 }
 
 // to = from, or from * scale where there is one.

@@ -1,0 +1,251 @@
+// Sets up the calls of layers.h: memory and threads. As in rnn.cc, all memory is taken before any thread starts.
+#include "layers.h"
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <vector>
+
+#include "buffer.h"
+#include "crew.h"
+#include "packing.h"
+
+namespace varseq {
+namespace {
+
+// In multiply-adds, or their like in time. Less than this does not repay another thread.
+constexpr double kWorkPerThread = 4e5;
+constexpr double kWorkPerNumber = 16;  // of a pass through memory
+// A chunk's windows and deltas should stay in the cache, yet repay reading the kernel.
+constexpr Index kMostChunk = 240, kLeastChunk = 24, kChunkFloats = 1 << 18;
+
+class Memory {
+ public:
+  float* take(Index lines, Index floats) {
+    if (__builtin_mul_overflow(lines, floats, &floats)) throw std::bad_alloc();
+    return buffers_.emplace_back(floats).data();
+  }
+
+ private:
+  std::vector<Buffer> buffers_;
+};
+
+Index pieces(Index count, Index size) { return (count + size - 1) / size; }
+Index whole_lines(Index floats) { return pieces(floats, kLine) * kLine; }
+Range share_of(Index count, Index share, Index shares) { return {count * share / shares, count * (share + 1) / shares}; }
+
+int threads_for(double work, Index items, Machine machine) {
+  return static_cast<int>(std::max(1.0, std::min<double>({work / kWorkPerThread, 1.0 * items, 1.0 * machine.threads})));
+}
+
+// Calls job(thread, item) for each item, on whichever thread is free.
+template <typename Job>
+void deal(int threads, Index items, const Job& job) {
+  std::atomic<Index> next{0};
+  Crew(threads).run(threads, [&](int thread) {
+    for (Index item; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) job(thread, item);
+  });
+}
+
+// to = the sum of `count` floats at `offset` in each lane's array, always in the lanes' order.
+void add_lanes(const std::vector<float*>& lanes, Index offset, Index count, float* to) {
+  std::copy_n(lanes[0] + offset, count, to);
+  for (std::size_t lane = 1; lane < lanes.size(); ++lane) {
+    const float* from = lanes[lane] + offset;
+    for (Index i = 0; i < count; ++i) to[i] += from[i];
+  }
+}
+
+// The rows of a call of attention, the most costly first so that the threads end together.
+struct AttentionRows {
+  explicit AttentionRows(const Attention& p) {
+    const auto cost = [&](Index row) {
+      const Index keys = std::min(p.key_splits[row + 1] - p.key_splits[row], 2 * p.window);
+      return 1.0 * (p.query_splits[row + 1] - p.query_splits[row] + 1) * (keys + 4 * kLine);
+    };
+    for (Index row = 0; row < p.rows; ++row) {
+      order.push_back(row);
+      work += cost(row) * p.heads * (p.depth + p.width + kLine);
+      most_keys = std::max(most_keys, p.key_splits[row + 1] - p.key_splits[row]);
+    }
+    std::sort(order.begin(), order.end(), [&](Index a, Index b) { return cost(a) > cost(b); });
+  }
+
+  std::vector<Index> order;
+  double work = 0;
+  Index most_keys = 0;
+};
+
+AttentionMemory attention_memory(const Attention& p, Index block, Memory& memory) {
+  AttentionMemory m{};
+  m.queries_across = memory.take(p.depth, block);
+  m.contexts_across = memory.take(p.width, block);
+  m.weights = memory.take(kKeyBlock, block);
+  return m;
+}
+
+// Chunks of equal size, and as many for each thread.
+ConvolutionMemory convolution_sizes(const Convolution& p, int threads) {
+  ConvolutionMemory m{};
+  // An odd number of cache lines, so that successive steps fall into different cache sets.
+  m.window_stride = whole_lines(p.taps * p.features) | kLine;
+  m.column_stride = whole_lines(p.columns) | kLine;
+  const Index most = std::clamp(kChunkFloats / (m.window_stride + m.column_stride), kLeastChunk, kMostChunk);
+  const Index each = pieces(p.output_splits[p.rows], threads);
+  m.chunk = pieces(each, pieces(each, most));
+  return m;
+}
+
+int convolution_threads(const Convolution& p, Machine machine) {
+  const Index outputs = p.output_splits[p.rows];
+  return threads_for(1.0 * outputs * (p.taps * p.features + kLine) * (p.columns + kLine), outputs / kLeastChunk, machine);
+}
+
+}  // namespace
+
+Dropping dropping(const Index seed[2], float rate) {
+  std::uint64_t key = 0;
+  for (const Index word : {seed[0], seed[1], Index{0}}) {
+    key = (key + static_cast<std::uint64_t>(word) + 1) * 0x9e3779b97f4a7c15u;
+    key ^= key >> 29;
+  }
+  return {key, static_cast<std::uint32_t>(std::min(rate * 0x1p32, 0x1p32 - 1)), rate < 1 ? 1 / (1 - rate) : 0};
+}
+
+void forward(const Attention& p, Machine machine) {
+  const Kernels& kernels = kernels_for(machine.instruction_set);
+  const AttentionRows rows(p);
+  std::vector<std::pair<Index, Index>> blocks;  // a row, and its first query
+  for (const Index row : rows.order) {
+    for (Index first = 0; first < p.query_splits[row + 1] - p.query_splits[row]; first += kernels.panel_width) blocks.emplace_back(row, first);
+  }
+  if (blocks.empty()) return;
+  const int threads = threads_for(rows.work, blocks.size(), machine);
+  Memory memory;
+  std::vector<AttentionMemory> own;
+  for (int i = 0; i < threads; ++i) own.push_back(attention_memory(p, kernels.panel_width, memory));
+  deal(threads, blocks.size(), [&](int thread, Index item) {
+    for (Index head = 0; head < p.heads; ++head) kernels.layers.attend(p, own[thread], blocks[item].first, head, blocks[item].second);
+  });
+}
+
+void backward(const Attention& p, const AttentionGradients& g, Machine machine) {
+  if (p.query_splits[p.rows] + p.key_splits[p.rows] == 0) return;
+  const Kernels& kernels = kernels_for(machine.instruction_set);
+  const AttentionRows rows(p);
+  const Index block = kernels.panel_width;
+  const int threads = threads_for(2 * rows.work, p.rows * p.key_heads, machine);
+  Memory memory;
+  std::vector<AttentionMemory> own;
+  for (int i = 0; i < threads; ++i) {
+    AttentionMemory& m = own.emplace_back(attention_memory(p, block, memory));
+    m.depth_stride = whole_lines(p.depth);
+    m.width_stride = whole_lines(p.width);
+    m.score_gradients = memory.take(kKeyBlock, block);
+    m.query_gradients = memory.take(p.depth, block);
+    m.queries = memory.take(block, m.depth_stride);
+    m.contexts = memory.take(block, m.width_stride);
+    m.key_gradients = memory.take(rows.most_keys, m.depth_stride);
+    m.value_gradients = memory.take(rows.most_keys, m.width_stride);
+  }
+  // A row's heads lie side by side in memory, so one thread takes them all if there are rows enough.
+  const Index shares = p.rows >= 8 * threads ? 1 : p.key_heads;
+  deal(threads, p.rows * shares, [&](int thread, Index item) {
+    const Range heads = share_of(p.key_heads, item % shares, shares);
+    for (Index head = heads.begin; head < heads.end; ++head) kernels.layers.attend_back(p, g, own[thread], rows.order[item / shares], head);
+  });
+}
+
+void split_outputs(const Convolution& p, Index* output_splits) {
+  const Index lost = p.padding == Padding::kValid ? (p.taps - 1) * p.dilation : 0;
+  output_splits[0] = 0;
+  for (Index row = 0; row < p.rows; ++row) {
+    output_splits[row + 1] = output_splits[row] + pieces(std::max<Index>(p.row_splits[row + 1] - p.row_splits[row] - lost, 0), p.stride);
+  }
+}
+
+void forward(const Convolution& p, Machine machine) {
+  const Index outputs = p.output_splits[p.rows], whole = p.columns / kLine * kLine, depth = p.taps * p.features;
+  if (outputs == 0) return;
+  const Kernels& kernels = kernels_for(machine.instruction_set);
+  const int threads = convolution_threads(p, machine);
+  Memory memory;
+  std::vector<ConvolutionMemory> own(threads, convolution_sizes(p, threads));
+  Packing last{p.kernel + whole, nullptr, depth, p.columns - whole, p.columns, false, std::min(kLine, kernels.panel_width)};
+  last.to = memory.take(last.panels(), last.panel_size());
+  last.pack(0, last.panels());
+  for (ConvolutionMemory& m : own) {
+    m.windows = memory.take(p.taps > 1 || p.stride > 1 ? m.chunk : 0, m.window_stride);
+    m.last_columns = {last.to, last.width, last.panel_size()};
+    m.last_outputs = memory.take(m.chunk, kLine);
+  }
+  const Index chunk = own[0].chunk;
+  Crew(threads).run(threads, [&](int thread) {
+    const Range share = share_of(outputs, thread, threads);
+    for (Index i = share.begin; i < share.end; i += chunk) kernels.layers.convolve(p, own[thread], {i, std::min(i + chunk, share.end)});
+  });
+}
+
+void backward(const Convolution& p, const ConvolutionGradients& g, Machine machine) {
+  const Index outputs = p.output_splits[p.rows], depth = p.taps * p.features;
+  if (outputs == 0) {
+    std::fill_n(g.values, g.values ? p.row_splits[p.rows] * p.features : 0, 0.0f);
+    std::fill_n(g.kernel, depth * p.columns, 0.0f);
+    std::fill_n(g.bias, p.columns, 0.0f);
+    return;
+  }
+  const Kernels& kernels = kernels_for(machine.instruction_set);
+  const int threads = convolution_threads(p, machine);
+  Memory memory;
+  std::vector<ConvolutionMemory> own(threads, convolution_sizes(p, threads));
+  Packing transposed{p.kernel, nullptr, p.columns, g.values ? depth : 0, p.columns, true, std::min(whole_lines(depth), kernels.panel_width)};
+  transposed.to = memory.take(transposed.panels(), transposed.panel_size());
+  std::vector<float*> sums;
+  for (ConvolutionMemory& m : own) {
+    m.transposed = {transposed.to, transposed.width, transposed.panel_size()};
+    m.windows = memory.take(m.chunk, m.window_stride);
+    m.deltas = memory.take(m.chunk, m.column_stride);
+    sums.push_back(m.sums = memory.take(depth + 1, m.column_stride));
+  }
+  Crew crew(threads);
+  crew.run(threads, [&](int thread) {
+    const Range panels = share_of(transposed.panels(), thread, threads);
+    transposed.pack(panels.begin, panels.end);
+  });
+  crew.run(threads, [&](int thread) { kernels.layers.convolve_back(p, g, own[thread], share_of(outputs, thread, threads)); });
+  crew.run(threads, [&](int thread) {
+    const Range lines = share_of(depth + 1, thread, threads);
+    for (Index line = lines.begin; line < lines.end; ++line) {
+      add_lanes(sums, line * own[0].column_stride, p.columns, line < depth ? g.kernel + line * p.columns : g.bias);
+    }
+  });
+}
+
+void forward(const Normalization& p, float* outputs, Machine machine) {
+  const int threads = threads_for(2 * kWorkPerNumber * p.lines * p.features, p.lines, machine);
+  Crew(threads).run(threads, [&](int thread) {
+    kernels_for(machine.instruction_set).layers.normalize(p, outputs, share_of(p.lines, thread, threads));
+  });
+}
+
+void backward(const Normalization& p, const NormalizationGradients& g, Machine machine) {
+  const int threads = threads_for(4 * kWorkPerNumber * p.lines * p.features, p.lines, machine);
+  const Index stride = whole_lines(p.features);
+  Memory memory;
+  std::vector<float*> sums;
+  for (int i = 0; i < threads; ++i) sums.push_back(memory.take(2, stride));
+  Crew(threads).run(threads, [&](int thread) {
+    std::fill_n(sums[thread], 2 * stride, 0.0f);
+    kernels_for(machine.instruction_set).layers.normalize_back(
+        p, {g.outputs, g.values, sums[thread], sums[thread] + stride}, share_of(p.lines, thread, threads));
+  });
+  add_lanes(sums, 0, p.features, g.gamma);
+  add_lanes(sums, stride, p.features, g.beta);
+}
+
+void forward(const Dropout& p, Machine machine) {
+  const int threads = threads_for(2 * kWorkPerNumber * p.lines * p.columns, p.lines, machine);
+  Crew(threads).run(threads, [&](int thread) { kernels_for(machine.instruction_set).layers.drop(p, share_of(p.lines, thread, threads)); });
+}
+
+}  // namespace varseq

@@ -89,7 +89,7 @@ class Attention(OwnLayer):
 
     def _dropping(self, options: _Options, seeded: keras.Layer) -> Callable[..., tf.Tensor]:
         if not options.training or not self.dropout:
-            return lambda weights, _: weights
+            return grouped_attention.keep_all
         return lambda weights, _: keras.random.dropout(weights, self.dropout, seed=seeded.seed_generator)
 
     def _scores_for(self, weights: tf.RaggedTensor, inputs: _Inputs) -> Batch:

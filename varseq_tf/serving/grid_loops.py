@@ -130,9 +130,18 @@ def attend(
     def padded(values: tf.Tensor, side: Side) -> tf.Tensor:
         return grid.pad(values, side.row_splits, grid.width(side.row_splits))
 
+    def together(tensors: list[tf.Tensor], row_splits: tf.Tensor) -> list[tf.Tensor]:
+        """The tensors as `[rows, heads, steps, features]`, and then which steps are real."""
+        width = grid.width(row_splits)
+        joined = tf.transpose(grid.pad(tf.concat(tensors, 2), row_splits, width), [0, 2, 1, 3])
+        return [*tf.split(joined, [own.shape[2] for own in tensors], 3), grid.is_real(row_splits, width)]
+
     sides = (queries, keys)
-    query, key, value = (tf.transpose(padded(own, s), [0, 2, 1, 3]) for s in sides for own in s.tensors)
-    is_query, is_key = (grid.is_real(side.row_splits, grid.width(side.row_splits)) for side in sides)
+    if queries.row_splits is keys.row_splits:
+        query, key, value, is_key = together(queries.tensors + keys.tensors, keys.row_splits)
+        is_query = is_key
+    else:
+        (query, is_query), (key, value, is_key) = (together(*side[:2]) for side in sides)
     rows, allowed = tf.range(tf.size(queries.row_splits, tf.int64) - 1), rules.allowed
     if allowed is not None:
         allowed = grouped_attention.part_of(allowed, rows, *(padded(side.places, side) for side in sides))

@@ -11,7 +11,7 @@ from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.engines import Custom, native
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent.layer import Recurrent
-from varseq_tf.ops import targets
+from varseq_tf.ops import grouped_attention, targets
 from varseq_tf.serving import atomic, verification
 from varseq_tf.serving.saved_model import warmup
 from varseq_tf.serving.signatures import Signatures
@@ -24,7 +24,8 @@ def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool
     if is_native:
         _check_engine(signatures.model)
     engines = ("native", "blocks") if is_native else ("blocks",)
-    target = targets.Target(exporting=True, limits_padding=True, keeps_state=False, engines=engines)
+    primitives = {grouped_attention.attend: grouped_attention.traced_once()}
+    target = targets.Target(exporting=True, limits_padding=True, keeps_state=False, engines=engines, primitives=primitives)
     named = signatures.all()
     root = holder(signatures.model)
     root.serve = signatures.serve(target)

@@ -75,6 +75,16 @@ sanitize: | $(CMAKE)
 	@# ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
 	$(shell setarch -R true 2>/dev/null && echo setarch -R) build/tsan/stress $(PROBLEMS)
 
+# The C++ example, against conda-forge's ONNX Runtime. That needs its own libstdc++, which lies beside it.
+RUNTIME := $(CURDIR)/build/onnxruntime
+
+build/stream: examples/stream.cc | $(RUNTIME)
+	$(CXX) -std=c++17 -Wall -Wextra -Werror $< -o $@ -isystem $(RUNTIME)/include/onnxruntime \
+		-isystem $(RUNTIME)/include/onnxruntime/core/session -L$(RUNTIME)/lib -Wl,-rpath,$(RUNTIME)/lib -lonnxruntime
+
+$(RUNTIME):
+	$(CONDA) create --quiet --yes --prefix $@ --override-channels -c conda-forge 'onnxruntime-cpp>=1.23=*cpu*'
+
 # An sdist, and from it a manylinux wheel, in dist/. The compiler is conda-forge's, which builds against
 # glibc 2.17. Its libstdc++ is newer than manylinux allows, so it is linked in.
 MACHINE := $(shell uname -m)

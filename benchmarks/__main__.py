@@ -15,6 +15,7 @@ from benchmarks import (
     cells,
     encoders,
     epochs,
+    generating,
     jobs,
     machine,
     memory,
@@ -43,7 +44,7 @@ CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
     ],
     "Cells of your own": [cells.cells, cells.mamba],
     "Attention and convolution": [encoders.encoders, encoders.wait],
-    "Other models": [blocks.blocks, models.models, models.decoding],
+    "Other models": [blocks.blocks, models.models, models.decoding, generating.generating],
     "Size and options": [
         memory.memory,
         scaling.linear,

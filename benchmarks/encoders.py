@@ -104,10 +104,9 @@ def _peer_prediction(peer: Peer, x: list[np.ndarray], threads: int) -> np.ndarra
         return peer.eval()(list(map(torch.from_numpy, x))).softmax(1).numpy()
 
 
-def _compared(name: str, ours: Run, peers: dict[str, Run], scale: Scale) -> Row:
-    times = scale.race({"varseq_tf": ours, **scale.best(peers, 2)}, rounds=8, least_rounds=3)
-    own, peer = times.pop("varseq_tf"), min(times.values())
-    return {"model": name, "varseq_tf": own, "PyTorch": peer, "ratio": peer / own}
+def _compared(name: str, ours: Run, peer: Run, scale: Scale) -> Row:
+    times = scale.race({"varseq_tf": ours, "PyTorch": peer}, rounds=8, least_rounds=3)
+    return {"model": name, **times, "ratio": times["PyTorch"] / times["varseq_tf"]}
 
 
 def encoders(scale: Scale) -> Iterator[Table]:
@@ -120,16 +119,18 @@ def encoders(scale: Scale) -> Iterator[Table]:
         name = f"{body.__name__}, {size} rows, width {width}"
         ours = fit_epoch(model, vs.data.batches(x, y, batch_size=BATCH, shuffle=True, seed=0))
         model.run_eagerly = scale.quick
-        settings = itertools.product(contenders.PYTORCH_THREADS, (False, True))
-        fits.append(
-            _compared(name, ours, {str(own): _peer_epoch(peer, x, y, *own) for own in settings}, scale)
-        )
+        # PyTorch's best settings are found on one batch of middling rows.
+        middle = sorted(x, key=len)[len(x) // 2 :][:BATCH]
+        settings = {str(own): own for own in itertools.product(contenders.PYTORCH_THREADS, (False, True))}
+        (best,) = scale.best({key: _peer_epoch(peer, middle, y, *own) for key, own in settings.items()}, 1)
+        fits.append(_compared(name, ours, _peer_epoch(peer, x, y, *settings[best]), scale))
         peers: dict[str, Run] = {
             str(threads): functools.partial(_peer_prediction, peer, x[:BATCH], threads)
             for threads in contenders.PYTORCH_THREADS
         }
+        (quickest,) = scale.best(peers, 1).values()
         predictions.append(
-            _compared(name, functools.partial(model.predict, x[:BATCH], verbose=0), peers, scale)
+            _compared(name, functools.partial(model.predict, x[:BATCH], verbose=0), quickest, scale)
         )
     yield Table(
         "An epoch with attention or convolution",

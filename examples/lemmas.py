@@ -13,7 +13,6 @@ from pathlib import Path
 import conllu
 import keras
 import numpy as np
-import tensorflow as tf
 from matplotlib.figure import Figure
 
 import varseq_tf as vs
@@ -49,25 +48,6 @@ def make_models(letters: int) -> tuple[keras.Model, keras.Model]:
     return vs.Model([form, lemma], following), vs.Model([form, lemma], scores)
 
 
-def decode(model: keras.Model, forms: list[list[int]], width: int = 4) -> list[list[int]]:
-    """A beam search. Each turn runs one letter, and then picks the states of the candidates that go on."""
-    rows = len(forms)
-    source, states = tf.gather(vs.ragged(forms), np.repeat(np.arange(rows), width)), None
-    spelt, totals = np.full((rows * width, 1), END), np.tile([0] + [-np.inf] * (width - 1), rows)
-    for turn in range(max(map(len, forms)) + 5):
-        ended = (spelt[:, -1] == END) & (turn > 0)
-        if ended.all():
-            break
-        scores, states = vs.step(model, [source, vs.ragged(list(spelt[:, -1:]))], states)
-        scores = scores.values.numpy()
-        scores[ended] = np.where(np.arange(scores.shape[1]) == END, 0, -np.inf)
-        totals, best = map(np.ravel, tf.math.top_k((totals[:, None] + scores).reshape(rows, -1), width))
-        parents = best // scores.shape[1] + np.repeat(np.arange(rows) * width, width)
-        spelt = np.c_[spelt[parents], best % scores.shape[1]]
-        states = [tf.gather(state, parents) for state in states]
-    return [[letter for letter in own if letter != END] for own in spelt[::width].tolist()]
-
-
 def draw(scores: np.ndarray, form: str, lemma: str) -> None:
     figure = Figure(figsize=(4, 4), layout="constrained")
     axes = figure.subplots()
@@ -101,9 +81,13 @@ def main(folder: Path, dev_only: bool = False, epochs: int = 12) -> float:
     unseen = {
         form: own for form, own in read(folder, "dev" if dev_only else "test").items() if form not in train
     }
-    forms = sorted(unseen, key=len)
-    groups = (list(map(encode, forms[start : start + 200])) for start in range(0, len(forms), 200))
-    found = ["".join(alphabet[letter] for letter in own) for group in groups for own in decode(model, group)]
+    forms, found = sorted(unseen, key=len), []
+    for start in range(0, len(forms), 200):
+        group = list(map(encode, forms[start : start + 200]))
+        lemmas = vs.generate(
+            model, [[END]] * len(group), context=group, end=END, max_steps=len(group[-1]) + 5, beam_width=4
+        )
+        found += ["".join(alphabet[letter] for letter in own) for own in lemmas.to_list()]
     accuracy = float(np.mean([own == unseen[form] for form, own in zip(forms, found, strict=True)]))
     copying = np.mean([form == unseen[form] for form in forms])
     print(f"Right on {accuracy:.1%} of {len(forms)} unseen forms; copying the form gets {copying:.1%}.")

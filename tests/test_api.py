@@ -24,11 +24,13 @@ PUBLIC = dict(public())
 METHODS = [
     "vs.layers.CRF.decode",
     "vs.layers.CRF.log_likelihood",
+    "vs.layers.CRF.marginals",
     "vs.layers.LSTM.reset_state",
     "vs.layers.Bidirectional.reset_state",
     "vs.layers.SequenceLayer.call_flat",
     "vs.layers.Normalization.adapt",
     "vs.Model.export",
+    "vs.Model.fit",
     "vs.Model.reset_state",
 ]
 
@@ -67,7 +69,7 @@ def test_each_public_name_has_an_example_that_runs(name, names, monkeypatch, tmp
 
 # Each may import only from those after it.
 ORDER = (
-    "__main__ __init__ wrappers testing inspection streaming interop models serving graph metrics losses "
+    "__main__ __init__ wrappers testing inspection generation streaming interop models serving graph metrics losses "
     "decoding layers engines data ops _compat"
 )
 

@@ -27,8 +27,8 @@ def model_of(*layers, shape=(None, 3), dtype="float32"):
 class Forgetful(L.GRU):
     streams = True
 
-    def _stream(self, inputs, states, last):
-        return super()._stream(inputs, states and [0 * own for own in states], last)
+    def _stream(self, inputs, states, *more):
+        return super()._stream(inputs, states and [0 * own for own in states], *more)
 
 
 def whole(function):

@@ -1,10 +1,12 @@
 """The examples run. Those that need a download get tiny files in its format."""
 
 import os
+import re
 
 import appliances
 import forecast
 import keras
+import language_model
 import layer_outputs
 import lemmas
 import long_sequences
@@ -23,6 +25,8 @@ import transformer
 import vowels
 import vowels_tape
 from helpers import ROOT, python
+
+import varseq_tf as vs
 
 pytestmark = pytest.mark.slow
 
@@ -137,11 +141,27 @@ def test_tagger(tmp_path):
     assert tagger.main(tmp_path, crf=True, epochs=10) > 0.95
 
 
-def test_spoken_digits(tmp_path):
+def test_spoken_digits(tmp_path, capsys):
     digits = np.arange(200) % 10
     frames = [np.eye(13)[[digit] * 4 + [12] * 2] for digit in digits]
     np.savez(tmp_path / "digits.npz", X=np.concatenate(frames), lengths=np.full(200, 6), y=digits)
-    assert spoken_digits.main(tmp_path / "digits.npz", epochs=6, count=1200) < 0.05
+    assert spoken_digits.main(tmp_path / "digits.npz", live=True, epochs=6, count=1200) < 0.05
+    printed = capsys.readouterr().out
+    assert re.findall(r"(\d) at frame", printed) == re.search(r"Live, said \[(.*)\]", printed)[1].split()
+    assert float(re.search(r"int8: .* error rate (.*)%", printed)[1]) < 5
+    assert spoken_digits.make_model(live=False)(vs.ragged(frames[:1])).values.shape == (3, 11)
+
+
+def test_language_model(tmp_path):
+    """The last word repeats the first, which a bigram model cannot know."""
+    random = np.random.default_rng(0)
+    for split in ("train", "test"):
+        rows = [[word, "and", word] for word in random.choice(list("abcdefgh"), 600)]
+        lines = ["".join(f"{i + 1}\t{word}" + "\t_" * 8 + "\n" for i, word in enumerate(row)) for row in rows]
+        text = "".join("# newdoc\n" * (i % 10 == 0) + own + "\n" for i, own in enumerate(lines))
+        (tmp_path / f"en_ewt-ud-{split}.conllu").write_text(text)
+    ours, bigram = language_model.main(tmp_path, epochs=40)
+    assert 8**0.25 * 0.95 < ours < 2.2 and bigram > 3
 
 
 def test_appliances():

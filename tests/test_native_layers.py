@@ -298,5 +298,5 @@ def test_the_ops_check_what_they_are_given(name):
         with pytest.raises(tf.errors.InvalidArgumentError, match=f"`{argument}`"):
             run(**{argument: value})
     for argument in {"query_splits", "key_splits"} & GOOD[name].keys():
-        with pytest.raises(tf.errors.InvalidArgumentError, match="negative length|add up to"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"negative length|add up to"):
             run(**{argument: [0, 9, 4]})

@@ -8,7 +8,8 @@ from varseq_tf import _compat  # noqa: F401  (first, to check Keras's backend)
 # isort: split
 from varseq_tf import data, layers, losses, metrics, testing, wrappers
 from varseq_tf.data.conversion import ragged
-from varseq_tf.decoding import ctc_decode
+from varseq_tf.decoding import ctc_align, ctc_decode
+from varseq_tf.generation import generate
 from varseq_tf.inspection import explain, layer_outputs
 from varseq_tf.interop.padded import from_keras
 from varseq_tf.interop.pytorch import from_torch
@@ -21,12 +22,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Model",
     "Sequential",
+    "ctc_align",
     "ctc_decode",
     "data",
     "explain",
     "export",
     "from_keras",
     "from_torch",
+    "generate",
     "layer_outputs",
     "layers",
     "losses",

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from varseq_tf.graph import chunked, entry, subclassed
+from varseq_tf.graph import chunked, entry
+from varseq_tf.models import kept_traces
 from varseq_tf.ops.aliases import Nested
 
 
@@ -23,6 +25,7 @@ def step(
     True
 
     It runs in inference mode, in Python or in a `tf.function`, on any model whose export has a `stream`.
+    Called from Python it traces itself, and does so again when an attribute of a layer has changed.
 
     Args:
         model: Functional, Sequential, or a subclassed `vs.Model`. If a layer looks ahead, the error names it.
@@ -31,14 +34,18 @@ def step(
         states: None to start. Each has the rows on its first axis, so `tf.gather` reorders a beam.
     """
     entry.require_model(model)
-    x = entry.inputs(model, x)
-    try:
-        stepper = chunked.stepper(model, x)
-    except chunked.CannotStream:
-        if not subclassed.is_subclassed(model):
-            raise
-        # It declares no inputs. A dense one beside a ragged one may be a chunk, as a decoder's tokens are.
-        stepper = chunked.stepper(model, x, subclassed.as_streamed(x))
-    keyed = None if states is None else stepper.keyed(model, x, keras.tree.flatten(states))
-    outputs, new = stepper(model, x, keyed)
-    return outputs, [state for own in new.values() for state in own]
+    if not all(isinstance(own, tf.RaggedTensor) for own in keras.tree.flatten(x)):
+        x = entry.inputs(model, x)
+    flat = None if states is None else keras.tree.flatten(states)
+
+    def run(x: Nested, flat: list[tf.Tensor] | None) -> tuple[Nested, list[tf.Tensor]]:
+        x = entry.inputs(model, x)
+        stepper = chunked.stepper_for(model, x)
+        outputs, new = stepper(model, x, None if flat is None else stepper.keyed(model, x, flat))
+        return outputs, [state for own in new.values() for state in own]
+
+    flat = flat and [tf.convert_to_tensor(own) if isinstance(own, np.ndarray) else own for own in flat]
+    if not kept_traces.may_trace(model, (x, flat)):
+        return run(x, flat)
+    outputs, new = kept_traces.of(model).attempt(model, "step", run, x, flat)
+    return outputs, new

@@ -75,11 +75,12 @@ bool check(unsigned seed, bool empty) {
   p.directions = static_cast<int>(between(1, 2));
   p.rows = empty ? between(0, 2) : between(1, kind == 1 ? 130 : 9);
   p.features = between(1, 40);
-  p.units = kind == 3 ? between(120, 300) : between(1, 40);
+  const bool one_step = seed % 3 == 2;  // Then the weights of whole vectors are not packed.
+  p.units = one_step ? 16 * between(1, kind == 3 ? 18 : 3) : kind == 3 ? between(120, 300) : between(1, 40);
   std::vector<Index> splits{0};
   for (Index row = 0; row < p.rows; ++row) {
     const bool needs_step = row == p.rows - 1 && splits.back() == 0;
-    splits.push_back(splits.back() + (empty ? 0 : between(needs_step, kind == 2 ? 250 : 9)));
+    splits.push_back(splits.back() + (empty ? 0 : between(needs_step, one_step ? 1 : kind == 2 ? 250 : 9)));
   }
   const Index steps = splits.back(), width = p.directions * p.units, columns = gate_count(p.cell) * p.units;
   p.row_splits = splits.data();

@@ -16,6 +16,7 @@ _CONFIG = "tensorflow.python.framework.config"
 is_saving = private.function(_SAVING, "in_save_context")
 # Whether an open gradient tape follows any of a list of tensors.
 is_watched = private.function("tensorflow.python.eager.record", "should_record_backprop")
+has_tape = private.function("tensorflow.python.eager.record", "could_possibly_record")
 is_deterministic = private.function(_CONFIG, "is_op_determinism_enabled")
 
 

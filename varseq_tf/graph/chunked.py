@@ -5,7 +5,7 @@ import enum
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import cast
+from typing import NamedTuple, cast
 
 import keras
 import tensorflow as tf
@@ -16,6 +16,7 @@ from varseq_tf.layers import twins
 from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.recurrent.layer import Recurring
+from varseq_tf.layers.sliding import Windowed
 from varseq_tf.ops import targets
 from varseq_tf.ops.aliases import Batch, Nested
 
@@ -24,7 +25,13 @@ Path = tuple[int, ...]  # of a call in its model
 States = dict[Path, list[tf.Tensor]]
 
 
-_Stateful = dict[Path, keras.Operation]
+class _Found(NamedTuple):
+    """What the calls of a model do in a stream."""
+
+    training: bool
+    stateful: dict[Path, keras.Operation]
+    whole: set[Path]  # They give the same for every chunk.
+    attending: set[Path]  # Their queries come in chunks.
 
 
 class _Kind(enum.Enum):
@@ -38,8 +45,11 @@ class CannotStream(ValueError):
 
 
 class Stepper:
-    def __init__(self, stateful: _Stateful, inputs: list[_Kind], outputs: list[_Kind], like: Nested) -> None:
-        self.stateful, self._like = stateful, like
+    def __init__(
+        self, found: _Found, plan: Plan, inputs: list[_Kind], outputs: list[_Kind], like: Nested
+    ) -> None:
+        (self._training, self.stateful, self.whole, self.attending), self._like = found, like
+        self.moves_output = [bool(own and own.moved) for own in plan.output_facts]
         # Which of the flat inputs and outputs come in chunks.
         self.cuts_input, self.cuts_output = (
             [own is _Kind.CHUNK for own in kinds] for kinds in (inputs, outputs)
@@ -62,9 +72,11 @@ class Stepper:
                 more["initial"] = keras.tree.flatten(initial)
             if named.get("reset") is not None:
                 more["reset"] = named["reset"]
-            layer, first = cast(SequenceLayer, _as_ours(site)), next(iter(named.values()))
+            layer, first = cast(SequenceLayer, as_ours(site)), next(iter(named.values()))
             first = first if isinstance(layer, Recurring) else keras.tree.flatten(first)[0]
-            chunk = layer._stream(first, (states or {}).get(path), last, **more)
+            chunk = layer._stream(
+                first, (states or {}).get(path), last, bool(site.call.training(self._training)), **more
+            )
             lasts.append((keras.tree.flatten(chunk.outputs)[0], chunk.last))
             if chunk.states:
                 new[path] = chunk.states
@@ -74,9 +86,10 @@ class Stepper:
             inner = functools.partial(visit, site, values, proceed)
             return inner() if around is None else around(site, values, inner)
 
-        with _streaming():
-            outputs = running.run(model, inputs, training=False, visit=both, like=self._like)
-        self.counts = {path: len(own) for path, own in new.items()}
+        with _streaming(self._training):
+            outputs = running.run(model, inputs, training=self._training, visit=both, like=self._like)
+        if around is None:
+            self.counts = {path: len(own) for path, own in new.items()}
         return outputs, new
 
     def keyed(self, model: keras.Model, inputs: Nested, flat: Sequence[tf.Tensor]) -> States:
@@ -93,41 +106,58 @@ class Stepper:
         return {path: [next(remaining) for _ in range(count)] for path, count in self.counts.items()}
 
 
-def _streaming() -> AbstractContextManager[None]:
-    return targets.using(dataclasses.replace(targets.current(), keeps_state=False, streaming=True))
+def _streaming(training: bool) -> AbstractContextManager[None]:
+    return targets.using(
+        dataclasses.replace(targets.current(), keeps_state=False, streaming=True, learning=training)
+    )
 
 
-def stepper(model: keras.Model, inputs: Nested = None, like: Nested = None) -> Stepper:
+def stepper_for(model: keras.Model, inputs: Nested, training: bool = False) -> Stepper:
+    try:
+        return stepper(model, inputs, training=training)
+    except CannotStream:
+        if not subclassed.is_subclassed(model):
+            raise
+        # It declares no inputs. A dense one beside a ragged one may be a chunk, as a decoder's tokens are.
+        return stepper(model, inputs, subclassed.as_streamed(inputs), training)
+
+
+def stepper(
+    model: keras.Model, inputs: Nested = None, like: Nested = None, training: bool = False
+) -> Stepper:
     """Raises CannotStream unless each call is known to give, chunk by chunk, what it gives whole.
 
     A subclassed model needs `inputs`. `like` is as for `subclassed.site_for`.
     """
-    with _streaming():
-        plan, count = _plan(model, inputs, like)
-        before = cast(Stepper | None, plan.stepper)
+    with _streaming(training):
+        plan, count = _plan(model, inputs, like, training)
+        before = None if training else cast(Stepper | None, plan.stepper)
         if before and not any(
-            evidence.has_users_code(site.operation) and _as_ours(site) is None for site in plan.walk()
+            evidence.has_users_code(site.operation) and as_ours(site) is None for site in plan.walk()
         ):
             return before
         kinds = [
             _Kind.CHUNK if fact and flag else _Kind.WHOLE
-            for fact, flag in zip(plan.input_facts, _chunked(plan, [True] * len(plan.outputs)), strict=True)
+            for fact, flag in zip(
+                plan.input_facts, _chunked(plan, [True] * len(plan.outputs), training), strict=True
+            )
         ]
         if _Kind.CHUNK not in kinds:
             raise CannotStream(
                 "The model has no input of any length. Declare one as keras.Input((None, ...))."
             )
-        stateful: _Stateful = {}
+        found = _Found(training, {}, set(), set())
         try:
-            outputs = _follow(plan, kinds, stateful)
+            outputs = _follow(plan, kinds, found)
         except route_choice.NoRoute as problem:
             raise CannotStream(str(problem)) from problem
-    plan.stepper = new = Stepper(stateful, kinds[:count], outputs, like)
-    new.counts = before.counts if before and before.stateful == stateful else None
+    new = Stepper(found, plan, kinds[:count], outputs, like)
+    new.counts = before.counts if before and before.stateful == new.stateful else None
+    plan.stepper = plan.stepper if training else new
     return new
 
 
-def _plan(model: keras.Model, inputs: Nested, like: Nested) -> tuple[Plan, int]:
+def _plan(model: keras.Model, inputs: Nested, like: Nested, training: bool) -> tuple[Plan, int]:
     """With the number of its inputs that are the model's."""
     if plans.graph_of(model) is not None:
         return (plan := plans.required(model)), len(plan.inputs)
@@ -136,27 +166,29 @@ def _plan(model: keras.Model, inputs: Nested, like: Nested) -> tuple[Plan, int]:
             "Only a vs.Model, or a functional or built Sequential model, can run chunk by chunk."
         )
     site, values = subclassed.site_for(model, (inputs,), {}, like=like)
-    if inside := site.inside(False):
+    if inside := site.inside(training):
         return inside[0], len(values)
-    reason = site.chooser.opened(site.forms, route_choice.Context(), False)
+    reason = site.chooser.opened(site.forms, route_choice.Context(), training)
     raise CannotStream(f"{site.call.title} cannot run chunk by chunk: it is not opened, since {reason}.")
 
 
-def _as_ours(site: Site) -> SequenceLayer | None:
+def as_ours(site: Site) -> SequenceLayer | None:
     layer = site.operation
     return layer if isinstance(layer, SequenceLayer) else twins.of(layer) if twins.has_twin(layer) else None
 
 
-def _chunked(plan: Plan, outputs: Sequence[bool]) -> list[bool]:
+def _chunked(plan: Plan, outputs: Sequence[bool], training: bool) -> list[bool]:
     """Which inputs reach those outputs other than as an initial state, a memory or a repeated vector."""
     reached = {id(tensor) for tensor, flag in zip(plan.outputs, outputs, strict=False) if flag}
     for site in reversed(plan.sites):
         flags = [id(tensor) in reached for tensor in site.call.outputs]
         if not any(flags):
             continue
-        if inside := site.inside(False):
+        if inside := site.inside(training):
             inner, given = inside
-            reached |= {id(t) for t, flag in zip(given, _chunked(inner, flags), strict=False) if flag}
+            reached |= {
+                id(t) for t, flag in zip(given, _chunked(inner, flags, training), strict=False) if flag
+            }
         else:
             reached |= set(map(id, _main_inputs(site)))
     return [id(tensor) in reached for tensor in plan.inputs]
@@ -165,39 +197,43 @@ def _chunked(plan: Plan, outputs: Sequence[bool]) -> list[bool]:
 def _main_inputs(site: Site) -> list[keras.KerasTensor]:
     """Those whose steps the call works through."""
     inputs = site.bare.inputs
-    if isinstance(_as_ours(site), Attention):
+    if isinstance(as_ours(site), Attention):
         return keras.tree.flatten(site.bare.first_argument)[:1]
     has_steps = {id(tensor) for tensor, fact in zip(site.call.inputs, site.known, strict=True) if fact}
     return [tensor for tensor in inputs if id(tensor) in has_steps] or inputs
 
 
-def _follow(plan: Plan, inputs: Sequence[_Kind], stateful: _Stateful) -> list[_Kind]:
-    """The kinds of the outputs. Adds the calls that carry state to `stateful`."""
+def _follow(plan: Plan, inputs: Sequence[_Kind], found: _Found) -> list[_Kind]:
+    """The kinds of the outputs. Adds the calls to `found`."""
     kinds = dict(zip(map(id, plan.inputs), inputs, strict=True))
     for site in plan.sites:
         given = [kinds[id(tensor)] for tensor in site.call.inputs]
         if _Kind.CHUNK not in given:
             # Such as a decoder on the repeated final state: it runs whole for each chunk, and keeps nothing.
             outputs = [_Kind.SO_FAR if _Kind.SO_FAR in given else _Kind.WHOLE] * len(site.call.outputs)
-        elif (inside := site.inside(False)) and not (site.inner and site.operation.activity_regularizer):
+            if _Kind.SO_FAR not in given:
+                found.whole.add(site.place.path)
+        elif (inside := site.inside(found.training)) and not (
+            site.inner and site.operation.activity_regularizer
+        ):
             inner, tensors = inside
             weights = [_Kind.WHOLE] * (len(inner.inputs) - len(tensors))
-            outputs = _follow(inner, [kinds[id(tensor)] for tensor in tensors] + weights, stateful)
+            outputs = _follow(inner, [kinds[id(tensor)] for tensor in tensors] + weights, found)
         else:
-            if problem := _problem(site, kinds, stateful):
+            if problem := _problem(site, kinds, found):
                 raise CannotStream(f"{site.call.title} cannot run chunk by chunk: {problem}.")
             outputs = [_Kind.CHUNK if fact else _Kind.SO_FAR for fact in site.facts]
         kinds |= dict(zip(map(id, site.call.outputs), outputs, strict=False))
     return [kinds[id(tensor)] for tensor in plan.outputs if tensor is not None]
 
 
-def _problem(site: Site, kinds: dict[int, _Kind], stateful: _Stateful) -> str | None:
-    layer, main = _as_ours(site), _main_inputs(site)
+def _problem(site: Site, kinds: dict[int, _Kind], found: _Found) -> str | None:
+    layer, main = as_ours(site), _main_inputs(site)
     if any(kinds[id(tensor)] is _Kind.SO_FAR for tensor in site.call.inputs):
         return "it joins the steps to something that is known only when the row has ended"
     if any(kinds[id(tensor)] is not _Kind.CHUNK for tensor in main):
         return "it joins the steps of a chunk to those of a whole row"
-    route = site.expected_route(training=False)
+    route = site.expected_route(found.training)
     if layer is None or not (layer is site.operation or isinstance(route, routes.Twin)):
         return (
             None
@@ -207,9 +243,10 @@ def _problem(site: Site, kinds: dict[int, _Kind], stateful: _Stateful) -> str | 
             else "it has no route"
         )
     if not layer._can_stream():
-        advice = '. A convolution needs padding="causal"' if hasattr(layer, "kernel_size") else ""
-        return f"it looks ahead or pools, or does not set `streams`{advice}"
+        advice = '. Its padding must be "causal" or "valid"' if isinstance(layer, Windowed) else ""
+        return f"it looks ahead or pools whole rows, or does not set `streams`{advice}"
     if isinstance(layer, Attention):
+        found.attending.add(site.place.path)
         named = site.bare.named_arguments()
         query, *memory = keras.tree.flatten(
             [named.get(name) for name in ("inputs", "query", "value", "key") if named.get(name) is not None]
@@ -225,5 +262,5 @@ def _problem(site: Site, kinds: dict[int, _Kind], stateful: _Stateful) -> str | 
         ):
             return "attention must be to a whole memory, or else causal, to itself and without scores"
     if type(layer)._stream is not SequenceLayer._stream:
-        stateful[site.place.path] = site.operation
+        found.stateful[site.place.path] = site.operation
     return None

@@ -18,6 +18,7 @@ from varseq_tf.graph.chooser import Chooser, Opened
 from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, time_distributed, twins
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.sliding import Windowed
+from varseq_tf.layers.transcription import CtcDecode
 from varseq_tf.ops import sequences, tracing
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.by_length import Recipe
@@ -244,10 +245,12 @@ class Site:
         if calls.makes_mask(layer) and len(outputs[0].shape) > 2:
             form = known[0].form if known and known[0].form.ragged else Form(False, len(outputs[0].shape) - 2)
             return [(known[0] if known else Known(form, True))._replace(form=form, certain=True)]
-        if not known and not isinstance(layer, ToRagged):
+        if not known and not isinstance(layer, ToRagged | CtcDecode):
             return [None] * len(outputs)
-        certain = any(own.certain for own in known) or isinstance(layer, ToRagged)
-        ragged = isinstance(layer, ToRagged) or (known[0].form.ragged and not isinstance(layer, ToPadded))
+        certain = any(own.certain for own in known) or isinstance(layer, ToRagged | CtcDecode)
+        ragged = isinstance(layer, ToRagged | CtcDecode) or (
+            known[0].form.ragged and not isinstance(layer, ToPadded)
+        )
         moved = any(own.moved for own in known) or self._moves_steps()
         has_lengths = [True] * len(outputs)
         if ragged and calls.is_users(layer) and type(self._route) in (routes.Own, routes.OwnRagged):
@@ -262,7 +265,7 @@ class Site:
             depth = sequences.ragged_rank(tensor.shape)
             nested = depth > 1 and any(own.nested for own in known)
             # On padded rows too, attention scores [rows, steps, steps] and the like come out ragged.
-            is_table = depth > 1 and not nested and certain and known[0].form.depth == 1
+            is_table = depth > 1 and not nested and certain and all(own.form.depth == 1 for own in known[:1])
             return Known(
                 Form(ragged or is_table, depth if ragged or nested or is_table else 1), certain, moved, nested
             )
@@ -277,7 +280,7 @@ class Site:
             layer = twins.of(layer)
         own = type(layer).call_flat is not SequenceLayer.call_flat
         changes = isinstance(layer, Windowed) and not layer._keeps_lengths
-        return own or changes or isinstance(layer, ToRagged | PerSequence)
+        return own or changes or isinstance(layer, ToRagged | CtcDecode | PerSequence)
 
     @functools.cached_property
     def _route(self) -> routes.Route | None:

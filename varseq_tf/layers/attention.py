@@ -23,6 +23,7 @@ _Item = TypeVar("_Item")
 # The output, or the output and the attention scores.
 _Attended: TypeAlias = Batch | tuple[Batch, Batch]
 _AttendedSpec: TypeAlias = keras.KerasTensor | tuple[keras.KerasTensor, keras.KerasTensor]
+Memory: TypeAlias = list[tf.RaggedTensor]  # projected keys and values
 
 
 class _Inputs(NamedTuple):
@@ -37,6 +38,7 @@ class _Options(NamedTuple):
     causal: bool = False
     allowed: Batch | None = None
     offsets: tf.Tensor | None = None
+    projected: bool = False  # whether the keys and values have been projected already
 
 
 class Attention(OwnLayer):
@@ -45,8 +47,13 @@ class Attention(OwnLayer):
     def _attend(self, inputs: _Inputs, options: _Options) -> _Attended:
         raise NotImplementedError
 
-    def _stream(self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None) -> Chunk:
-        """Causal self-attention. The states are the inputs so far, padded, and their number."""
+    def _stream(
+        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
+    ) -> Chunk:
+        """Causal self-attention. The states are the inputs so far, padded, and their number.
+
+        With a sliding window they hold only the last steps.
+        """
         with self._reading_chunk(inputs) as steps:
             features = steps.values.shape[1]
             earlier = tf.zeros([steps.rows, 0, features]) if states is None else states[0]
@@ -61,10 +68,17 @@ class Attention(OwnLayer):
             width = segments.longest(seen)  # A state of no rows may claim any width.
             past = sequences.from_input(earlier[:, :width], tf.sequence_mask(seen, width)).to_ragged()
             memory = sequences.from_input(segments.join_rows(past, steps.to_ragged()))
-            outputs = self._attend(_Inputs(steps, memory, memory), _Options(causal=True, offsets=seen))
-            return Chunk(
-                outputs, [sequences.without_mask(sequences.pad(memory.to_ragged())), memory.lengths[:, None]]
+            outputs = self._attend(
+                _Inputs(steps, memory, memory), _Options(training, causal=True, offsets=seen)
             )
+            kept = self._in_window(memory.to_ragged())
+            return Chunk(outputs, [sequences.without_mask(sequences.pad(kept)), kept.row_lengths()[:, None]])
+
+    def _in_window(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
+        if not self._window:
+            return rows
+        ends = rows.row_splits[1:]
+        return segments.spans(rows.values, tf.maximum(rows.row_splits[:-1], ends - self._window), ends)
 
     def _read_all(self, tensors: list[Batch], masks: list[Batch | None]) -> _Inputs:
         """The query, value and key. A step of the last two counts if both their masks keep it."""
@@ -145,10 +159,9 @@ class Projecting(Attention):
         def project(dense: keras.Layer, values: tf.Tensor) -> tf.Tensor:
             return _projected(dense, values, inputs.query.rows, options.training)
 
-        tensors = []
-        for dense, own in zip(denses, (inputs.query, inputs.key, inputs.value), strict=True):
-            self._check_features(own.source.shape, dense.kernel.shape[0])
-            tensors.append(tf.cast(project(dense, own.values), working_dtype(self.compute_dtype)))
+        tensors = [self._project(denses[0], inputs.query, options.training)]
+        for dense, own in zip(denses[1:], (inputs.key, inputs.value), strict=True):
+            tensors.append(own.values if options.projected else self._project(dense, own, options.training))
         (_, count, depth), key_count = denses[0].kernel.shape, denses[1].kernel.shape[1]
         heads = attention_op.Heads(
             count, key_count, 1 / math.sqrt(depth), bool(options.causal), self._window or 0
@@ -161,6 +174,29 @@ class Projecting(Attention):
             output = tf.reshape(output, [-1, *last.kernel.shape[2:]])
         output = self._finish(Steps(output), inputs.query)
         return (output, self._scores_for(weights, inputs)) if options.with_scores else output
+
+    def _project(self, dense: keras.layers.EinsumDense, steps: Sequences, training: bool | None) -> tf.Tensor:
+        self._check_features(steps.source.shape, dense.kernel.shape[0])
+        return tf.cast(
+            _projected(dense, steps.values, steps.rows, training), working_dtype(self.compute_dtype)
+        )
+
+    def _remember(self, value: Batch, key: Batch, earlier: Memory | None = None) -> Memory:
+        """The projected keys and values of these steps, after those of any `earlier` ones."""
+        with keras_names.autocast(self):
+            given = [value, value, key]
+            inputs = self._read_all(given, list(map(keras_names.get_mask, given)))
+            pairs = zip(keras_names.attention_parts(self)[1:3], (inputs.key, inputs.value), strict=True)
+            new = [inputs.value.to_ragged().with_values(self._project(*pair, False)) for pair in pairs]
+        return new if earlier is None else list(map(segments.join_rows, map(self._in_window, earlier), new))
+
+    def _recall(self, query: Batch, memory: Memory, *, causal: bool, with_scores: bool) -> _Attended:
+        """If `causal`, the query's own steps are the last in the memory."""
+        key, value = map(sequences.from_input, memory)
+        with self._reading_chunk(query) as steps:
+            offsets = value.lengths - steps.lengths if causal else None
+            options = _Options(False, with_scores, causal, None, offsets, projected=True)
+            return self._attend(_Inputs(steps, value, key), options)
 
     def _contexts(
         self,

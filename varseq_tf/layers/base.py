@@ -165,9 +165,11 @@ class SequenceLayer(keras.layers.Layer):
         declaring = next(own for own in type(self).__mro__ if names & vars(own).keys())
         return self.streams and ("streams" in vars(declaring) or "streams" in vars(self))
 
-    def _stream(self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None) -> Chunk:
+    def _stream(
+        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
+    ) -> Chunk:
         """One chunk. `states` is None at the start; `last` is the `Chunk.last` of the layer before."""
-        return Chunk(self(inputs, training=False), [])
+        return Chunk(self(inputs, training=training), [])
 
     @contextlib.contextmanager
     def _reading_chunk(self, inputs: Batch) -> Iterator[Sequences]:

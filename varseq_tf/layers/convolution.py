@@ -8,10 +8,8 @@ import tensorflow as tf
 
 from varseq_tf.engines.native import step_ops
 from varseq_tf.layers import fused
-from varseq_tf.layers.base import Chunk, Steps, checked_states, register
+from varseq_tf.layers.base import register
 from varseq_tf.layers.sliding import Windowed, Windows
-from varseq_tf.ops import segments, sequences
-from varseq_tf.ops.aliases import Batch
 
 
 @register
@@ -54,31 +52,29 @@ class Conv1D(Windowed, keras.layers.Conv1D):
         ]
         return _activated(self, tf.concat(parts, 1))
 
-    def _stream(self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None) -> Chunk:
-        """The state is the last inputs of the chunk before, which go in front of each row."""
-        past = self._span - 1
-        if not past:
-            return super()._stream(inputs, states, last)
-        with self._reading_chunk(inputs) as steps:
-            features = steps.values.shape[1]
-            (earlier,) = checked_states(states, [tf.zeros([steps.rows, past, features], self.compute_dtype)])
-            rows = segments.join_rows(sequences.to_ragged(earlier), steps.to_ragged())
-            values = rows.values
-            state = tf.gather(values, rows.row_splits[1:, None] + tf.range(-past, 0, dtype=tf.int64))
-            outputs = self._slide(values, rows.row_splits, "valid", False)
-            return Chunk(self._finish(Steps(outputs), steps), [state])
+
+class _MayBeCausal(Windowed):
+    """For a Keras layer that lacks padding="causal". Its first argument after the strides is the padding."""
+
+    def __init__(
+        self, sizes: tuple[Any, ...], strides: Any = 1, padding: str = "valid", *args: Any, **kwargs: Any
+    ) -> None:
+        is_causal = isinstance(padding, str) and padding.lower() == "causal"
+        super().__init__(*sizes, strides, "valid" if is_causal else padding, *args, **kwargs)
+        if is_causal:
+            self.padding = "causal"
 
 
 @register
-class DepthwiseConv1D(Windowed, keras.layers.DepthwiseConv1D):
-    """`keras.layers.DepthwiseConv1D` for ragged or masked input. Lengths and masks are as for `Conv1D`.
+class DepthwiseConv1D(_MayBeCausal, keras.layers.DepthwiseConv1D):
+    """`keras.layers.DepthwiseConv1D` for ragged or masked input. It pads as `Conv1D` does.
 
     >>> vs.layers.DepthwiseConv1D(3, depth_multiplier=2)(vs.ragged([np.ones((7, 3)), np.ones((2, 3))])).shape
     TensorShape([2, None, 6])
     """
 
     def __init__(self, kernel_size: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
-        super().__init__(kernel_size, *args, **kwargs)
+        super().__init__((kernel_size,), *args, **kwargs)
 
     def _features_in(self) -> int:
         return int(self.kernel.shape[1])
@@ -91,15 +87,15 @@ class DepthwiseConv1D(Windowed, keras.layers.DepthwiseConv1D):
 
 
 @register
-class SeparableConv1D(Windowed, keras.layers.SeparableConv1D):
-    """`keras.layers.SeparableConv1D` for ragged or masked input. Lengths and masks are as for `Conv1D`.
+class SeparableConv1D(_MayBeCausal, keras.layers.SeparableConv1D):
+    """`keras.layers.SeparableConv1D` for ragged or masked input. It pads as `Conv1D` does.
 
     >>> vs.layers.SeparableConv1D(4, 3)(vs.ragged([np.ones((7, 3)), np.ones((2, 3))])).shape
     TensorShape([2, None, 4])
     """
 
     def __init__(self, filters: int, kernel_size: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
-        super().__init__(filters, kernel_size, *args, **kwargs)
+        super().__init__((filters, kernel_size), *args, **kwargs)
 
     def _features_in(self) -> int:
         return int(self.depthwise_kernel.shape[1])

@@ -72,7 +72,9 @@ class FinalState(OwnLayer):
     def _can_stream(self) -> bool:
         return super()._can_stream() and not self.bidirectional
 
-    def _stream(self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None) -> Chunk:
+    def _stream(
+        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
+    ) -> Chunk:
         """A row that is empty in this chunk keeps its earlier result: `last` if given, or else the state."""
         with self._reading_chunk(inputs) as steps:
             if last is not None:

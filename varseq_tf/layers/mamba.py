@@ -148,6 +148,7 @@ class Mamba(OwnLayer):
         inputs: Batch,
         states: list[tf.Tensor] | None,
         last: tf.Tensor | None,
+        training: bool,
         reset: Batch | None = None,
     ) -> Chunk:
-        return self.scan._stream(inputs, states, last, reset=reset)
+        return self.scan._stream(inputs, states, last, training, reset=reset)

@@ -43,7 +43,9 @@ class PositionEmbedding(OwnLayer):
     def _compute(self, steps: Sequences, training: bool | None) -> Steps:
         return self._added(steps, tf.zeros_like(steps.lengths))
 
-    def _stream(self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None) -> Chunk:
+    def _stream(
+        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
+    ) -> Chunk:
         """The state is the number of steps so far."""
         with self._reading_chunk(inputs) as steps:
             (seen,) = checked_states(states, [tf.zeros([steps.rows, 1], tf.int64)])

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
-from varseq_tf.layers.base import OwnLayer, Steps
+from varseq_tf.layers.base import Chunk, OwnLayer, Steps, checked_states
 from varseq_tf.ops import host, segments, sequences
 from varseq_tf.ops.aliases import Batch, Shape
 from varseq_tf.ops.sequences import Sequences
@@ -110,8 +110,44 @@ class Windowed(OwnLayer):
         return padded if steps.mask is not None else sequences.without_mask(padded)
 
     def _can_stream(self) -> bool:
-        looks_back = self.padding == "causal" or self._span == 1
-        return super()._can_stream() and looks_back and self.strides[0] == 1
+        return super()._can_stream() and (self.padding != "same" or self._span == 1)
+
+    def _stream(
+        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
+    ) -> Chunk:
+        """The first state is the last inputs so far, which go in front of each row. If the lengths change, a
+        second counts the inputs, less any whole strides after the first window."""
+        past, stride = self._span - 1, self.strides[0]
+        if not past and self._keeps_lengths:
+            return super()._stream(inputs, states, last, training)
+        with self._reading_chunk(inputs) as steps:
+            zeros = [tf.zeros([steps.rows, past, steps.values.shape[1]], self.compute_dtype)] if past else []
+            zeros += [] if self._keeps_lengths else [tf.zeros([steps.rows, 1], tf.int64)]
+            before, rows, after = checked_states(states, zeros), steps.to_ragged(), []
+            if past:
+                rows = segments.join_rows(sequences.to_ragged(before[0]), rows)
+                after.append(
+                    tf.gather(rows.values, rows.row_splits[1:, None] + tf.range(-past, 0, dtype=tf.int64))
+                )
+            if self._keeps_lengths:
+                return Chunk(
+                    self._finish(Steps(self._slide(rows.values, rows.row_splits, "valid", training)), steps),
+                    after,
+                )
+            first = past if self.padding == "valid" else 0  # the step at which the first window ends
+
+            def whole_strides(count: tf.Tensor) -> tf.Tensor:
+                return segments.quotient(tf.maximum(count - first, 0), stride) * stride
+
+            seen = tf.maximum(before[-1][:, 0], 0)
+            unread = tf.maximum(first + whole_strides(seen + stride - 1) - seen, 0)
+            ends = rows.row_splits[1:]
+            rows = segments.spans(rows.values, tf.minimum(rows.row_splits[:-1] + unread, ends), ends)
+            outputs = self._slide(rows.values, rows.row_splits, "valid", training)
+            self._regularize(outputs, steps.rows)
+            lengths = self._output_lengths(segments.lengths_of(rows.row_splits), "valid")
+            seen += steps.lengths
+            return Chunk(_laid_out(outputs, lengths, steps), [*after, (seen - whole_strides(seen))[:, None]])
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_features(input_shape, self._features_in() if self.built else None)
@@ -120,3 +156,11 @@ class Windowed(OwnLayer):
             with tf.init_scope():
                 steps = int(self._output_lengths(tf.constant(steps)))
         return (input_shape[0], steps, self._features_out(cast(int, input_shape[2])))
+
+
+def _laid_out(values: tf.Tensor, lengths: tf.Tensor, steps: Sequences) -> Batch:
+    """The rows of a stream may be out of phase, so even a dense chunk gives rows of different lengths."""
+    if not steps.is_ragged and steps.mask is None and steps.source.shape[0] == 1:
+        return tf.expand_dims(values, 0)
+    rows = tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+    return rows if steps.is_ragged else sequences.pad(rows, segments.longest(lengths))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
 from varseq_tf.losses.sequence_loss import Part, RowLoss, register
-from varseq_tf.ops import ctc_paths, segments
+from varseq_tf.ops import checks, ctc_paths, segments
 from varseq_tf.ops.aliases import Batch, Config, Nested, TensorLike
 
 
@@ -26,6 +26,8 @@ class CTC(RowLoss):
 
     Args:
         blank: The class that stands for no label. -1 is the last.
+        too_short: What becomes of a row that has too few steps for its labels. `"raise"` names it in an error.
+            With `"skip"` it counts in neither the sum nor the divisor, and one warning says so.
 
     Call arguments:
         y_true: Class numbers other than the blank: ragged, or padded on the right with the blank or -1.
@@ -33,11 +35,21 @@ class CTC(RowLoss):
         sample_weight: `[rows]`. A row of weight 0 is never read.
     """
 
+    too_short, _has_warned = "raise", False
+
     def __init__(
-        self, blank: int = 0, reduction: str | None = "sum_over_batch_size", name: str = "ctc"
+        self,
+        blank: int = 0,
+        reduction: str | None = "sum_over_batch_size",
+        name: str = "ctc",
+        *,
+        too_short: str = "raise",
     ) -> None:
         super().__init__(keras.losses.CTC(reduction), name)
         self.blank = ctc_paths.checked_blank(blank)
+        if too_short not in ("raise", "skip"):
+            raise ValueError(f"Expected `too_short` to be 'raise' or 'skip', got {too_short!r}.")
+        self.too_short = too_short
 
     def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
         if keras_names.has_logits(getattr(y_pred, "flat_values", y_pred)):
@@ -51,17 +63,40 @@ class CTC(RowLoss):
         labels = ctc_paths.read_labels(reader.read(y_true, "y_true"), blank, scores.nrows())
         weight = self._row_weights(weight, count)
         read = tf.ones([count], tf.bool) if weight is None else weight != 0
-        labels = ctc_paths.checked_labels(labels, scores, blank, read)
-        if weight is None:
+        skips = self.too_short == "skip"
+        remedy = None if skips else ' vs.losses.CTC(too_short="skip") does that.'
+        labels = ctc_paths.checked_labels(labels, scores, blank, read, remedy=remedy)
+        if skips:
+            skipped = read & (scores.row_lengths() < ctc_paths.steps_needed(labels))
+            checks.notify_of_rows(skipped, self._warn)
+            read &= ~skipped
+        if weight is None and not skips:
             values = ctc_paths.losses(labels, scores, blank)
         else:
             rows = tf.where(read)[:, 0]
             kept = [segments.take_rows(own, rows) for own in (labels, scores)]
             values = segments.put(ctc_paths.losses(kept[0], kept[1], blank), rows, count)
+        if skips and self.reduction not in (None, "none"):
+            rows = segments.true_positions(~skipped)
+            values, weight = segments.take(values, rows), None if weight is None else tf.gather(weight, rows)
         return self._reduced(tf.cast(values, self.dtype), weight)
 
+    def _warn(self, rows: list[int]) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"CTC skips rows that are too short for their labels, such as row {rows[0]} of this batch. They "
+                "are not learnt from, and do not count in the loss. This is said only once.",
+                stacklevel=2,
+            )
+
     def get_config(self) -> Config:
-        return {"blank": self.blank, "reduction": self.reduction, "name": self.name}
+        return {
+            "blank": self.blank,
+            "reduction": self.reduction,
+            "name": self.name,
+            "too_short": self.too_short,
+        }
 
     @classmethod
     def from_config(cls, config: Config) -> Self:

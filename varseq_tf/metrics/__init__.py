@@ -3,5 +3,6 @@
 from varseq_tf.metrics.error_rate import ErrorRate
 from varseq_tf.metrics.per_sequence import PerSequence
 from varseq_tf.metrics.per_step import PerStep
+from varseq_tf.metrics.perplexity import Perplexity
 
-__all__ = ["ErrorRate", "PerSequence", "PerStep"]
+__all__ = ["ErrorRate", "PerSequence", "PerStep", "Perplexity"]

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras.callbacks import CallbackList
 
 from varseq_tf._compat import keras_training, tensorflow_names
-from varseq_tf.models import batch_step, feeds, programs
+from varseq_tf.models import batch_step, feeds, programs, truncation
 from varseq_tf.models.feeds import Feed
 
 _NO_LIMIT = 2**62
@@ -136,13 +136,17 @@ def _program(model: keras.Model, mode: str, feed: Feed, lean: bool) -> Callable[
     if (known := _programs(model, mode)) is None:  # A callback may have compiled the model again.
         raise ValueError(f"`{mode}_function` was replaced during a run. Replace it before the run starts.")
 
+    size = truncation.steps_of(model)
+
     def make() -> Callable[..., Any]:
         step = functools.partial(batch_step.step_without_logs, model, training=mode == "train")
         step = tf.autograph.experimental.do_not_convert(step) if lean else getattr(model, f"{mode}_step")
         try:
             return programs.many_steps(feed, step, model.get_metrics_result if lean else None)
         except Exception:  # A user's code may need the sizes of a dense batch, which Keras's trace has.
-            if any(isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(feed.batch_spec)):
+            if size or any(
+                isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(feed.batch_spec)
+            ):
                 raise
         read = programs.many_steps(feed, lambda batch: batch, None)
 
@@ -152,7 +156,9 @@ def _program(model: keras.Model, mode: str, feed: Feed, lean: bool) -> Callable[
 
         return one_step
 
-    return known.get((type(feed), repr(feed.batch_spec), lean, tensorflow_names.is_deterministic()), make)
+    return known.get(
+        (type(feed), repr(feed.batch_spec), lean, size, tensorflow_names.is_deterministic()), make
+    )
 
 
 def _needs_each_batch(callbacks: CallbackList, mode: str) -> bool:

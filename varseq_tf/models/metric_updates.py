@@ -38,7 +38,12 @@ def update(model: keras.Model, y: Nested, y_pred: Nested, weight: Nested) -> Non
             flat = Flat(output.y_true, sequences.real_steps(output.y_pred), output.weight)
         else:
             flat = steps[place] = steps.get(place) or _steps(output, loss)
-        if is_first and flat.has_steps and not is_builtin and not isinstance(metric, metrics.PerStep):
+        if (
+            is_first
+            and flat.has_steps
+            and not is_builtin
+            and not isinstance(metric, metrics.PerStep | metrics.Perplexity)
+        ):
             probing.warn_if_along_steps(metric, flat)
         metric.update_state(flat.y_true, flat.y_pred, sample_weight=flat.weight if is_weighted else None)
 

@@ -24,6 +24,7 @@ from varseq_tf.models import (
     prediction,
     programs,
     resuming,
+    truncation,
 )
 from varseq_tf.ops.aliases import Config, Nested, TensorLike
 from varseq_tf.serving.onnx_graph import OPSET
@@ -101,9 +102,21 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
             self.optimizer.build(self.trainable_variables)
         return None
 
-    def fit(self, x: Any = None, y: Nested = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+    def fit(
+        self, x: Any = None, y: Nested = None, *args: Any, chunk_steps: int | None = None, **kwargs: Any
+    ) -> keras.callbacks.History:
+        """As in Keras, with one more argument.
+
+        Args:
+            chunk_steps: Truncated backpropagation: each batch goes through the model in chunks of this many
+                steps, with an update for each. States carry from chunk to chunk, and never into the next batch.
+        """
         options = arguments.bind(super().fit, x, y, *args, **kwargs)
         keras_training.check_compiled(self, "fit")
+        with truncation.using(self, chunk_steps):
+            return self._fit(x, options)
+
+    def _fit(self, x: Any, options: dict[str, Any]) -> keras.callbacks.History:
         data = arguments.read(self, x, options.pop("y"), options.pop("sample_weight"))
         validation = options["validation_data"]
         if validation is not None:
@@ -132,7 +145,8 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
             if count > 0 and self.steps_per_execution == 1:
                 # With this, Keras makes one iterator an epoch and not two.
                 options["steps_per_epoch"] = options["steps_per_epoch"] or count
-        return super().fit(**options)
+        with truncation.traced_anew(self):
+            return super().fit(**options)
 
     def evaluate(
         self, x: Any = None, y: Nested = None, *args: Any, **kwargs: Any
@@ -207,8 +221,8 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
         input_signature: Nested = None,
         **kwargs: Any,
     ) -> None:
-        """`vs.export`, which also takes `engine` and `stream`. Keras's other formats are left to Keras."""
-        ours = {name: kwargs.pop(name) for name in ("engine", "stream") if name in kwargs}
+        """`vs.export`, which also takes `engine`, `stream` and `quantize`. Other formats are left to Keras."""
+        ours = {name: kwargs.pop(name) for name in ("engine", "stream", "quantize") if name in kwargs}
         # Options for LiteRT's converter, such as quantization, change the numbers on purpose.
         if format not in (*FORMATS, "tf_saved_model") or (format == "litert" and kwargs and not ours):
             super().export(filepath, format, verbose, input_signature, **ours, **kwargs)
@@ -217,7 +231,7 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
             warnings.warn(f"`opset_version` is ignored: the file is written in opset {OPSET}.", stacklevel=2)
         if kwargs:
             raise ValueError(
-                f"Expected `format`, `input_signature`, `engine` or `stream`, got {sorted(kwargs)}."
+                f"Expected `format`, `input_signature`, `engine`, `stream` or `quantize`, got {sorted(kwargs)}."
             )
         export(self, filepath, input_signature=input_signature, format=format, **ours)
 

@@ -23,18 +23,39 @@ def checked_blank(blank: object) -> int:
     return int(blank)
 
 
-def read_scores(scores: Batch, blank: int) -> tuple[tf.RaggedTensor, int]:
-    """The real steps, and the blank as a class from 0."""
-    if scores.shape.rank != 3 or not scores.dtype.is_floating or (scores.shape[2] or 0) < 2:
+def checked_classes(shape: tf.TensorShape, dtype: tf.DType, blank: int) -> int:
+    if shape.rank != 3 or not dtype.is_floating or (shape[2] or 0) < 2:
         raise ValueError(
             f"CTC expected float scores [rows, steps, classes], with a class for the blank and one for each "
-            f"label; got {scores.dtype.name} {scores.shape}. End the model with return_sequences=True and "
+            f"label; got {dtype.name} {shape}. End the model with return_sequences=True and "
             "Dense(labels + 1), and put the scores of a single row in a list."
         )
-    classes = scores.shape[2]
-    if not -classes <= blank < classes:
-        raise ValueError(f"Expected `blank` to be one of the {classes} classes of the scores, got {blank}.")
+    if not -shape[2] <= blank < shape[2]:
+        raise ValueError(f"Expected `blank` to be one of the {shape[2]} classes of the scores, got {blank}.")
+    return int(shape[2])
+
+
+def result_dtype(dtype: tf.DType | str) -> tf.DType:
+    return tf.float64 if dtype == tf.float64 else tf.float32
+
+
+def read_scores(scores: Batch, blank: int) -> tuple[tf.RaggedTensor, int]:
+    """The real steps, and the blank as a class from 0."""
+    classes = checked_classes(scores.shape, scores.dtype, blank)
     return sequences.to_ragged(scores), blank % classes
+
+
+def usable_scores(scores: Batch, blank: int) -> tuple[tf.RaggedTensor, int]:
+    """As `read_scores`. The logarithm of a probability may be minus infinity, but not for every class."""
+    scores, blank = read_scores(scores, blank)
+    values = tf.cast(scores.values, result_dtype(scores.dtype))
+    # A NaN fails both comparisons.
+    wrong = tf.reduce_max(tf.cast(~(values < float("inf")), values.dtype), 1) > 0
+    bad = segments.sum_rows(
+        tf.cast(wrong | ~(tf.reduce_max(values, 1) > float("-inf")), tf.float32), scores.row_splits
+    )
+    message = "Expected scores that are numbers, but row {} has NaN or infinity at {} of its steps."
+    return checks.require_rows(scores.with_values(values), bad < 1, message, tf.cast(bad, tf.int64)), blank
 
 
 def read_labels(labels: Batch, blank: int | None, rows: tf.Tensor | None = None) -> tf.RaggedTensor:
@@ -60,9 +81,12 @@ def read_labels(labels: Batch, blank: int | None, rows: tf.Tensor | None = None)
 
 
 def checked_labels(
-    labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int, read: tf.Tensor
+    labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int, read: tf.Tensor, *, remedy: str | None = ""
 ) -> tf.RaggedTensor:
-    """Raises unless each row that is to be `read` has labels in range, and enough steps for them."""
+    """Raises unless each row that is to be `read` has labels in range, and enough steps for them.
+
+    `remedy` ends the message for too few steps. With None, those are let through.
+    """
     classes, rows = scores.shape[2], segments.row_ids(labels.row_splits)
 
     def count(flags: tf.Tensor) -> tf.Tensor:
@@ -78,12 +102,18 @@ def checked_labels(
         + (" Add 1 to labels that start at 0." if blank == 0 else "")
     )
     labels = checks.require_rows(labels, (count(is_wrong) == 0) | ~read, message, wrong)
-    needed, steps = labels.row_lengths() + count(_repeats(labels)), scores.row_lengths()
+    if remedy is None:
+        return labels
+    needed, steps = steps_needed(labels), scores.row_lengths()
     message = (
         "Row {} is too short for CTC: its output has {} steps, and its labels need {} (one each, and a blank "
-        "between equal ones). Pool or stride less, or leave the row out."
+        f"between equal ones). Pool or stride less, or leave the row out.{remedy}"
     )
     return checks.require_rows(labels, (steps >= needed) | ~read, message, steps, needed)
+
+
+def steps_needed(labels: tf.RaggedTensor) -> tf.Tensor:
+    return labels.row_lengths() + segments.sum_rows(tf.cast(_repeats(labels), tf.int64), labels.row_splits)
 
 
 def losses(labels: tf.RaggedTensor, scores: tf.RaggedTensor, blank: int) -> tf.Tensor:
@@ -140,33 +170,89 @@ def _in_logarithms(padded: _Padded, labels: tf.SparseTensor) -> tf.Tensor:
     return -tf.reduce_logsumexp(tf.gather(totals, 2 * counts[:, None] - [0, 1], batch_dims=1), 1)
 
 
-def greedy(scores: tf.RaggedTensor, blank: int) -> tf.RaggedTensor:
-    """The best class of each step, without repeats and then without blanks."""
-    path = scores.with_values(tf.argmax(scores.values, 1, tf.int32))
-    kept = path.with_values((path.values != blank) & ~_repeats(path))
-    return sequences.from_input(path, kept).to_ragged()
+def decode(
+    scores: Batch, blank: int, width: int, paths: int | None
+) -> tf.RaggedTensor | tuple[tf.RaggedTensor, tf.RaggedTensor]:
+    """What `vs.ctc_decode` returns."""
+    scores, blank = usable_scores(scores, blank)
+    if width > 1:
+        labels, totals = _beam_search(sequences.within_padding_limit(scores), blank, width, paths or 1)
+        return labels.values if paths is None else (labels, tf.cast(totals, scores.dtype))
+    labels = greedy(scores, blank)
+    if paths is None:
+        return labels
+    totals = segments.sum_rows(tf.reduce_max(tf.nn.log_softmax(scores.values), 1), scores.row_splits)
+    one_each = tf.range(tf.size(scores.row_splits, tf.int64))
+    labels, totals = (
+        tf.RaggedTensor.from_row_splits(own, one_each, validate=False) for own in (labels, totals)
+    )
+    return labels, totals
 
 
-def beam_search(scores: tf.RaggedTensor, blank: int, width: int) -> tf.RaggedTensor:
-    padded = _padded(tf.cast(scores, tf.float64), blank)
-    indices, values, _, _ = tf.raw_ops.CTCBeamSearchDecoder(
-        inputs=padded.scores,
-        sequence_length=padded.lengths,
+def best_path(scores: tf.RaggedTensor) -> tf.RaggedTensor:
+    return scores.with_values(tf.argmax(scores.values, 1, tf.int32))
+
+
+def greedy(scores: tf.RaggedTensor, blank: int, before: tf.Tensor | None = None) -> tf.RaggedTensor:
+    """The best class of each step, without repeats and then without blanks. `before` is as in `_repeats`."""
+    path = best_path(scores)
+    kept = (path.values != blank) & ~_repeats(path, before)
+    splits = tf.gather(segments.splits_of(tf.cast(kept, tf.int64)), path.row_splits)
+    labels = tf.gather(path.values, tf.reshape(tf.where(kept), [-1]))
+    return tf.RaggedTensor.from_row_splits(labels, splits, validate=False)
+
+
+def _beam_search(
+    scores: tf.RaggedTensor, blank: int, width: int, paths: int
+) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
+    """Each row's best label sequences, and their log-probabilities."""
+    rows, classes, scores = scores.nrows(), scores.shape[2], tf.cast(scores, tf.float64)
+    padded = _padded(scores if paths == 1 else _with_filler(scores, blank, paths), blank)
+    found = tf.raw_ops.CTCBeamSearchDecoder(
+        inputs=padded.scores[:, :-1] if paths > 1 else padded.scores,
+        sequence_length=padded.lengths[:-1] if paths > 1 else padded.lengths,
         beam_width=width,
-        top_paths=1,
+        top_paths=paths,
         merge_repeated=False,
     )
-    labels = tf.cast(values[0], tf.int32)
-    labels += tf.cast(labels >= blank, tf.int32)
-    rows = tf.RaggedTensor.from_value_rowids(labels, indices[0][:, 0], scores.nrows() + 1, validate=False)
-    return rows[:-1]
+    owners = tf.concat([own[:, 0] * paths + rank for rank, own in enumerate(found.decoded_indices)], 0)
+    order = tf.argsort(owners, stable=True)
+    values = tf.cast(tf.gather(tf.concat(found.decoded_values, 0), order), tf.int32)
+    values += tf.cast(values >= blank, tf.int32)
+    labels = tf.RaggedTensor.from_value_rowids(
+        values, tf.gather(owners, order), (rows + 1) * paths, validate=False
+    )
+    fillers = segments.sum_rows(tf.cast(values == classes, tf.int64), labels.row_splits)
+    is_real = tf.reshape(fillers == 0, [-1, paths])[:rows]
+    kept, counts = (
+        segments.true_positions(tf.reshape(is_real, [-1])),
+        tf.reduce_sum(tf.cast(is_real, tf.int64), 1),
+    )
+    results = segments.take_rows(labels, kept), tf.gather(tf.reshape(found.log_probability, [-1]), kept)
+    labels, totals = (tf.RaggedTensor.from_row_lengths(own, counts, validate=False) for own in results)
+    return labels, totals
 
 
-def _repeats(labels: tf.RaggedTensor) -> tf.Tensor:
-    """Whether each entry equals the one before it in its row."""
+def _with_filler(scores: tf.RaggedTensor, blank: int, paths: int) -> tf.RaggedTensor:
+    """TensorFlow's search fails on a row with too few label sequences. So steps at the end of each row, and of
+    one more row, allow a further class, at a score below all others."""
+    never, classes = float("-inf"), scores.shape[2]
+    step = tf.constant([0 if own == blank else never for own in range(classes)] + [-1e100], tf.float64)
+    counts = tf.fill([scores.nrows() + 1], tf.constant(2 * paths, tf.int64))
+    filler = tf.RaggedTensor.from_row_lengths(
+        tf.tile(step[None], [tf.reduce_sum(counts), 1]), counts, validate=False
+    )
+    values = tf.pad(scores.values, [[0, 0], [0, 1]], constant_values=never)
+    splits = tf.concat([scores.row_splits, scores.row_splits[-1:]], 0)
+    return segments.join_rows(tf.RaggedTensor.from_row_splits(values, splits, validate=False), filler)
+
+
+def _repeats(labels: tf.RaggedTensor, before: tf.Tensor | None = None) -> tf.Tensor:
+    """Whether each entry equals the one before it. `before` has the one that came before each row."""
     rows = segments.row_ids(labels.row_splits)
-    rows_before, before = (tf.pad(own, [[1, 0]], constant_values=-1)[:-1] for own in (rows, labels.values))
-    return (rows == rows_before) & (labels.values == before)
+    is_first = tf.gather(labels.row_splits, rows) == tf.range(tf.size(rows, tf.int64))
+    earlier = tf.gather(tf.concat([[-1], labels.values], 0), tf.range(tf.size(rows)))
+    return labels.values == tf.where(is_first, -1 if before is None else tf.gather(before, rows), earlier)
 
 
 def _padded(scores: tf.RaggedTensor, blank: int) -> _Padded:

@@ -73,10 +73,16 @@ def traced_once() -> Callable[..., tuple[tf.Tensor, tf.RaggedTensor | None]]:
     usual = attend.__wrapped__  # type: ignore[attr-defined]
 
     @tf.function(autograph=False)
-    def shared(queries: Side, keys: Side, causal: bool, window: int | None, offsets: tf.Tensor | None) -> tf.Tensor:
-        return usual(queries, keys, Rules(dot_products, keep_all, causal, window, None, offsets), with_weights=False)[0]
+    def shared(
+        queries: Side, keys: Side, causal: bool, window: int | None, offsets: tf.Tensor | None
+    ) -> tf.Tensor:
+        return usual(
+            queries, keys, Rules(dot_products, keep_all, causal, window, None, offsets), with_weights=False
+        )[0]
 
-    def call(queries: Side, keys: Side, rules: Rules, *, with_weights: bool) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
+    def call(
+        queries: Side, keys: Side, rules: Rules, *, with_weights: bool
+    ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
         if with_weights or rules.allowed is not None or (rules.score, rules.drop) != (dot_products, keep_all):
             return usual(queries, keys, rules, with_weights=with_weights)  # type: ignore[no-any-return]
         return shared(queries, keys, rules.causal, rules.window, rules.offsets), None

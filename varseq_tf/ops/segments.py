@@ -126,6 +126,16 @@ def spans(values: Batch, starts: tf.Tensor, limits: tf.Tensor) -> tf.RaggedTenso
     return tf.RaggedTensor.from_row_splits(take_rows(values, steps), row_splits, validate=False)
 
 
+def cut_rows(rows: tf.RaggedTensor, start: tf.Tensor | int, stop: tf.Tensor | int) -> tf.RaggedTensor:
+    """Each row from `start` up to `stop`, which are one for all rows or one for each."""
+    starts, limits = rows.row_starts(), rows.row_limits()
+    bounds = (
+        starts + tf.cast(tf.minimum(tf.cast(limits - starts, tf.int64), own), starts.dtype)
+        for own in (start, stop)
+    )
+    return spans(rows.values, *bounds)
+
+
 def join_rows(first: tf.RaggedTensor, second: tf.RaggedTensor) -> tf.RaggedTensor:
     """Each row of the first, followed by that of the second."""
     splits = [tf.cast(own.row_splits, tf.int64) for own in (first, second)]

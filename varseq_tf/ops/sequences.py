@@ -8,6 +8,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, host, segments, targets
 from varseq_tf.ops.aliases import Batch, Shape
 
+PADDING_LIMIT = "padding_limit"  # in the names of the operations that check it
 SPARSE_HINT = (
     "Make uneven rows ragged with tf.RaggedTensor.from_sparse, or parse them with tf.io.RaggedFeature."
 )
@@ -213,7 +214,8 @@ def within_padding_limit(ragged: tf.RaggedTensor) -> tf.RaggedTensor:
     message = "Padding this request would take {} steps for {} real ones. Send long and short rows apart."
     features = tf.reduce_prod(tf.cast(tf.shape(ragged.flat_values, tf.int64)[1:], tf.float64))
     is_batch = (ragged.nrows(tf.int64) <= 1024) & (padded * features <= 2**28)
-    return checks.require(ragged, is_batch | (padded <= 2**18 + 64 * sent), message, padded, sent)
+    with tf.name_scope(PADDING_LIMIT):
+        return checks.require(ragged, is_batch | (padded <= 2**18 + 64 * sent), message, padded, sent)
 
 
 def _all_steps(tensor: Batch) -> Batch:

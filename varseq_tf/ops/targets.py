@@ -22,6 +22,7 @@ class Target:
     limits_padding: bool = False  # refuse a small request that would be padded into a huge tensor
     keeps_state: bool = True  # if not, stateful layers start from zeros and leave their state alone
     streaming: bool = False  # the input is one chunk of its rows
+    learning: bool = False  # a gradient is taken of the chunk
     has_lengths_route: bool = True  # ONNX has no loop whose shapes change
     one_row: bool = False  # a dense input is one row, which should take the routes all the same
     opens_all: bool = False  # layers are opened even where they get no sequences, to see inside
@@ -74,7 +75,7 @@ def keeps_state() -> bool:
 
 def is_inference() -> bool:
     """Whether this is an export or a stream, in which no gradient is taken."""
-    return current().exporting or current().streaming
+    return current().exporting or (current().streaming and not current().learning)
 
 
 def is_real_call() -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.ops import targets
-from varseq_tf.serving import atomic, one_row, verification
+from varseq_tf.serving import atomic, one_row, quantizing, verification
 from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.saved_model.writing import holder
 from varseq_tf.serving.signatures import Signatures
@@ -22,7 +22,7 @@ def _is_litert(path: Path) -> bool:
 KIND = atomic.Kind("a LiteRT model", False, _is_litert)
 
 
-def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
+def write(signatures: Signatures, draft: Path, *, stream: bool, int8: bool) -> None:
     interpreters = needed("ai_edge_litert.interpreter", "litert")
     refusals, between = Refusals(signatures.model, "LiteRT"), str(draft.with_name("saved_model"))
     refusals.require_dtypes("float32")
@@ -41,4 +41,11 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
 
     with refusals.during("in LiteRT"):
         runner = interpreters.Interpreter(model_content=draft.read_bytes()).get_signature_runner()
-        verification.check(signatures, [(signature, run)], verification.single_rows(signatures))
+        verification.check(signatures, [(signature, run)], trials := verification.single_rows(signatures))
+        if not int8:
+            return
+        size, converter = draft.stat().st_size, tf.lite.TFLiteConverter.from_saved_model(between)
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        draft.write_bytes(converter.convert())
+        runner = interpreters.Interpreter(model_content=draft.read_bytes()).get_signature_runner()
+    quantizing.judge(signatures, (signature, run), trials, (size, draft.stat().st_size))

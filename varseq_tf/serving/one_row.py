@@ -11,7 +11,7 @@ from varseq_tf.ops import by_length, scan, segments, targets
 from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.by_length import Output, Recipe
 from varseq_tf.ops.tracing import Function
-from varseq_tf.serving import converting, grid_loops
+from varseq_tf.serving import converting, grid_loops, requests
 
 
 def _run_dense(
@@ -50,6 +50,17 @@ def _kept_if(runs: tf.Tensor, result: tf.Tensor, output: Output) -> tf.Tensor:
     return result[tuple(ends)]
 
 
+def _sendable(reply: requests.Request) -> requests.Request:
+    """The interpreter cannot return an empty result of a reshape or a loop, but it can that of a sum."""
+
+    def added_to(tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.shape.is_fully_defined() or tensor.dtype not in (tf.float32, tf.int32, tf.int64):
+            return tensor
+        return tensor + tf.cast(tf.minimum(tf.reduce_min(tf.shape(tensor)), 0), tensor.dtype)
+
+    return {name: added_to(tensor) for name, tensor in reply.items()}
+
+
 def _with_shape(tensor: tf.Tensor, shape: Shape) -> tf.Tensor:
     tensor = tf.identity(tensor)
     tensor.set_shape(shape)
@@ -76,7 +87,11 @@ _OPERATORS: targets.Primitives = {
     local_pooling.greatest: lambda windows: tf.reduce_max(windows, 1),
 }
 PRIMITIVES = converting.primitives(lambda table, index, _: tf.gather(table, index)) | _OPERATORS
-PRIMITIVES |= {by_length.run_dense: _run_dense, scan.scan: grid_loops.scan_in_turn}
+PRIMITIVES |= {
+    by_length.run_dense: _run_dense,
+    scan.scan: grid_loops.scan_in_turn,
+    requests.sendable: _sendable,
+}
 
 # Another exporter does not say what its file is for.
 targets.OTHER_EXPORTER.primitives.update(

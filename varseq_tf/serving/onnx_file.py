@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.ops import grid, onnx_nodes, targets
-from varseq_tf.serving import atomic, converting, onnx_graph, requests, verification
+from varseq_tf.serving import atomic, converting, onnx_graph, quantizing, requests, verification
 from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.signatures import Signatures
 
@@ -57,7 +57,7 @@ def _is_onnx(path: Path) -> bool:
 KIND = atomic.Kind("an ONNX model", False, _is_onnx)
 
 
-def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
+def write(signatures: Signatures, draft: Path, *, stream: bool, int8: bool) -> None:
     _, onnx, runtime = (needed(name, "onnx") for name in ("tf2onnx", "onnx", "onnxruntime"))
     refusals = Refusals(signatures.model, "ONNX")
     refusals.require_dtypes("float16", "float32", "float64")
@@ -81,4 +81,11 @@ def write(signatures: Signatures, draft: Path, *, stream: bool) -> None:
 
     with refusals.during("in ONNX Runtime"):
         session = runtime.InferenceSession(str(draft), options, ["CPUExecutionProvider"])
-        verification.check(signatures, [(signature, run)], verification.batches(signatures))
+        verification.check(signatures, [(signature, run)], trials := verification.batches(signatures))
+        if not int8:
+            return
+        size = draft.stat().st_size
+        quantizing.round_weights(model)
+        onnx.save(model, draft, format="protobuf")
+        session = runtime.InferenceSession(str(draft), options, ["CPUExecutionProvider"])
+    quantizing.judge(signatures, (signature, run), trials, (size, draft.stat().st_size))

@@ -72,6 +72,12 @@ def offer_padded(rows: tf.RaggedTensor, padded: tf.Tensor) -> None:
     """For a format whose recurrent operators can read the rows as they were sent."""
 
 
+@targets.primitive
+def sendable(reply: Request) -> Request:
+    """For a format that cannot return every tensor as it is."""
+    return reply
+
+
 def from_flat(port: Port, request: Request) -> Batch:
     if port.depth == 0:
         return request[f"{port.prefix}inputs"]

@@ -21,6 +21,7 @@ def export(
     format: str = "saved_model",
     engine: str = "portable",
     stream: bool = False,
+    quantize: str | None = None,
 ) -> None:
     """Writes a model for serving. Only a result that loads and gives the model's numbers is put at `path`.
 
@@ -43,6 +44,8 @@ def export(
             only where varseq_tf or its library is loaded, and so not in an unmodified TensorFlow Serving.
         stream: Makes an ONNX or LiteRT file take and return states, to run chunk by chunk. A SavedModel
             has that signature whenever it can, and with `stream=True` it is an error if it cannot.
+        quantize: With `"int8"`, an ONNX or LiteRT file holds its weights in 8 bits. The export prints the
+            error that it measured, and refuses a result that is plainly broken.
     """
     entry.require_model(model)
     format = "saved_model" if format == "tf_saved_model" else format  # Keras's name for it
@@ -52,6 +55,12 @@ def export(
         raise ValueError(f"Expected `engine` to be 'portable' or 'native', got {engine!r}.")
     if engine == "native" and format != "saved_model":
         raise ValueError(f"engine='native' is for a SavedModel, but the format is {format!r}. Leave it out.")
+    if quantize not in (None, "int8"):
+        raise ValueError(f"Expected `quantize` to be 'int8' or None, got {quantize!r}.")
+    if quantize and format == "saved_model":
+        raise ValueError(
+            "`quantize` is for ONNX and LiteRT. Pass format='onnx' or 'litert', or leave it out."
+        )
     kind = {"saved_model": writing.KIND, "onnx": onnx_file.KIND, "litert": litert_file.KIND}[format]
     target = atomic.checked_target(path, kind)
     meant = {".onnx": "onnx", ".tflite": "litert"}.get(target.suffix, format)
@@ -64,4 +73,6 @@ def export(
         if format == "saved_model":
             writing.write(signatures, draft, earlier=target, is_native=engine == "native")
         else:
-            (onnx_file if format == "onnx" else litert_file).write(signatures, draft, stream=stream)
+            (onnx_file if format == "onnx" else litert_file).write(
+                signatures, draft, stream=stream, int8=bool(quantize)
+            )

@@ -69,15 +69,20 @@ class Signatures:
                     site: [request[spec.name] for spec in own] for site, own in signature.states.items()
                 }
                 inputs, new = signature.read(request), chunked.States()
-                if signature.is_padded or self._serve is None:
+                if (
+                    self._serve is None
+                    or states is not None
+                    or (signature.is_padded and self._limits_padding)
+                ):
                     with targets.using(dataclasses.replace(target, limits_padding=False)):
                         outputs, new = self.run(inputs, states, visit)
                 else:  # One trace of the model serves them all.
                     outputs = self._serve(keras.tree.pack_sequence_as(self._specs, inputs))
                 sent = zip(signature.state_specs, itertools.chain(*new.values()), strict=True)
-                return signature.reply(outputs, request) | {
-                    spec.name + state_suffix: ports.for_wire(own) for spec, own in sent
-                }
+                return requests.sendable(
+                    signature.reply(outputs, request)
+                    | {spec.name + state_suffix: ports.for_wire(own) for spec, own in sent}
+                )
 
         # Not a concrete function: a user's own tf.function inside is traced afresh only while saving.
         return tf.function(answer, input_signature=specs, autograph=False)
@@ -91,6 +96,13 @@ class Signatures:
 
         self._serve = tf.function(serve, input_signature=[self._specs], autograph=False)
         return self._serve
+
+    @property
+    def _limits_padding(self) -> bool:
+        assert self._serve is not None
+        graph = self._serve.get_concrete_function().graph.as_graph_def()
+        nodes = itertools.chain(graph.node, *(own.node_def for own in graph.library.function))
+        return any(sequences.PADDING_LIMIT in node.name for node in nodes)
 
     def all(self) -> dict[str, Signature]:
         examples = Signature(

@@ -42,7 +42,7 @@ def batches(signatures: Signatures) -> list[Trial]:
 
 
 def single_rows(signatures: Signatures) -> list[Trial]:
-    """Without those that give no output, which LiteRT cannot return."""
+    """Without those that give no output, on which some of LiteRT's operators fail."""
     long = first_usable(signatures, [(24,), (3,), (1,), (512,)], harder=True)
     return list(filter(_has_output, long + first_usable(signatures, [(3,)])))
 
@@ -85,9 +85,12 @@ def check(signatures: Signatures, served: Sequence[tuple[Signature, Runtime]], t
         )
     for index, (signature, runtime) in enumerate(served):
         for trial in trials[: 2 if index else None]:  # The first has tried the model's own operations.
-            send = _whole if signature.states is None else _in_chunks
-            for reply, expect in send(signatures, signature, runtime, trial):
+            for reply, expect in replies(signatures, signature, runtime, trial):
                 _compare(signatures, reply, expect, trial, trials)
+
+
+def replies(signatures: Signatures, signature: Signature, runtime: Runtime, trial: Trial) -> _Replies:
+    return (_whole if signature.states is None else _in_chunks)(signatures, signature, runtime, trial)
 
 
 def _compare(
@@ -141,14 +144,16 @@ def _in_chunks(signatures: Signatures, signature: Signature, runtime: Runtime, t
 
     def expect(outputs: Nested) -> Request:
         pairs = zip(prefixes, keras.tree.flatten(outputs), strict=True)
-        parts = [_cut(own, *spans[prefix]) if prefix in spans else own for prefix, own in pairs]
+        parts = [segments.cut_rows(own, *spans[prefix]) if prefix in spans else own for prefix, own in pairs]
         known = stepped + [own for own in prefixes if is_last and not cuts[own]]
         full = signature.reply(keras.tree.pack_sequence_as(outputs, parts), request).items()
         return {name: own for name, own in full if re.sub("(inner_)?output(s|_lengths)$", "", name) in known}
 
     for chunk in range(_CHUNKS):
         inputs = [
-            _cut(own, *(own.row_lengths() * n // _CHUNKS for n in (chunk, chunk + 1))) if is_cut else own
+            segments.cut_rows(own, *(own.row_lengths() * n // _CHUNKS for n in (chunk, chunk + 1)))
+            if is_cut
+            else own
             for own, is_cut in zip(trial.inputs, stepper.cuts_input, strict=True)
         ]
         if (is_last := chunk == _CHUNKS - 1) or all(map(tf.size, inputs)):
@@ -159,9 +164,3 @@ def _in_chunks(signatures: Signatures, signature: Signature, runtime: Runtime, t
                 count = reply.get(f"{prefix}output_lengths", reply[f"{prefix}outputs"].shape[1])
                 spans[prefix] = done, 2**40 if is_last else done + count
             yield reply, expect
-
-
-def _cut(rows: tf.RaggedTensor, start: tf.Tensor | int, stop: tf.Tensor | int) -> tf.RaggedTensor:
-    """Each row from its own start up to its own stop."""
-    bounds = (tf.minimum(rows.row_starts() + own, rows.row_limits()) for own in (start, stop))
-    return segments.spans(rows.values, *bounds)

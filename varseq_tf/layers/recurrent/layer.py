@@ -165,6 +165,7 @@ class Recurrent(Recurring):
         inputs: Nested,
         states: list[tf.Tensor] | None,
         last: tf.Tensor | None,
+        training: bool,
         initial: Nested = None,
         reset: Batch | None = None,
     ) -> Chunk:
@@ -196,7 +197,7 @@ class Recurrent(Recurring):
                         started, before[index], tf.cast(first, before[index].dtype)
                     )
             result = run(
-                [self], reading, [initial], False, [keras.tree.pack_sequence_as(structure, before[:count])]
+                [self], reading, [initial], training, [keras.tree.pack_sequence_as(structure, before[:count])]
             )
             last = None
             if emitted is not None:

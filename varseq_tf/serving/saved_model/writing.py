@@ -25,7 +25,9 @@ def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool
         _check_engine(signatures.model)
     engines = ("native", "blocks") if is_native else ("blocks",)
     primitives = {grouped_attention.attend: grouped_attention.traced_once()}
-    target = targets.Target(exporting=True, limits_padding=True, keeps_state=False, engines=engines, primitives=primitives)
+    target = targets.Target(
+        exporting=True, limits_padding=True, keeps_state=False, engines=engines, primitives=primitives
+    )
     named = signatures.all()
     root = holder(signatures.model)
     root.serve = signatures.serve(target)

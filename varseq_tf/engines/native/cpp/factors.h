@@ -10,6 +10,7 @@ struct Panels {
   const float* data;
   Index depth_stride, panel_stride;
   bool rounded = false;  // to pairs of bfloat16, as in half.cc
+  const float* last_row = nullptr;  // in place of the matrix's, for a bias that was not packed with it
 };
 
 // out (+)= left x right. `out` is written in whole vectors, so its rows need room past `columns`.

@@ -18,7 +18,8 @@ constexpr int kRowPanels = (8 + kTileVectors - 1) / kTileVectors;
 constexpr Index kWorkPerShare = 1 << 15;
 
 template <int kRows, int kVectors>
-void tile(const Product& p, const float* left, const float* right, Index right_step, float* out, Index depth, bool add) {
+void tile(const Product& p, const float* left, const float* right, Index right_step, float* out, Index depth, bool add,
+          const float* last_row) {
   const Index row_stride = p.left_row_stride, left_step = p.left_depth_stride;
   const Index panel_step = p.right.panel_stride, out_stride = p.out_stride;
   Vector sum[kRows][kVectors];
@@ -42,6 +43,13 @@ void tile(const Product& p, const float* left, const float* right, Index right_s
       const Vector scalar = splat(left[k * left_step + r * row_stride]);
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) sum[r][v] += scalar * factor[v];
+    }
+  }
+  if (last_row) {
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) sum[r][v] += splat(left[depth * left_step + r * row_stride]) * load(last_row + v * kWidth);
     }
   }
 #pragma GCC unroll 16
@@ -77,7 +85,8 @@ void multiply_tiles(const Product& p, Index first_panel, Index end_panel) {
     const Index column = panel * kPanelWidth;
     const Index vectors = (end_column - column + kWidth - 1) / kWidth;
     for (Index k = 0; k < p.depth; k += block) {
-      const Index depth = p.depth - k < block ? p.depth - k : block;
+      const float* last_row = p.right.last_row && k + block >= p.depth ? p.right.last_row + column : nullptr;
+      const Index depth = smaller(p.depth - k, block) - (last_row != nullptr);
       const float* right = p.right.data + panel * p.right.panel_stride + k * p.right.depth_stride;
       Index right_step = p.right.depth_stride;
       alignas(64) float packed[kPanels == 1 ? kDepthBlock * kPanelWidth : 1];
@@ -95,7 +104,7 @@ void multiply_tiles(const Product& p, Index first_panel, Index end_panel) {
         rows = left <= kRows ? left : left < 2 * kRows ? (left + 1) / 2 : kRows;
         any_tile<kRows, kPanels * kTileVectors>(rows, vectors, p,
                                                 p.left + row * p.left_row_stride + k * p.left_depth_stride, right,
-                                                right_step, p.out + row * p.out_stride + column, depth, p.add || k > 0);
+                                                right_step, p.out + row * p.out_stride + column, depth, p.add || k > 0, last_row);
       }
     }
   }

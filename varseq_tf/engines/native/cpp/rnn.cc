@@ -14,11 +14,15 @@
 namespace varseq {
 namespace {
 
+constexpr Index kMostStepsUnpacked = 192;
+
 class Call {
  public:
   Call(const Problem& problem, const Plan& plan, float* history)
       : problem_(problem), plan_(plan), layout_(plan.layout), kernels_(kernels_for(problem.instruction_set)),
         halves_(halves_for(problem.instruction_set, problem.products)) {
+    reads_weights_once_ = std::all_of(plan.rows.begin(), plan.rows.end(), [](const Row& row) { return row.length <= 1; }) &&
+                          problem.row_splits[problem.rows] <= kMostStepsUnpacked;
     for (int d = 0; d < problem.directions; ++d) {
       for (int lane = 0; lane < plan.lanes; ++lane) add_task(d, history + d * plan.direction_history);
     }
@@ -91,6 +95,10 @@ class Call {
   }
 
   Panels add_packing(const float* matrix, const float* bias, Index depth, Index columns, bool transposed) {
+    // The tiles read whole vectors. Either way the sums are made in the same order, so they have the same bits.
+    if (reads_weights_once_ && !transposed && !halves_ && columns % kLine == 0) {
+      return {matrix, layout_.columns, kernels_.panel_width, false, bias};
+    }
     const Index width = std::min(kernels_.panel_width, (columns + kLine - 1) / kLine * kLine);
     Packing packing{matrix, bias, depth, columns, layout_.columns, transposed, width, nullptr, halves_};
     packing.to = take(packing.panels() * packing.panel_size());
@@ -203,6 +211,7 @@ class Call {
   const Layout& layout_;
   const Kernels& kernels_;
   const HalfKernels* const halves_;
+  bool reads_weights_once_;  // as in one step of a stream, where packing them would be most of the work
   PackedWeights weights_[kMaxDirections] = {};
   std::vector<Buffer> buffers_;
   std::vector<Packing> packings_;  // those of the first direction, then as many of the second

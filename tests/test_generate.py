@@ -1,0 +1,184 @@
+"""vs.generate, against whole runs of the model on one row at a time."""
+
+import collections
+import itertools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import draw, randomize, slow
+
+import varseq_tf as vs
+from varseq_tf._compat import keras_names
+
+L, K = vs.layers, keras.layers
+TOKENS, PROMPTS, SOURCES = 4, [[1, 2, 3], [2], [3, 1]], draw([3, 0, 5], 2)
+
+
+def ids(name="tokens"):
+    return keras.Input((None,), dtype="int32", ragged=True, name=name)
+
+
+def recurrent(last=None):
+    layers = [K.Embedding(TOKENS, 16), K.LSTM(16, return_sequences=True), *(last or [K.Dense(TOKENS)])]
+    return randomize(vs.Sequential([ids(), *layers]), scale=1.2)
+
+
+def per_row():
+    layers = [K.Embedding(TOKENS, 5, mask_zero=True), L.Conv1D(5, 2, padding="causal"), L.GRU(6)]
+    return randomize(vs.Sequential([ids(), *layers, K.Dense(TOKENS, "softmax")]), scale=1.2)
+
+
+def translator():
+    source, tokens = keras.Input((None, 2), ragged=True, name="source"), ids()
+    memory = L.Bidirectional(L.GRU(3, return_sequences=True))(source)
+    h = L.PositionEmbedding(6)(K.Embedding(TOKENS, 6)(tokens))
+    h = L.GRU(6, return_sequences=True)(h, initial_state=L.FinalState(bidirectional=True)(memory))
+    h += K.GroupQueryAttention(3, 2, 1, sliding_window=3)(h, h, use_causal_mask=True)
+    h += L.MultiHeadAttention(2, 3)(h, memory, L.PositionEmbedding()(memory))
+    return randomize(
+        vs.Model([source, tokens], K.Dense(TOKENS)(h + L.AdditiveAttention()([h, memory]))), scale=1
+    )
+
+
+class Translator(vs.Model):
+    def __init__(self):
+        super().__init__()
+        self.encode, self.embed, self.head = (
+            K.LSTM(4, return_sequences=True),
+            K.Embedding(TOKENS, 4),
+            K.Dense(TOKENS),
+        )
+        self.own, self.cross = K.MultiHeadAttention(2, 2), K.MultiHeadAttention(2, 2)
+
+    def call(self, inputs):
+        memory, h = self.encode(inputs[0]), self.embed(inputs[1])
+        h += self.own(h, h, use_causal_mask=True)
+        return keras.ops.softmax(self.head(h + self.cross(h, memory)))
+
+
+def subclassed():
+    model = Translator()
+    model((vs.ragged(SOURCES), vs.ragged(PROMPTS)))
+    return randomize(model, scale=1)
+
+
+def chances(model, rows, source=None):
+    """The log-probabilities of the token after each row."""
+    x = vs.ragged(rows)
+    y = model(x if source is None else (vs.ragged([source] * len(rows)), x))
+    y = np.array([own[-1] for own in y.numpy()] if isinstance(y, tf.RaggedTensor) else y, float)
+    return np.log(y) if np.allclose(y.sum(1), 1) else y - np.log(np.exp(y).sum(1, keepdims=True))
+
+
+def beam(model, prompt, source, steps, end, width):
+    candidates = [(0.0, ())]
+    for _ in range(steps):
+        running = [own for own in candidates if end not in own[1]]
+        if running:
+            found = chances(model, [[*prompt, *tokens] for _, tokens in running], source)
+            longer = [
+                (total + row[n], (*tokens, n))
+                for (total, tokens), row in zip(running, found, strict=True)
+                for n in range(TOKENS)
+            ]
+            candidates = sorted([own for own in candidates if end in own[1]] + longer, reverse=True)[:width]
+    return [own for own in candidates[0][1] if own != end]
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("make", [recurrent, per_row, slow(translator), slow(subclassed)])
+def test_each_row_gets_what_a_search_on_it_alone_finds(make, width):
+    model = make()
+    sources = SOURCES if make in (translator, subclassed) else [None] * 3
+    context = None if sources[0] is None else SOURCES
+    for end in range(1, TOKENS):
+        # The longest prompt and its new tokens just fit the table of positions.
+        got = vs.generate(model, PROMPTS, max_steps=4, end=end, context=context, beam_width=width)
+        assert got.dtype == tf.int32
+        assert got.to_list() == [
+            beam(model, *own, 4, end, width) for own in zip(PROMPTS, sources, strict=True)
+        ]
+
+
+def test_a_wide_beam_finds_the_best_of_all_and_runs_in_a_graph():
+    model = recurrent([K.Dense(TOKENS), K.Softmax(), L.ToPadded()])
+    plain = vs.Model(model.inputs, model.layers[-2].output)
+    got = tf.function(lambda x: vs.generate(model, x, max_steps=3, beam_width=64))(vs.ragged(PROMPTS))
+    every = list(itertools.product(range(TOKENS), repeat=3))
+    for prompt, found in zip(PROMPTS, got.to_list(), strict=True):
+        totals = sum(
+            chances(plain, [[*prompt, *own[:step]] for own in every])[range(64), [own[step] for own in every]]
+            for step in range(3)
+        )
+        assert tuple(found) == every[totals.argmax()]
+
+
+@pytest.mark.parametrize(("activation", "top_k"), [(None, None), ("softmax", 2)])
+def test_draws_follow_the_probabilities(activation, top_k):
+    model = recurrent([K.Dense(TOKENS, activation)])
+
+    def run(seed):
+        return vs.generate(
+            model, [[1, 2]] * 4000, max_steps=2, temperature=2, top_k=top_k, seed=seed
+        ).to_list()
+
+    def tempered(row):
+        own = np.exp(chances(model, [row])[0] / 2)
+        own *= own >= np.sort(own)[-(top_k or TOKENS)]
+        return own / own.sum()
+
+    counts = collections.Counter(map(tuple, run(1)))
+    for first, second in itertools.product(range(TOKENS), repeat=2):
+        expected = 4000 * tempered([1, 2])[first] * tempered([1, 2, first])[second]
+        assert abs(counts[first, second] - expected) <= 4 * expected**0.5
+    assert run(1) == run(1) != run(2) and run(None) != run(None)
+
+
+def test_masked_and_empty_prompts_and_changed_weights():
+    model = recurrent()
+    expected = vs.generate(model, PROMPTS, max_steps=3).to_list()
+    padded = tf.constant([[1, 2, 3], [0, 2, 0], [0, 3, 1]])
+    assert vs.generate(model, keras_names.with_mask(padded, padded > 0), max_steps=3).to_list() == expected
+    with pytest.warns(UserWarning, match=r"rows \[1\]"):
+        assert vs.generate(model, [PROMPTS[0], []], max_steps=3).to_list() == [expected[0], []]
+    assert vs.generate(model, vs.ragged(PROMPTS)[:0], max_steps=3).to_list() == []
+    assert vs.generate(model, PROMPTS, max_steps=0).to_list() == [[]] * 3
+    model.layers[-1].bias.assign([0, 0, 99, 0])
+    assert vs.generate(model, PROMPTS, max_steps=2).to_list() == [[2, 2]] * 3
+    model.layers[-1].bias.assign([0, np.nan, 0, 0])
+    with pytest.raises(ValueError, match="NaN or infinity as scores for row 0"):
+        vs.generate(model, PROMPTS, max_steps=2)
+
+
+def test_the_encoder_runs_once_and_each_step_is_projected_once():
+    model = translator()
+    function = tf.function(lambda x, y: vs.generate(model, y, max_steps=3, context={"source": x}))
+    graph = function.get_concrete_function(vs.ragged(SOURCES), vs.ragged(PROMPTS)).graph.as_graph_def()
+    (loop,) = (
+        node.attr["body"].func.name for node in graph.node if "While" in node.op and "/" not in node.name
+    )
+    (body,) = (own for own in graph.library.function if own.signature.name == loop)
+    ops = collections.Counter(node.op for node in body.node_def)
+    # The decoder's GRU; four projections for its own attention, two for that to the memory, and the head.
+    assert (ops["VarseqRnn"], ops["MatMul"]) == (1, 7)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_steps": -1}, "`max_steps`"),
+        ({"end": 9}, "one of the model's 4 tokens, got 9"),
+        ({"temperature": -1}, "`temperature`"),
+        ({"temperature": 1, "beam_width": 2}, "draws nothing"),
+        ({"context": SOURCES}, "hold the 0 input"),
+        ({"prompts": [1, 2]}, "single prompt in a list"),
+        ({"model": lambda: recurrent([L.Bidirectional(L.GRU(2), name="both")])}, "'both'"),
+        ({"model": translator, "context": SOURCES[:2]}, "same number of rows"),
+    ],
+)
+def test_mistakes_are_explained(options, message):
+    options = {"prompts": PROMPTS, "max_steps": 2, "model": recurrent} | options
+    with pytest.raises(ValueError, match=message):
+        vs.generate(options.pop("model")(), **options)

@@ -1,0 +1,127 @@
+"""Feeds a model tokens, and keeps whatever it need not compute again."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from varseq_tf._compat import keras_names
+from varseq_tf.graph import chunked, running
+from varseq_tf.graph.chunked import Path, States
+from varseq_tf.graph.plans import Site
+from varseq_tf.layers.attention import Memory, Projecting
+from varseq_tf.ops import checks, segments, sequences
+from varseq_tf.ops.aliases import Batch, Nested
+
+# Operations that only move numbers, each with the input that it moves.
+_MOVES = dict.fromkeys(("Identity", "Reshape", "Squeeze", "ExpandDims", "Cast", "EnsureShape", "GatherV2"), 0)
+_MOVES |= {"StridedSlice": 0, "StopGradient": 0, "ScatterNd": 1, "RaggedTensorToTensor": 1}
+
+
+class State(NamedTuple):
+    """What changes from token to token. All of it has the rows on its first axis."""
+
+    layers: States
+    attention: dict[Path, Memory]  # of each causal self-attention
+
+
+class Reader:
+    """It must run in a graph, where it can see whether the output comes from a softmax."""
+
+    def __init__(self, model: keras.Model, x: Nested) -> None:
+        self._model, self._x, self._inputs = model, x, keras.tree.flatten(x)
+        self._stepper = chunked.stepper_for(model, x)
+        if sum(self._stepper.cuts_input) != 1 or len(self._stepper.cuts_output) != 1:
+            raise ValueError(
+                f"Expected a model with one input that comes token by token, and one output; got "
+                f"{sum(self._stepper.cuts_input)} and {len(self._stepper.cuts_output)}. Make a vs.Model that has "
+                "only the scores of the next token as its output."
+            )
+        self._place = self._stepper.cuts_input.index(True)
+        self.prompts: tf.RaggedTensor = self._inputs[self._place]
+        self._results: dict[Path, tuple[Site, Nested]] = {}  # of the calls on the context alone
+        self._memories: dict[Path, Memory] = {}  # of each attention to the context
+
+    def repeat(self, rows: tf.Tensor) -> None:
+        """Gives each candidate of a beam the context of its row."""
+
+        def taken(tensor: Batch | None, has_rows: bool = True) -> Batch | None:
+            if tensor is None or not has_rows:
+                return tensor
+            return keras_names.with_mask(
+                segments.take_rows(tensor, rows), taken(keras_names.get_mask(tensor))
+            )
+
+        self._inputs = list(map(taken, self._inputs))
+        self._memories = {path: list(map(taken, own)) for path, own in self._memories.items()}
+        for path, (site, outputs) in self._results.items():
+            has_rows = [own.shape[:1] == (None,) for own in site.call.outputs]
+            flat = list(map(taken, keras.tree.flatten(outputs), has_rows))
+            self._results[path] = site, keras.tree.pack_sequence_as(outputs, flat)
+
+    def read(self, tokens: tf.RaggedTensor, state: State | None) -> tuple[tf.Tensor, tf.Tensor, State]:
+        """The logits of each row's next token, whether the model gave any for that row, and the new state."""
+        attention: dict[Path, Memory] = {}
+
+        def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
+            path = site.place.path
+            if path in self._stepper.whole:
+                if path not in self._results:
+                    self._results[path] = site, proceed()
+                return self._results[path][1]
+            if path not in self._stepper.attending or not isinstance(
+                layer := chunked.as_ours(site), Projecting
+            ):
+                return proceed()
+            named: dict[str, Any] = site.bare.named_arguments(running.bare_values(site, values))
+            query, value = named["query"], named["value"]
+            if causal := path in self._stepper.stateful:
+                attention[path] = layer._remember(query, query, state and state.attention[path])
+            elif path not in self._memories:
+                self._memories[path] = layer._remember(
+                    value, value if named.get("key") is None else named["key"]
+                )
+            memory = attention[path] if causal else self._memories[path]
+            return layer._recall(
+                query, memory, causal=causal, with_scores=bool(named.get("return_attention_scores"))
+            )
+
+        given = [
+            *self._inputs[: self._place],
+            tf.cast(tokens, self.prompts.dtype),
+            *self._inputs[self._place + 1 :],
+        ]
+        if len(given) > 1 and state is None:
+            counts = tf.stack([sequences.row_count(own) for own in given if own is not None])
+            message = "Expected the same number of rows in the prompts and the context, got {}."
+            given[self._place] = checks.require(
+                given[self._place], tf.reduce_all(counts == counts[0]), message, counts
+            )
+        outputs, layers = self._stepper(
+            self._model, keras.tree.pack_sequence_as(self._x, given), state and state.layers, visit
+        )
+        return *self._last_logits(keras.tree.flatten(outputs)[0]), State(layers, attention)
+
+    def _last_logits(self, output: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        has_steps = self._stepper.cuts_output[0]
+        if output.shape.rank != 2 + has_steps or not output.dtype.is_floating or not output.shape[-1]:
+            raise ValueError(
+                f"Expected the model to give a score for each token, got {output.dtype.name} {output.shape}. End "
+                "it with Dense(number of tokens)."
+            )
+        is_softmax = _comes_from_softmax(getattr(output, "flat_values", output))
+        if has_steps:
+            steps = sequences.from_input(output)
+            given = steps.lengths > 0
+            output = tf.gather(tf.pad(steps.values, [[1, 0], [0, 0]]), steps.row_splits[1:])
+        else:
+            given = tf.ones(tf.shape(output)[:1], tf.bool)
+        output = tf.cast(output, tf.float64 if output.dtype == tf.float64 else tf.float32)
+        return tf.math.log(output) if is_softmax else output, given
+
+
+def _comes_from_softmax(tensor: tf.Tensor) -> bool:
+    while tensor.op.type in _MOVES:
+        tensor = tensor.op.inputs[_MOVES[tensor.op.type]]
+    return bool(tensor.op.type == "Softmax")

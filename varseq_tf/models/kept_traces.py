@@ -1,0 +1,166 @@
+"""Runs an eager call as a graph, which is kept for as long as the model's Python attributes stay the same."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, cast
+
+import keras
+import tensorflow as tf
+
+from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.graph.watching import Watch
+from varseq_tf.models.programs import Program
+from varseq_tf.ops import targets
+from varseq_tf.ops.aliases import Batch, Nested
+
+# A trace takes as long as about this many eager calls. So a model that keeps changing is not traced.
+_MOST_PATIENCE = 64
+_MOST_TRACES = 16
+
+
+class _Layout(NamedTuple):
+    """How flat tensors make up a structure of ragged, masked and plain ones."""
+
+    structure: Nested
+    depths: tuple[
+        int | None, ...
+    ]  # of each leaf and then of its mask: the ragged rank, or None if it is None
+
+
+class _Trace(NamedTuple):
+    shapes: list[tuple[int | None, ...]]
+    run: Callable[[list[tf.Tensor]], Nested] | None  # None if the call must stay eager
+
+
+def may_trace(model: keras.Model, arguments: Nested) -> bool:
+    """Whether a graph would do all that the eager call does."""
+    if (
+        not tf.executing_eagerly()
+        or tf.config.functions_run_eagerly()
+        or getattr(model, "run_eagerly", False)
+    ):
+        return False
+    is_scoped = tf.distribute.has_strategy() or keras_names.stateless_scope() or tensorflow_names.has_tape()
+    is_plain = all(map(_is_plain, keras.tree.flatten(arguments)))
+    return model.built and is_plain and not is_scoped and targets.current() is targets.IN_PROCESS
+
+
+def of(model: keras.Model) -> "Traces":
+    if "_varseq_traces" not in vars(model):
+        vars(model)["_varseq_traces"] = Traces()  # untracked: it is no state to save
+    return cast(Traces, vars(model)["_varseq_traces"])
+
+
+class Traces:
+    def __init__(self) -> None:
+        self._watch: Watch | None = None
+        self._known: dict[Hashable, _Trace] = {}
+        self._patience = self._waiting = 0
+
+    def call(
+        self, model: keras.Model, name: Hashable, function: Callable[..., Nested], *arguments: Nested
+    ) -> Nested:
+        """`function(*arguments)`, always as a graph. Functions of one name must do the same."""
+        self._look_at(model)
+        layout, tensors = _taken_apart(arguments)
+        key, trace = self._trace(name, function, layout, tensors)
+        assert trace.run is not None
+        self._keep(key, trace)
+        return trace.run(tensors)
+
+    def attempt(
+        self, model: keras.Model, name: Hashable, function: Callable[..., Nested], *arguments: Nested
+    ) -> Nested:
+        """As `call`, but eagerly where that is quicker, or where the graph fails. So errors are the eager ones."""
+        self._look_at(model)
+        if self._waiting:
+            self._waiting -= 1
+            return function(*arguments)
+        layout, tensors = _taken_apart(arguments)
+        with contextlib.suppress(Exception):
+            key, trace = self._trace(name, function, layout, tensors)
+            if trace.run is not None:
+                results = trace.run(tensors)
+                self._keep(key, trace)
+                return results
+        results = function(*arguments)
+        self._keep(_key(name, layout, tensors), _Trace([], None))  # It was not the input that was at fault.
+        return results
+
+    def _look_at(self, model: keras.Model) -> None:
+        if self._watch is None or not self._watch.holds():
+            before, self._watch = self._watch, Watch(model)
+            if before is not None and before.settings != self._watch.settings:
+                self._known = {}
+                self._waiting, self._patience = self._patience, min(2 * self._patience + 2, _MOST_PATIENCE)
+
+    def _keep(self, key: Hashable, trace: _Trace) -> None:
+        if key not in self._known and len(self._known) == _MOST_TRACES:
+            self._known = {}
+        self._known[key] = trace
+
+    def _trace(
+        self, name: Hashable, function: Callable[..., Nested], layout: _Layout, tensors: list[tf.Tensor]
+    ) -> tuple[Hashable, _Trace]:
+        """A size is left open if it is the first of its tensor, or has been seen to change."""
+        key, shapes = (
+            _key(name, layout, tensors),
+            [(None, *own.shape[1:])[: own.shape.rank] for own in tensors],
+        )
+        if (known := self._known.get(key)) is not None:
+            if known.run is None or known.shapes == shapes:
+                return key, known
+            pairs = zip(known.shapes, shapes, strict=True)
+            shapes = [tuple(a if a == b else None for a, b in zip(*own, strict=True)) for own in pairs]
+            if known.shapes == shapes:
+                return key, known
+        layouts: list[_Layout] = []
+
+        def traced(*flat: tf.Tensor) -> list[tf.Tensor]:
+            own, results = _taken_apart(function(*_put_together(layout, list(flat))))
+            layouts.append(own)
+            return results
+
+        program = Program(
+            traced, [tf.TensorSpec(shape, own.dtype) for shape, own in zip(shapes, tensors, strict=True)]
+        )
+        return key, _Trace(shapes, lambda flat: _put_together(layouts[-1], list(program(flat))))
+
+
+def _key(name: Hashable, layout: _Layout, tensors: list[tf.Tensor]) -> Hashable:
+    return name, repr(layout.structure), layout.depths, tuple((own.dtype, own.shape.rank) for own in tensors)
+
+
+def _is_plain(leaf: object) -> bool:
+    while isinstance(leaf, tf.RaggedTensor) and leaf.uniform_row_length is None:
+        leaf = leaf.values
+    return leaf is None or isinstance(leaf, tf.Tensor)
+
+
+def _taken_apart(structure: Nested) -> tuple[_Layout, list[tf.Tensor]]:
+    depths: list[int | None] = []
+    tensors: list[tf.Tensor] = []
+
+    def take(leaf: Batch | None) -> int:
+        for own in (leaf, keras_names.get_mask(leaf)):
+            parts = [own.flat_values, *own.nested_row_splits] if isinstance(own, tf.RaggedTensor) else [own]
+            depths.append(None if own is None else len(parts) - 1)
+            tensors.extend([] if own is None else parts)
+        return 0
+
+    skeleton = keras.tree.map_structure(take, structure)
+    return _Layout(skeleton, tuple(depths)), tensors
+
+
+def _put_together(layout: _Layout, tensors: list[tf.Tensor]) -> Nested:
+    remaining, depths = iter(tensors), iter(layout.depths)
+
+    def one() -> Batch | None:
+        if (depth := next(depths)) is None:
+            return None
+        values = next(remaining)
+        for splits in reversed([next(remaining) for _ in range(depth)]):
+            values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+        return values
+
+    return keras.tree.map_structure(lambda _: keras_names.with_mask(one(), one()), layout.structure)

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import onnxruntime
 
 import varseq_tf as vs
 
@@ -64,6 +63,8 @@ def listen(model: keras.Model, frames: np.ndarray) -> list[int]:
 
 def ship(model: keras.Model, x: list[np.ndarray], y: list[np.ndarray]) -> None:
     """Prints what 8 bits do to an ONNX file's size, error rate and speed."""
+    import onnxruntime  # It is in the extra `onnx`.
+
     rows, decoder = vs.ragged(x), vs.Model(model.inputs[0], vs.ctc_decode(model.outputs[0]))
     for quantize in (None, "int8"):
         with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +76,7 @@ def ship(model: keras.Model, x: list[np.ndarray], y: list[np.ndarray]) -> None:
             for row in rows.numpy()
         ]
         each = (time.perf_counter() - start) / len(x)
-        rate = vs.metrics.ErrorRate()(y, heard)
+        rate = vs.metrics.ErrorRate(blank=None)(y, heard)
         print(
             f"{quantize or 'float32'}: {size / 1024:.0f} KiB, error rate {rate:.2%}, {1000 * each:.2f} ms a string"
         )

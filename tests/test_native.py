@@ -33,7 +33,9 @@ def arguments(**changes):
 
 
 def forward(**changes):
-    return library.load().ops.varseq_rnn(**arguments(**{"states": 2, "return_sequences": True, **changes}))
+    return library.load().ops.varseq_rnn(
+        **arguments(**{"states": 2, "return_sequences": True, "packed": [], **changes})
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,7 @@ def forward(**changes):
         ("initial_states", [np.ones((2, 2), "float32")] * 3, "`given_states` from 0 to 2"),
         ("input_mask", [np.ones((2, 2), "float32")], "`input_mask` of shape"),
         ("recurrent_mask", [np.ones((1, 2), "float32")], "`recurrent_mask` of shape"),
+        ("packed", [np.ones(7, "int32")], "`packed` of shape"),
         ("states", 1, "`states` from 2 to 2"),
         ("cell", 9, "`cell` from"),
         ("threads", -1, "`threads` from"),

@@ -51,7 +51,11 @@ Arrays solve(const Problem& p, const Gradients& upstream, bool input_gradient) {
   Problem inference = p;
   inference.keep = Keep::kNothing;
   forward(inference, Plan(inference), outputs);
-  forward(p, plan, outputs);
+  std::vector<float> packed(packed_size(p, plan));
+  pack(p, plan, packed.data());
+  Problem given = p;
+  given.packed = p.threads % 2 ? nullptr : packed.data();
+  forward(given, plan, outputs);
   backward(p, plan, g);
   return results;
 }

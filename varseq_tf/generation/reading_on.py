@@ -1,5 +1,7 @@
 """Feeds a model tokens, and keeps whatever it need not compute again."""
 
+import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,11 +9,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.engines.native import calling
 from varseq_tf.graph import chunked, running
 from varseq_tf.graph.chunked import Path, States
 from varseq_tf.graph.plans import Site
 from varseq_tf.layers.attention import Memory, Projecting
-from varseq_tf.ops import checks, segments, sequences
+from varseq_tf.ops import checks, segments, sequences, targets
 from varseq_tf.ops.aliases import Batch, Nested
 
 # Operations that only move numbers, each with the input that it moves.
@@ -42,6 +45,7 @@ class Reader:
         self.prompts: tf.RaggedTensor = self._inputs[self._place]
         self._results: dict[Path, tuple[Site, Nested]] = {}  # of the calls on the context alone
         self._memories: dict[Path, Memory] = {}  # of each attention to the context
+        self._packed: list[tf.Tensor] = []  # the weights of each call of the native engine that a token needs
 
     def repeat(self, rows: tf.Tensor) -> None:
         """Gives each candidate of a beam the context of its row."""
@@ -63,12 +67,29 @@ class Reader:
     def read(self, tokens: tf.RaggedTensor, state: State | None) -> tuple[tf.Tensor, tf.Tensor, State]:
         """The logits of each row's next token, whether the model gave any for that row, and the new state."""
         attention: dict[Path, Memory] = {}
+        target, numbers = targets.current(), itertools.count()
+        graph = tf.compat.v1.get_default_graph()
+        once = dataclasses.replace(target, keeps_state=False, streaming=True)
+
+        def hoisted(make: Callable[[], tf.Tensor]) -> tf.Tensor | None:
+            if keras_names.is_inferring_shapes() or tf.compat.v1.get_default_graph() is not graph:
+                return None  # a trial, or the body of an inner loop
+            if state is None:
+                self._packed.append(make())
+            return self._packed[next(numbers)]
+
+        quicker = (
+            {calling.hoisted: hoisted, checks.require_state: lambda own, *_: own}
+            if state
+            else {calling.hoisted: hoisted}
+        )
 
         def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
             path = site.place.path
             if path in self._stepper.whole:
                 if path not in self._results:
-                    self._results[path] = site, proceed()
+                    with targets.using(once):
+                        self._results[path] = site, proceed()
                 return self._results[path][1]
             if path not in self._stepper.attending or not isinstance(
                 layer := chunked.as_ours(site), Projecting
@@ -98,9 +119,9 @@ class Reader:
             given[self._place] = checks.require(
                 given[self._place], tf.reduce_all(counts == counts[0]), message, counts
             )
-        outputs, layers = self._stepper(
-            self._model, keras.tree.pack_sequence_as(self._x, given), state and state.layers, visit
-        )
+        x = keras.tree.pack_sequence_as(self._x, given)
+        with targets.using(target if target.exporting else dataclasses.replace(target, primitives=quicker)):
+            outputs, layers = self._stepper(self._model, x, state and state.layers, visit)
         return *self._last_logits(keras.tree.flatten(outputs)[0]), State(layers, attention)
 
     def _last_logits(self, output: Batch) -> tuple[tf.Tensor, tf.Tensor]:

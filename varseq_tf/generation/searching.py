@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from varseq_tf._compat import tensorflow_names
 from varseq_tf.generation.reading_on import Reader, State
 from varseq_tf.ops import checks, segments, sequences
 from varseq_tf.ops.aliases import Nested
@@ -96,6 +97,7 @@ def search(reader: Reader, rule: Rule, limits: Limits) -> tuple[tf.RaggedTensor,
         (tf.TensorShape([]), shapes, tf.TensorShape([None])),
         parallel_iterations=1,
     )
+    tensorflow_names.keep_as_function_call()
     tokens = last.tokens[::width]
     return sequences.from_input(
         tokens, tf.sequence_mask(last.lengths[::width], tf.shape(tokens, tf.int64)[1])

@@ -249,7 +249,7 @@ def checked_states(given: list[tf.Tensor] | None, zeros: list[tf.Tensor]) -> lis
         return zeros
     message = "Expected a state of shape {}, one row for each sequence, got {}."
     return [
-        checks.require_equal(tf.cast(state, zero.dtype), tf.shape(zero), tf.shape(state), message)
+        checks.require_state(tf.cast(state, zero.dtype), zero, message)
         for state, zero in zip(given, zeros, strict=True)
     ]
 

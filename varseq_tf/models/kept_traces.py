@@ -122,7 +122,9 @@ class Traces:
             return results
 
         program = Program(
-            traced, [tf.TensorSpec(shape, own.dtype) for shape, own in zip(shapes, tensors, strict=True)]
+            traced,
+            [tf.TensorSpec(shape, own.dtype) for shape, own in zip(shapes, tensors, strict=True)],
+            small=True,
         )
         return key, _Trace(shapes, lambda flat: _put_together(layouts[-1], list(program(flat))))
 

@@ -18,15 +18,30 @@ _SECONDS = 0.1
 class Program:
     """A function traced for `specs`, and called on their flat tensors."""
 
-    def __init__(self, function: Callable[..., Nested], specs: Sequence[Nested]) -> None:
-        # Not on TensorFlow's single-threaded executor: there each nested loop or branch blocks a thread of
-        # the pool, and the process hangs when they run out.
+    def __init__(
+        self, function: Callable[..., Nested], specs: Sequence[Nested], *, small: bool = False
+    ) -> None:
+        """A `small` one has many little operations, and runs sooner if one thread makes them all."""
         self._function = tf.function(function, autograph=False)
         with targets.privately():
-            self._call = tensorflow_names.flat_caller(self._function.get_concrete_function(*specs))
+            traced = self._function.get_concrete_function(*specs)
+        self._call = tensorflow_names.flat_caller(traced)
+        self._on_one_thread = small and _may_run_on_one_thread(traced)
 
     def __call__(self, tensors: list[tf.Tensor]) -> Nested:
-        return self._call(tensors)
+        if not self._on_one_thread:
+            return self._call(tensors)
+        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+            return self._call(tensors)
+
+
+def _may_run_on_one_thread(traced: tf.types.experimental.ConcreteFunction) -> bool:
+    """That executor serves one device. On it each nested loop, branch or call blocks a thread of the pool, and
+    the process hangs when they run out."""
+    inner = (node for own in traced.graph.as_graph_def().library.function for node in own.node_def)
+    is_nested = any(own.HasField("func") or own.list.func for node in inner for own in node.attr.values())
+    is_here = all(own.device.endswith("CPU:0") for own in traced.captured_inputs)
+    return is_here and not is_nested and not tf.config.list_logical_devices("GPU")
 
 
 class Programs:

@@ -44,6 +44,12 @@ def require_equal(guarded: _Guarded, expected: tf.Tensor, got: tf.Tensor, messag
     return require(guarded, same, message, expected, got)
 
 
+@targets.primitive
+def require_state(state: tf.Tensor, like: tf.Tensor, message: str) -> tf.Tensor:
+    """That it has the shape of `like`. A loop that only hands on the model's own states leaves this out."""
+    return require_equal(state, tf.shape(like), tf.shape(state), message)
+
+
 def require_rows(guarded: _Guarded, good: tf.Tensor, message: str, *columns: tf.Tensor) -> _Guarded:
     """As `require`, for all rows. The details are the first bad row and its entry in each column."""
     with host.scope():

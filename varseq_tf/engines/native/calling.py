@@ -31,6 +31,12 @@ def attributes(inputs: list[tf.Tensor], *, reverse: bool, recompute: bool, train
     return {"keep": keep, "reverse": bool(reverse), **machine()}
 
 
+@targets.primitive
+def hoisted(make: Callable[[], tf.Tensor]) -> tf.Tensor | None:
+    """None, unless a loop over fixed weights gives what `make` returned for this call before the loop."""
+    return None
+
+
 def attributes_of(op: tf.Operation, names: Sequence[str]) -> dict[str, Any]:
     return {name: op.get_attr(name) for name in names}
 

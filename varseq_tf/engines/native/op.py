@@ -87,7 +87,9 @@ def _inputs(job: Job) -> dict[str, tf.Tensor | list[tf.Tensor]]:
 def _forward(
     inputs: dict[str, tf.Tensor | list[tf.Tensor]], attributes: _Attributes, states: int, sequences: bool
 ) -> Any:
-    return library.load().ops.varseq_rnn(**inputs, **attributes, states=states, return_sequences=sequences)
+    ops, given = library.load().ops, {**inputs, **attributes, "states": states, "return_sequences": sequences}
+    packed = calling.hoisted(lambda: ops.varseq_rnn_pack(**given, packed=[]))
+    return ops.varseq_rnn(**given, packed=[] if packed is None else [packed])
 
 
 @host.pinned
@@ -158,7 +160,10 @@ def _gradient(
     *states, history = op.outputs[1:]
     states = [tf.zeros_like(s) if g is None else g for s, g in zip(states, rest, strict=False)]
     sequences = sequences if op.get_attr("return_sequences") else None
-    return _backward(inputs, attributes, history, sequences, states, tensorflow_names.wants_gradient(op, 0))
+    gradients = _backward(
+        inputs, attributes, history, sequences, states, tensorflow_names.wants_gradient(op, 0)
+    )
+    return gradients + [None] * (len(op.inputs) - len(gradients))
 
 
 @tf.RegisterGradient("VarseqRnnGrad")

@@ -245,7 +245,7 @@ class Recurrent(Recurring):
             message += " A stateful layer needs the same number of rows in every batch."
         if not state.shape.is_compatible_with(template.shape):
             raise ValueError(message.format(template.shape, state.shape))
-        state = checks.require_equal(state, tf.shape(template), tf.shape(state), message)
+        state = checks.require_state(state, template, message)
         return state if keras_cells.describe(self.cell) else tf.cast(state, template.dtype)
 
     def _dtype_of(self, tensor: tf.Tensor) -> str:

@@ -1,4 +1,4 @@
-// Binds the core as the ops VarseqRnn and VarseqRnnGrad, and checks all that they are given.
+// Binds the core as the ops VarseqRnn, VarseqRnnGrad and VarseqRnnPack, and checks all that they are given.
 #include "binding.h"
 #include "plan.h"
 
@@ -12,6 +12,7 @@ struct Attributes {
   Index directions, states, input_masks, recurrent_masks;
   bool reverse;
   bool sequences;                // forward
+  Index packed = 0;              // forward
   bool input_gradient;           // backward
   Index sequence_gradients = 0;  // backward
 };
@@ -58,8 +59,9 @@ Problem read_problem(const Attributes& a, Arguments& arguments) {
 }
 
 void run_forward(const Attributes& a, Arguments& arguments) {
-  const Problem p = read_problem(a, arguments);
+  Problem p = read_problem(a, arguments);
   const Plan plan(p);
+  if (a.packed) p.packed = arguments.input("packed", {packed_size(p, plan)});
   Outputs outputs{};
   float* sequences = arguments.output({a.sequences ? steps_of(p) : 0, p.directions * p.units});
   if (a.sequences) outputs.sequences = sequences;
@@ -67,6 +69,12 @@ void run_forward(const Attributes& a, Arguments& arguments) {
   // Typed as integers, so that autodiff leaves it alone.
   outputs.history = arguments.output({plan.history_size}, tf::kInt32);
   forward(p, plan, outputs);
+}
+
+void run_packing(const Attributes& a, Arguments& arguments) {
+  const Problem p = read_problem(a, arguments);
+  const Plan plan(p);
+  pack(p, plan, arguments.output({packed_size(p, plan)}, tf::kInt32));
 }
 
 void run_backward(const Attributes& a, Arguments& arguments) {
@@ -105,11 +113,12 @@ Attributes read_attributes(const Construction& c) {
     a.sequence_gradients = c.number("sequence_gradients", 0, 1);
   } else {
     a.sequences = c.flag("return_sequences");
+    a.packed = c.number("given_packed", 0, 1);
   }
   return a;
 }
 
-template <bool kBackward>
+template <void (*kRun)(const Attributes&, Arguments&), bool kBackward = false>
 void register_rnn(const char* name, Names attributes, Names inputs, const Names& outputs) {
   attributes.insert(attributes.begin(),
                     {"cell: int", "keep: int", "instruction_set: int", "threads: int", "reverse: bool",
@@ -119,15 +128,17 @@ void register_rnn(const char* name, Names attributes, Names inputs, const Names&
                                  "kernels: directions * float", "biases: directions * float",
                                  "initial_states: given_states * float", "input_mask: input_masks * float",
                                  "recurrent_mask: recurrent_masks * float"});
-  register_op<Attributes, read_attributes<kBackward>, kBackward ? run_backward : run_forward>(name, attributes, inputs, outputs);
+  register_op<Attributes, read_attributes<kBackward>, kRun>(name, attributes, inputs, outputs);
 }
 
 // If TensorFlow lacks a function, nothing is registered, and the Python side reports that.
 [[maybe_unused]] const bool registered = [] {
   if (!tf::all_found) return false;
-  register_rnn<false>("VarseqRnn", {"return_sequences: bool"}, {},
+  const Names forward{"return_sequences: bool", "given_packed: int >= 0 = 0"}, packed{"packed: given_packed * int32"};
+  register_rnn<run_packing>("VarseqRnnPack", forward, packed, {"weights: int32"});
+  register_rnn<run_forward>("VarseqRnn", forward, packed,
                      {"sequences: float", "final_states: states * float", "history: int32"});
-  register_rnn<true>("VarseqRnnGrad", {"input_gradient: bool", "sequence_gradients: int >= 0"},
+  register_rnn<run_backward, true>("VarseqRnnGrad", {"input_gradient: bool", "sequence_gradients: int >= 0"},
                     {"history: int32", "sequences_gradient: sequence_gradients * float", "state_gradients: states * float"},
                     {"d_values: float", "d_recurrent_kernels: directions * float", "d_kernels: directions * float",
                      "d_biases: directions * float", "d_initial_states: given_states * float"});

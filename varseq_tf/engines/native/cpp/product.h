@@ -9,7 +9,7 @@ namespace varseq {
 namespace {
 
 constexpr Index kPanelWidth = kTileVectors * kWidth;
-constexpr Index kDepthBlock = 256;
+constexpr Index kDepthBlock = 256, kLineBytes = kLine * sizeof(float);
 // A panel whose rows lie far apart fills more of the cache than it needs. This many rows repay copying it.
 constexpr Index kRowsToPack = 24;
 // It takes eight independent sums to keep the multipliers busy, so a lone row spans several panels.
@@ -17,9 +17,10 @@ constexpr int kRowPanels = (8 + kTileVectors - 1) / kTileVectors;
 // Fewer multiply-adds than this do not repay handing a share to a waiting thread.
 constexpr Index kWorkPerShare = 1 << 15;
 
+// At each step of its depth, a full tile fetches one cache line from `ahead` on.
 template <int kRows, int kVectors>
 void tile(const Product& p, const float* left, const float* right, Index right_step, float* out, Index depth, bool add,
-          const float* last_row) {
+          const float* last_row, std::uintptr_t ahead) {
   const Index row_stride = p.left_row_stride, left_step = p.left_depth_stride;
   const Index panel_step = p.right.panel_stride, out_stride = p.out_stride;
   Vector sum[kRows][kVectors];
@@ -33,6 +34,7 @@ void tile(const Product& p, const float* left, const float* right, Index right_s
   }
 #pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k) {
+    if constexpr (kRows > 3 && kVectors == kTileVectors) __builtin_prefetch(reinterpret_cast<const void*>(ahead + k * kLineBytes), 0, 2);
     Vector factor[kVectors];
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
@@ -98,13 +100,19 @@ void multiply_tiles(const Product& p, Index first_panel, Index end_panel) {
         right = packed;
         right_step = kPanelWidth;
       }
+      // Packed weights may have outgrown the cache, so the first tiles of a block fetch the next one.
+      const Index next = k + block < p.depth ? block * right_step : (p.backwards ? -1 : 1) * p.right.panel_stride - k * right_step;
+      const std::uintptr_t here = reinterpret_cast<std::uintptr_t>(right);
+      Index fetched = p.right.panel_stride > kPanelWidth ? 0 : kPanelWidth;  // of each row of that block
       for (Index row = 0, rows; row < p.rows; row += rows) {
         // The last two tiles share what is left: a thin tile cannot hide its loads.
         const Index left = p.rows - row;
         rows = left <= kRows ? left : left < 2 * kRows ? (left + 1) / 2 : kRows;
         any_tile<kRows, kPanels * kTileVectors>(rows, vectors, p,
                                                 p.left + row * p.left_row_stride + k * p.left_depth_stride, right,
-                                                right_step, p.out + row * p.out_stride + column, depth, p.add || k > 0, last_row);
+                                                right_step, p.out + row * p.out_stride + column, depth, p.add || k > 0, last_row,
+                                                here + (fetched < kPanelWidth ? next + fetched * depth : 0) * sizeof(float));
+        fetched += kLine;
       }
     }
   }

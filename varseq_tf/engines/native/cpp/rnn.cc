@@ -14,25 +14,33 @@
 namespace varseq {
 namespace {
 
-constexpr Index kMostStepsUnpacked = 192;
+constexpr Index kMostStepsUnpacked = 12;
 
 class Call {
  public:
   Call(const Problem& problem, const Plan& plan, float* history)
       : problem_(problem), plan_(plan), layout_(plan.layout), kernels_(kernels_for(problem.instruction_set)),
         halves_(halves_for(problem.instruction_set, problem.products)) {
-    reads_weights_once_ = std::all_of(plan.rows.begin(), plan.rows.end(), [](const Row& row) { return row.length <= 1; }) &&
-                          problem.row_splits[problem.rows] <= kMostStepsUnpacked;
     for (int d = 0; d < problem.directions; ++d) {
-      for (int lane = 0; lane < plan.lanes; ++lane) add_task(d, history + d * plan.direction_history);
+      for (int lane = 0; lane < plan.lanes; ++lane) add_task(d, history ? history + d * plan.direction_history : nullptr);
     }
   }
 
   void forward(const Outputs& outputs) {
-    for (int d = 0; d < problem_.directions; ++d) add_forward_weights(d);
+    reads_weights_once_ = !problem_.packed && problem_.row_splits[problem_.rows] <= kMostStepsUnpacked &&
+                          std::all_of(plan_.rows.begin(), plan_.rows.end(), [](const Row& row) { return row.length <= 1; });
+    lay_out(const_cast<float*>(problem_.packed), /*together=*/problem_.packed);
+    if (problem_.packed) packings_.clear();
     run_tasks([&](const Task& task, const Group* groups, Index count) {
       for (Index g = 0; g < count; ++g) kernels_.forward(task, groups[g], outputs);
     });
+  }
+
+  // Returns the number of floats, and writes them unless `packed` is null.
+  Index pack(float* packed) {
+    lay_out(packed, /*together=*/true);
+    if (packed) pack_weights();
+    return used_;
   }
 
   void backward(const Gradients& gradients) {
@@ -64,6 +72,13 @@ class Call {
 
  private:
   float* take(Index floats) { return buffers_.emplace_back(floats).data(); }
+
+  // The forward weights. If `together`, they lie one after another from `start`.
+  void lay_out(float* start, bool together) {
+    start_ = start;
+    together_ = together;
+    for (int d = 0; d < problem_.directions; ++d) add_forward_weights(d);
+  }
 
   void add_task(int direction, float* history) {
     Task task{};
@@ -101,7 +116,9 @@ class Call {
     }
     const Index width = std::min(kernels_.panel_width, (columns + kLine - 1) / kLine * kLine);
     Packing packing{matrix, bias, depth, columns, layout_.columns, transposed, width, nullptr, halves_};
-    packing.to = take(packing.panels() * packing.panel_size());
+    const Index size = packing.panels() * packing.panel_size();
+    packing.to = !together_ ? take(size) : start_ ? start_ + used_ : nullptr;
+    used_ += size;
     packings_.push_back(packing);
     return {packing.to, width, packing.panel_size(), halves_ != nullptr};
   }
@@ -155,7 +172,7 @@ class Call {
   template <typename Visit>
   void run_tasks(const Visit& visit) {
     const bool alone = has_direction_to_itself();
-    if (!alone) pack_weights();
+    if (!alone && !packings_.empty()) pack_weights();
     const int count = static_cast<int>(tasks_.size());
     Crew crew(std::min(plan_.threads, count));
     std::deque<Crew> helpers;
@@ -211,7 +228,10 @@ class Call {
   const Layout& layout_;
   const Kernels& kernels_;
   const HalfKernels* const halves_;
-  bool reads_weights_once_;  // as in one step of a stream, where packing them would be most of the work
+  bool reads_weights_once_ = false;  // as in one step of a stream, where packing them would be most of the work
+  bool together_ = false;
+  float* start_ = nullptr;
+  Index used_ = 0;
   PackedWeights weights_[kMaxDirections] = {};
   std::vector<Buffer> buffers_;
   std::vector<Packing> packings_;  // those of the first direction, then as many of the second
@@ -223,6 +243,10 @@ class Call {
 int gate_count(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kTanh || cell == Cell::kRelu ? 1 : 3; }
 
 int state_count(Cell cell) { return cell == Cell::kLstm ? 2 : 1; }
+
+Index packed_size(const Problem& problem, const Plan& plan) { return Call(problem, plan, nullptr).pack(nullptr); }
+
+void pack(const Problem& problem, const Plan& plan, float* packed) { Call(problem, plan, nullptr).pack(packed); }
 
 void forward(const Problem& problem, const Plan& plan, const Outputs& outputs) {
   Call(problem, plan, outputs.history).forward(outputs);

@@ -44,6 +44,7 @@ struct Problem {
   const float* initial[kMaxStates];  // [B, D U] each; null for zeros
   const float* input_mask;           // [B, D F] or null
   const float* recurrent_mask;       // [B, D U] or null
+  const float* packed;               // what pack() wrote for these weights and this machine, or null
 };
 
 struct Outputs {
@@ -70,7 +71,11 @@ int gate_count(Cell cell);
 int state_count(Cell cell);
 bool can_run(InstructionSet instruction_set);
 
-// Both throw std::bad_alloc when memory runs out.
+// The weights as the forward pass reads them, for a caller that makes many small calls with the same ones.
+Index packed_size(const Problem& problem, const Plan& plan);
+void pack(const Problem& problem, const Plan& plan, float* packed);
+
+// All throw std::bad_alloc when memory runs out.
 void forward(const Problem& problem, const Plan& plan, const Outputs& outputs);
 void backward(const Problem& problem, const Plan& plan, const Gradients& gradients);
 

@@ -11,6 +11,7 @@ namespace {
 constexpr Index kCheckpointSteps = 8;
 // Fewer multiply-adds than this do not repay waking a thread.
 constexpr double kWorkPerThread = 1 << 20;
+constexpr Index kStepsToReadWeights = 4;  // Fetching the weights takes as long as this many steps of a row.
 // A recurrent kernel of this many floats is worth splitting by columns when rows are few, and one
 // that has outgrown the L2 cache whenever a lane could not fill a group.
 constexpr Index kWideWeights = 1 << 16;
@@ -59,7 +60,7 @@ Schedule::Schedule(const Demand& demand) : lane_splits{0} {
 
 void Schedule::choose_lanes(const Demand& demand) {
   const Index steps = demand.row_splits[demand.rows];
-  const double work = demand.work * steps * demand.directions;
+  const double work = demand.work * (steps + kStepsToReadWeights) * demand.directions;
   threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, demand.threads));
 
   Index longest = 1;

@@ -16,6 +16,7 @@ nav:
       - Models: models.md
       - Your own layer or cell: custom.md
       - Training: training.md
+      - Recipes: recipes.md
       - Serving: serving.md
       - GPUs: gpus.md
       - Scaling: scaling.md

@@ -134,10 +134,11 @@ def encoders(scale: Scale) -> Iterator[Table]:
         )
     yield Table(
         "An epoch with attention or convolution",
-        f"One call of `fit` with Adam on bucketed batches of {BATCH}. The models are written with Keras's own "
-        f"layers. The Transformer has {BLOCKS} blocks of {HEADS} heads, a feed-forward part of twice the width, "
-        f"and dropout of {DROPOUT} wherever `nn.TransformerEncoderLayer` has it. The other model has "
-        f"{len(DILATIONS)} dilated causal convolutions of 3 taps, each with a residual and layer normalization. "
+        f"One call of `fit` with Adam on bucketed batches of {BATCH}. The models are written with Keras's "
+        f"own layers. The Transformer has {BLOCKS} blocks of {HEADS} heads, a feed-forward part of twice the "
+        f"width, and dropout of {DROPOUT} wherever `nn.TransformerEncoderLayer` has it. The other model has "
+        f"{len(DILATIONS)} dilated causal convolutions of 3 taps, each with a residual and layer "
+        "normalization. "
         "There are {} short rows of {} to {} steps, and {} long ones of {} to {}. ".format(
             *ROWS["short"], *ROWS["long"]
         )

@@ -93,7 +93,8 @@ def bfloat16(scale: Scale) -> Iterator[Table]:
         )
     yield Table(
         "LSTM training in bfloat16",
-        "One training step on rows of equal lengths, under Keras's `mixed_bfloat16` policy and PyTorch's `autocast`.",
+        "One training step on rows of equal lengths, under Keras's `mixed_bfloat16` policy and PyTorch's "
+        "`autocast`.",
         rows,
         [Target("bfloat16, geometric mean", geometric_mean(rows, "ratio"), 1.5)],
     )

@@ -2,7 +2,7 @@
 
     python examples/language_model.py path/to/UD_English-EWT [--dev-only]
 
-Data: as in tagger.py. Words are in lower case, and those seen fewer than three times in training are one word.
+Data: as in tagger.py. Words are in lower case. Those seen under three times in training are one word.
 """
 
 import argparse

@@ -78,7 +78,8 @@ def ship(model: keras.Model, x: list[np.ndarray], y: list[np.ndarray]) -> None:
         each = (time.perf_counter() - start) / len(x)
         rate = vs.metrics.ErrorRate(blank=None)(y, heard)
         print(
-            f"{quantize or 'float32'}: {size / 1024:.0f} KiB, error rate {rate:.2%}, {1000 * each:.2f} ms a string"
+            f"{quantize or 'float32'}: {size / 1024:.0f} KiB, error rate {rate:.2%}, {1000 * each:.2f} ms a "
+            "row"
         )
 
 

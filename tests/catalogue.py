@@ -89,7 +89,7 @@ def model(name):
 # Those whose export has a `stream`.
 STREAMING = {"LSTM", "SimpleRNN", "RNN", "TimeDistributed", "SequenceLayer", "ToPadded", "ToRagged"}
 STREAMING |= {"SpatialDropout1D", "Normalization", "PositionEmbedding", "MultiHeadAttention"}
-STREAMING |= {"LayerNormLSTMCell", "MinGRUCell", "LRUCell", "Mamba"}
+STREAMING |= {"LayerNormLSTMCell", "MinGRUCell", "LRUCell", "Mamba", "SeparableConv1D", "AveragePooling1D"}
 
 # The exports that are refused, and the words that say why.
 REFUSED = {("PerSequence", "onnx"): "runs once for each length"}

@@ -239,12 +239,12 @@ NOT_ON_STEPS = """
 """
 LAYER_ROUTES = {
     "twin": """AdditiveAttention Attention AveragePooling1D Bidirectional Conv1D DepthwiseConv1D GRU LSTM
-        MaxPooling1D MultiHeadAttention RNN SeparableConv1D SimpleRNN SpatialDropout1D""",
+        GroupQueryAttention MaxPooling1D MultiHeadAttention RNN SeparableConv1D SimpleRNN SpatialDropout1D""",
     "flat": "Cropping1D Dot GlobalAveragePooling1D GlobalMaxPooling1D ZeroPadding1D",
     "lengths": """AveragePooling2D AveragePooling3D Conv1DTranspose Conv2D Conv2DTranspose Conv3D
         Conv3DTranspose ConvLSTM1D ConvLSTM2D ConvLSTM3D Cropping2D Cropping3D DepthwiseConv2D Flatten
         GlobalAveragePooling2D GlobalAveragePooling3D GlobalMaxPooling2D GlobalMaxPooling3D GroupNormalization
-        GroupQueryAttention MaxPooling2D MaxPooling3D STFTSpectrogram SeparableConv2D SpatialDropout2D
+        MaxPooling2D MaxPooling3D STFTSpectrogram SeparableConv2D SpatialDropout2D
         SpatialDropout3D UpSampling1D UpSampling2D UpSampling3D ZeroPadding2D ZeroPadding3D""",
     "alone": "MelSpectrogram",
     "refused": """AdaptiveAveragePooling1D AdaptiveAveragePooling2D AdaptiveAveragePooling3D

@@ -69,8 +69,8 @@ def test_each_public_name_has_an_example_that_runs(name, names, monkeypatch, tmp
 
 # Each may import only from those after it.
 ORDER = (
-    "__main__ __init__ wrappers testing inspection generation streaming interop models serving graph metrics losses "
-    "decoding layers engines data ops _compat"
+    "__main__ __init__ wrappers testing inspection generation streaming interop models serving graph metrics "
+    "losses decoding layers engines data ops _compat"
 )
 
 

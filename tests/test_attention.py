@@ -177,6 +177,7 @@ def test_positions():
 
 @pytest.mark.slow
 def test_memory_follows_each_rows_own_table():
+    """In the TensorFlow form, which a mask asks for."""
     code = """
 import resource, numpy as np, tensorflow as tf, varseq_tf as vs
 layer = vs.layers.MultiHeadAttention(4, 16)
@@ -184,7 +185,7 @@ layer = vs.layers.MultiHeadAttention(4, 16)
 @tf.function(input_signature=[tf.RaggedTensorSpec([None, None, 64], ragged_rank=1)])
 def step(x):
     with tf.GradientTape() as tape:
-        total = tf.reduce_sum(layer(x, x).values ** 2)
+        total = tf.reduce_sum(layer(x, x, attention_mask=tf.ones([1, 1], tf.bool)).values ** 2)
     return tape.gradient(total, layer.trainable_weights)
 
 def peak(lengths):

@@ -69,9 +69,9 @@ def test_pickles_open():
         close(outputs(layer, x[..., :2] if name == "FinalState" else x)[0], stored["outputs"][name])
 
 
-@pytest.mark.parametrize("version", ["4", "6"])
+@pytest.mark.parametrize("version", ["4", "6", "7"])
 def test_a_native_export_gives_its_outputs(version):
-    """One holds the op with each of its cells and directions, and one the programs of other cells."""
+    """They hold the op with each of its cells and directions, the programs of other cells, and attention."""
     stored = json.loads((FORMATS / version / "expected.json").read_text())
     loaded = tf.saved_model.load(FORMATS / version / "native")
     all_close(outputs(loaded.serve, vs.ragged(stored["x"])), stored["outputs"])

@@ -95,7 +95,7 @@ def test_dropout_acts_and_a_later_fit_is_whole_again():
 
 
 def test_mistakes_are_explained():
-    with pytest.raises(ValueError, match="'both'.* looks ahead"):
+    with pytest.raises(ValueError, match=r"'both'.* looks ahead"):
         model_of(L.Bidirectional(L.GRU(2, return_sequences=True), name="both")).fit(
             X, Y, chunk_steps=2, verbose=0
         )

@@ -177,4 +177,5 @@ def keep_as_function_call() -> None:
     """Keeps the loop or branch that was traced last from being turned into a Switch for each tensor."""
     kinds = ("While", "StatelessWhile", "If", "StatelessIf")
     op = next(own for own in reversed(tf.compat.v1.get_default_graph().get_operations()) if own.type in kinds)
-    op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+    if private.allow("loop", FOR_LOOPS[0]):
+        op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))

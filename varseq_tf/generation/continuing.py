@@ -1,6 +1,5 @@
 """Reads the arguments of `generate`, and runs its search as one graph."""
 
-import functools
 import math
 import numbers
 import re
@@ -59,7 +58,7 @@ def generate(
         seed: Makes the draws repeat for the same batch. Without one, each call draws anew.
     """
     entry.require_model(model)
-    if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:  # type: ignore[operator]
+    if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
         raise ValueError(f"Expected `temperature` to be a number of 0 or more, got {temperature!r}.")
     rule = searching.Rule(
         temperature > 0,
@@ -105,7 +104,7 @@ def _whole_number(name: str, value: Any) -> tf.Tensor:
 def _inputs(model: keras.Model, prompts: TensorLike, context: Nested) -> Nested:
     """The model's inputs, with the prompts ragged, in the place of the one that comes in chunks."""
     structure, graph = entry.symbols(model), keras_names.graph_of(model)
-    flat = [None] if structure is None else keras.tree.flatten(structure)
+    flat: list[Any] = [None] if structure is None else keras.tree.flatten(structure)
     if isinstance(context, Mapping) and len(flat) > 1:
         names = [own.name for own in flat] if not isinstance(structure, dict) else sorted(structure)
         others = [context[name] for name in names if name in context] if context.keys() <= set(names) else []
@@ -124,8 +123,8 @@ def _inputs(model: keras.Model, prompts: TensorLike, context: Nested) -> Nested:
     prompts = reader.read(prompts, "prompts")
     if not tf.is_tensor(prompts) or prompts.shape.rank != 2:
         raise ValueError(
-            f"Expected `prompts` to be a row of token ids for each sequence, got {prompts!r:.80}. Put a single "
-            "prompt in a list."
+            f"Expected `prompts` to be a row of token ids for each sequence, got {prompts!r:.80}. Put a "
+            "single prompt in a list."
         )
     prompts = sequences.to_ragged(prompts)
     if graph is None:  # A list of empty lists is read as floats.
@@ -140,10 +139,14 @@ def _inputs(model: keras.Model, prompts: TensorLike, context: Nested) -> Nested:
 
     if not others:
         return at(0)
+
     # A subclassed model shows its structure only on inputs, so each place is tried.
-    examples = [lambda: None] if graph else [functools.partial(at, place) for place in range(len(flat))]
-    found = [tracing.attempt(lambda own=own: chunked.stepper_for(model, own())) for own in examples]  # type: ignore[misc]
-    stepper = next((own for own in found if not isinstance(own, Exception)), None)
-    if stepper is None:
-        raise found[-1]  # type: ignore[misc]
+    def stepper_with(place: int) -> chunked.Stepper:
+        return chunked.stepper_for(model, None if graph else at(place))
+
+    for place in range(1 if graph else len(flat)):
+        if not isinstance(stepper := tracing.attempt(stepper_with, place), Exception):
+            break
+    if isinstance(stepper, Exception):
+        raise stepper
     return at(stepper.cuts_input.index(True))

@@ -38,8 +38,8 @@ class Reader:
         if sum(self._stepper.cuts_input) != 1 or len(self._stepper.cuts_output) != 1:
             raise ValueError(
                 f"Expected a model with one input that comes token by token, and one output; got "
-                f"{sum(self._stepper.cuts_input)} and {len(self._stepper.cuts_output)}. Make a vs.Model that has "
-                "only the scores of the next token as its output."
+                f"{sum(self._stepper.cuts_input)} and {len(self._stepper.cuts_output)}. Make a vs.Model that "
+                "has only the scores of the next token as its output."
             )
         self._place = self._stepper.cuts_input.index(True)
         self.prompts: tf.RaggedTensor = self._inputs[self._place]
@@ -128,8 +128,8 @@ class Reader:
         has_steps = self._stepper.cuts_output[0]
         if output.shape.rank != 2 + has_steps or not output.dtype.is_floating or not output.shape[-1]:
             raise ValueError(
-                f"Expected the model to give a score for each token, got {output.dtype.name} {output.shape}. End "
-                "it with Dense(number of tokens)."
+                f"Expected the model to give a score for each token, got {output.dtype.name} {output.shape}. "
+                "End it with Dense(number of tokens)."
             )
         is_softmax = _comes_from_softmax(getattr(output, "flat_values", output))
         if has_steps:

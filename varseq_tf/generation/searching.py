@@ -107,8 +107,8 @@ def search(reader: Reader, rule: Rule, limits: Limits) -> tuple[tf.RaggedTensor,
 def finished(tokens: tf.RaggedTensor, started: tf.Tensor) -> tf.RaggedTensor:
     def warn(rows: list[int]) -> None:
         warnings.warn(
-            f"Nothing follows the prompts of the rows {rows[:8]}, since they are empty and the model has an output "
-            "only at each step. Begin each prompt with a token that stands for the start.",
+            f"Nothing follows the prompts of the rows {rows[:8]}, since they are empty and the model has an "
+            "output only at each step. Begin each prompt with a token that stands for the start.",
             stacklevel=2,
         )
 
@@ -136,7 +136,7 @@ def _drawn(logits: tf.Tensor, rule: Rule, limits: Limits, step: tf.Tensor) -> tf
 def _best_of_beams(
     own: _Candidates, totals: tf.Tensor, width: int
 ) -> tuple[_Candidates, tf.Tensor, tf.Tensor]:
-    """Each row's best continuations, the best first. A candidate that has ended has one, which costs nothing."""
+    """Each row's best continuations, the best first. A candidate that has ended has one, at no cost."""
     classes, never = own.logits.shape[1], float("-inf")
     free = tf.constant([0] + [never] * (classes - 1), tf.float64)
     added = tf.where(own.running[:, None], tf.cast(tf.nn.log_softmax(own.logits), tf.float64), free)

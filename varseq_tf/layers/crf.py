@@ -111,7 +111,7 @@ class CRF(OwnLayer):
         )
 
     def marginals(self, scores: TensorLike, mask: Batch | None = None) -> Batch:
-        """Each tag's probability at each step, over all paths. It has the form and the shape of the scores."""
+        """Each tag's probability at each step, over all paths. It has the form and shape of the scores."""
         steps = self._read_scores(scores, mask)
         unknown = tf.fill(tf.shape(steps.values)[:1], -1)
         return steps.restore(tf.nn.softmax(self._filtered(steps, unknown)))
@@ -168,8 +168,8 @@ class CRF(OwnLayer):
             return futures
         firsts = segments.edge_steps(futures, steps.row_splits, last=False) + self._transitions(steps)[-1]
         message = (
-            f"CRF '{self.name}' allows no path for row {{}}, which has {{}} steps. Allow more starts, ends or "
-            "transitions."
+            f"CRF '{self.name}' allows no path for row {{}}, which has {{}} steps. Allow more starts, ends "
+            "or transitions."
         )
         return checks.require_rows(futures, ~(tf.reduce_max(firsts, 1) < _NEVER / 2), message, steps.lengths)
 

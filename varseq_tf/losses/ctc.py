@@ -26,8 +26,8 @@ class CTC(RowLoss):
 
     Args:
         blank: The class that stands for no label. -1 is the last.
-        too_short: What becomes of a row that has too few steps for its labels. `"raise"` names it in an error.
-            With `"skip"` it counts in neither the sum nor the divisor, and one warning says so.
+        too_short: What becomes of a row that has too few steps for its labels. `"raise"` names it in an
+            error. With `"skip"` it counts in neither the sum nor the divisor, and one warning says so.
 
     Call arguments:
         y_true: Class numbers other than the blank: ragged, or padded on the right with the blank or -1.
@@ -85,8 +85,8 @@ class CTC(RowLoss):
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"CTC skips rows that are too short for their labels, such as row {rows[0]} of this batch. They "
-                "are not learnt from, and do not count in the loss. This is said only once.",
+                f"CTC skips rows that are too short for their labels, such as row {rows[0]} of this batch. "
+                "They are not learnt from, and do not count in the loss. This is said only once.",
                 stacklevel=2,
             )
 

@@ -1,6 +1,5 @@
 """Runs an eager call as a graph, which is kept for as long as the model's Python attributes stay the same."""
 
-import contextlib
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, cast
 
@@ -10,7 +9,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.graph.watching import Watch
 from varseq_tf.models.programs import Program
-from varseq_tf.ops import targets
+from varseq_tf.ops import targets, tracing
 from varseq_tf.ops.aliases import Batch, Nested
 
 # A trace takes as long as about this many eager calls. So a model that keeps changing is not traced.
@@ -71,17 +70,17 @@ class Traces:
     def attempt(
         self, model: keras.Model, name: Hashable, function: Callable[..., Nested], *arguments: Nested
     ) -> Nested:
-        """As `call`, but eagerly where that is quicker, or where the graph fails. So errors are the eager ones."""
+        """As `call`, but eagerly where that is quicker or the graph fails. So errors are the eager ones."""
         self._look_at(model)
         if self._waiting:
             self._waiting -= 1
             return function(*arguments)
         layout, tensors = _taken_apart(arguments)
-        with contextlib.suppress(Exception):
-            key, trace = self._trace(name, function, layout, tensors)
-            if trace.run is not None:
-                results = trace.run(tensors)
-                self._keep(key, trace)
+        found = tracing.attempt(self._trace, name, function, layout, tensors)
+        if not isinstance(found, Exception) and (run := found[1].run) is not None:
+            results = tracing.attempt(run, tensors)
+            if not isinstance(results, Exception):
+                self._keep(*found)
                 return results
         results = function(*arguments)
         self._keep(_key(name, layout, tensors), _Trace([], None))  # It was not the input that was at fault.

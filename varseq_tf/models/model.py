@@ -109,7 +109,7 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
 
         Args:
             chunk_steps: Truncated backpropagation: each batch goes through the model in chunks of this many
-                steps, with an update for each. States carry from chunk to chunk, and never into the next batch.
+                steps, with an update for each. States carry from chunk to chunk, never into the next batch.
         """
         options = arguments.bind(super().fit, x, y, *args, **kwargs)
         keras_training.check_compiled(self, "fit")
@@ -221,7 +221,7 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
         input_signature: Nested = None,
         **kwargs: Any,
     ) -> None:
-        """`vs.export`, which also takes `engine`, `stream` and `quantize`. Other formats are left to Keras."""
+        """`vs.export`, which also takes `engine`, `stream` and `quantize`. Other formats go to Keras."""
         ours = {name: kwargs.pop(name) for name in ("engine", "stream", "quantize") if name in kwargs}
         # Options for LiteRT's converter, such as quantization, change the numbers on purpose.
         if format not in (*FORMATS, "tf_saved_model") or (format == "litert" and kwargs and not ours):
@@ -231,7 +231,8 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
             warnings.warn(f"`opset_version` is ignored: the file is written in opset {OPSET}.", stacklevel=2)
         if kwargs:
             raise ValueError(
-                f"Expected `format`, `input_signature`, `engine`, `stream` or `quantize`, got {sorted(kwargs)}."
+                "Expected `format`, `input_signature`, `engine`, `stream` or `quantize`, got "
+                f"{sorted(kwargs)}."
             )
         export(self, filepath, input_signature=input_signature, format=format, **ours)
 

@@ -36,8 +36,8 @@ class Program:
 
 
 def _may_run_on_one_thread(traced: tf.types.experimental.ConcreteFunction) -> bool:
-    """That executor serves one device. On it each nested loop, branch or call blocks a thread of the pool, and
-    the process hangs when they run out."""
+    """That executor serves one device. On it each nested loop, branch or call blocks a thread of the pool,
+    and the process hangs when they run out."""
     inner = (node for own in traced.graph.as_graph_def().library.function for node in own.node_def)
     is_nested = any(own.HasField("func") or own.list.func for node in inner for own in node.attr.values())
     is_here = all(own.device.endswith("CPU:0") for own in traced.captured_inputs)

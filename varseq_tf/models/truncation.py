@@ -147,7 +147,7 @@ class _Batch:
     def _steps(
         self, place: int, whole: Output, before: list[tf.Tensor], after: list[tf.Tensor], is_last: tf.Tensor
     ) -> Output:
-        """The labels and weights of this chunk's steps. The last gets all that are left, so a surplus shows."""
+        """The labels and weights of this chunk. The last gets all that are left, so a surplus shows."""
         output, surplus = whole.y_pred, _ALL * tf.cast(is_last, tf.int64)
         is_ragged, is_masked = isinstance(output, tf.RaggedTensor), keras_names.get_mask(output) is not None
 
@@ -171,7 +171,7 @@ class _Batch:
         return Output(y_true, output, cut(whole.weight, "weights"))
 
     def check_padding(self, counts: _Counts) -> None:
-        """Padded labels were read from the left. Only now are the lengths known that tell if that was right."""
+        """Padded labels were read from the left. Only the lengths can tell if that was right."""
         for (place, name), (labels, real) in self._unpadded.items():
             splits = segments.splits_of(counts[place][real])
             rows = tf.RaggedTensor.from_row_splits(tf.zeros([splits[-1], 0]), splits, validate=False)

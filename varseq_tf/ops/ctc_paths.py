@@ -234,8 +234,8 @@ def _beam_search(
 
 
 def _with_filler(scores: tf.RaggedTensor, blank: int, paths: int) -> tf.RaggedTensor:
-    """TensorFlow's search fails on a row with too few label sequences. So steps at the end of each row, and of
-    one more row, allow a further class, at a score below all others."""
+    """TensorFlow's search fails on a row with too few label sequences. So steps at the end of each row, and
+    of one more row, allow a further class, at a score below all others."""
     never, classes = float("-inf"), scores.shape[2]
     step = tf.constant([0 if own == blank else never for own in range(classes)] + [-1e100], tf.float64)
     counts = tf.fill([scores.nrows() + 1], tf.constant(2 * paths, tf.int64))

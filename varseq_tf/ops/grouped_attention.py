@@ -69,7 +69,7 @@ def keep_all(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
 
 
 def traced_once() -> Callable[..., tuple[tf.Tensor, tf.RaggedTensor | None]]:
-    """`attend` for one export, where calls of one shape share a trace. Its loop is most of a model's graph."""
+    """`attend` for one export, where calls of one shape share a trace. Its loop is most of a graph."""
     usual = attend.__wrapped__  # type: ignore[attr-defined]
 
     @tf.function(autograph=False)
@@ -84,7 +84,7 @@ def traced_once() -> Callable[..., tuple[tf.Tensor, tf.RaggedTensor | None]]:
         queries: Side, keys: Side, rules: Rules, *, with_weights: bool
     ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
         if with_weights or rules.allowed is not None or (rules.score, rules.drop) != (dot_products, keep_all):
-            return usual(queries, keys, rules, with_weights=with_weights)  # type: ignore[no-any-return]
+            return usual(queries, keys, rules, with_weights=with_weights)
         return shared(queries, keys, rules.causal, rules.window, rules.offsets), None
 
     return call

@@ -20,7 +20,7 @@ _BROKEN = 0.3  # Rounding to 8 bits usually gives a thirtieth of this.
 
 
 def round_weights(model: Any) -> None:
-    """Stores each large matrix as int8 behind DequantizeLinear. Nothing else is rounded, so rows stay apart."""
+    """Stores each large matrix as int8 behind DequantizeLinear. Nothing else is rounded."""
     onnx, graph = needed("onnx", "onnx"), model.graph
     nodes = list(onnx_graph.nodes(graph))
     graphs = [
@@ -102,12 +102,12 @@ def judge(
     )
     if not all(own <= _BROKEN for own in errors.values()):
         raise verification.Failure(
-            f"With weights in 8 bits the model is broken: on made-up rows {measured}. A few weights may be far "
-            "larger than the others. Leave `quantize` out."
+            f"With weights in 8 bits the model is broken: on made-up rows {measured}. A few weights may be "
+            "far larger than the others. Leave `quantize` out."
         )
     sys.stdout.write(
-        f"With weights in 8 bits the file has {sizes[1] / sizes[0]:.0%} of its size. The error on made-up rows: "
-        f"{measured}. Check its accuracy on your own data.\n"
+        f"With weights in 8 bits the file has {sizes[1] / sizes[0]:.0%} of its size. The error on made-up "
+        f"rows: {measured}. Check its accuracy on your own data.\n"
     )
 
 

@@ -22,7 +22,7 @@ def machine() -> dict[str, int]:
 
 
 def attributes(inputs: list[tf.Tensor], *, reverse: bool, recompute: bool, training: bool) -> dict[str, Any]:
-    """Those of a recurrence. `keep` is a hint only: a graph cannot see a tape that will be opened around it."""
+    """Of a recurrence. `keep` is a hint only: a graph cannot see a tape that will be opened around it."""
     in_graph = not tf.executing_eagerly()
     expects_gradient = not targets.current().exporting and (
         tensorflow_names.is_watched(inputs) or (in_graph and (training or recompute))

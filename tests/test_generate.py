@@ -143,6 +143,8 @@ def test_masked_and_empty_prompts_and_changed_weights():
     assert vs.generate(model, keras_names.with_mask(padded, padded > 0), max_steps=3).to_list() == expected
     with pytest.warns(UserWarning, match=r"rows \[1\]"):
         assert vs.generate(model, [PROMPTS[0], []], max_steps=3).to_list() == [expected[0], []]
+    with pytest.warns(UserWarning, match="`top_k` does nothing"):
+        assert vs.generate(model, PROMPTS, max_steps=3, top_k=2).to_list() == expected
     assert vs.generate(model, vs.ragged(PROMPTS)[:0], max_steps=3).to_list() == []
     assert vs.generate(model, PROMPTS, max_steps=0).to_list() == [[]] * 3
     model.layers[-1].bias.assign([0, 0, 99, 0])
@@ -173,6 +175,8 @@ def test_the_encoder_runs_once_and_each_step_is_projected_once():
         ({"temperature": -1}, "`temperature`"),
         ({"temperature": 1, "beam_width": 2}, "draws nothing"),
         ({"context": SOURCES}, "hold the 0 input"),
+        ({"model": translator, "context": {"src": SOURCES}}, r"'source', 'tokens'\], got \['src'"),
+        ({"prompts": [[9]]}, "ids from 0 to 3, got 9"),
         ({"prompts": [1, 2]}, "single prompt in a list"),
         ({"model": lambda: recurrent([L.Bidirectional(L.GRU(2), name="both")])}, "'both'"),
         ({"model": translator, "context": SOURCES[:2]}, "same number of rows"),

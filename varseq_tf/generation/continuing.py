@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,6 +68,10 @@ def generate(
     )
     if rule.draws and rule.width > 1:
         raise ValueError("A beam search draws nothing. Leave out `temperature` or `beam_width`.")
+    if (rule.top_k or 1) > 1 and not rule.draws:
+        warnings.warn(
+            "`top_k` does nothing at a `temperature` of 0. To draw, pass one such as 1.", stacklevel=3
+        )
     limits = searching.Limits(
         _whole_number("max_steps", max_steps),
         None if end is None else _whole_number("end", end),
@@ -87,6 +92,11 @@ def generate(
     except tf.errors.InvalidArgumentError as error:
         if check := re.search(r"assertion failed: \[(.*)\]", error.message):
             raise ValueError(check[1].replace("\\'", "'")) from None
+        if look_up := re.search(r"= (-?\d+) is not in \[0, (\d+)\)", error.message):
+            raise ValueError(
+                f"Expected ids from 0 to {int(look_up[2]) - 1}, got {look_up[1]}. Check the prompts and the "
+                "context, and that the model scores no more tokens than its Embedding has."
+            ) from error
         raise
 
 
@@ -107,7 +117,9 @@ def _inputs(model: keras.Model, prompts: TensorLike, context: Nested) -> Nested:
     flat: list[Any] = [None] if structure is None else keras.tree.flatten(structure)
     if isinstance(context, Mapping) and len(flat) > 1:
         names = [own.name for own in flat] if not isinstance(structure, dict) else sorted(structure)
-        others = [context[name] for name in names if name in context] if context.keys() <= set(names) else []
+        if unknown := [name for name in context if name not in names]:
+            raise ValueError(f"Expected `context` to name some of the inputs {names}, got {unknown}.")
+        others = [context[name] for name in names if name in context]
     else:
         is_several = isinstance(context, list | tuple) and (
             len(flat) > 2

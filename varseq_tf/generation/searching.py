@@ -107,8 +107,9 @@ def search(reader: Reader, rule: Rule, limits: Limits) -> tuple[tf.RaggedTensor,
 def finished(tokens: tf.RaggedTensor, started: tf.Tensor) -> tf.RaggedTensor:
     def warn(rows: list[int]) -> None:
         warnings.warn(
-            f"Nothing follows the prompts of the rows {rows[:8]}, since they are empty and the model has an "
-            "output only at each step. Begin each prompt with a token that stands for the start.",
+            f"Nothing follows the prompts of the rows {rows[:8]}, since they are empty or all masked, and "
+            "the model has an output only at each step. Begin each prompt with a token that stands for the "
+            "start. With `mask_zero`, that cannot be 0.",
             stacklevel=2,
         )
 

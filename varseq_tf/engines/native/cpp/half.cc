@@ -84,7 +84,7 @@ VARSEQ_INLINE Pairs pairs_down(const float* matrix, Index stride, Index k, Index
 }
 
 void pack(const Packing& p, Index first_panel, Index end_panel) {
-  const Index vectors = p.width / kWidth, depth = (p.depth + (p.bias != nullptr) + kHalfDepth - 1) / kHalfDepth * kHalfDepth;
+  const Index depth = (p.depth + (p.bias != nullptr) + kHalfDepth - 1) / kHalfDepth * kHalfDepth;
   for (Index k = 0; k < depth; k += kHalfDepth) {
     for (Index c = first_panel * p.width; c < smaller(end_panel * p.width, p.columns); c += kWidth) {
       Pairs square[kWidth];
@@ -96,8 +96,8 @@ void pack(const Packing& p, Index first_panel, Index end_panel) {
         }
       }
       if (p.transposed) transpose(square);
-      Pairs* to = reinterpret_cast<Pairs*>(p.to) + (c / p.width * depth + k) / 2 * vectors + c % p.width / kWidth;
-      for (Index i = 0; i < kWidth; ++i) to[i * vectors] = square[i];
+      float* to = p.to + (c / p.width * depth + k) / 2 * p.width + c % p.width;
+      for (Index i = 0; i < kWidth; ++i) store(to + i * p.width, Vector(square[i]));
     }
   }
 }
@@ -124,7 +124,8 @@ void round_left(const Product& p, Index first_row, Index rows, Index first, Inde
 // A block of the left factor times one panel, both rounded.
 struct Block {
   Index rows, depth, vectors;
-  const Pairs *left, *right;
+  const Pairs* left;
+  const float* right;  // pairs too, but perhaps not aligned
   Index right_stride;
   float* out;
   Index out_stride;
@@ -145,8 +146,8 @@ void shape_tiles(Index rows) {
 }
 
 template <bool kTall, bool kWide>
-VARSEQ_INLINE void tiles(const Block& b, const Pairs* left, const Pairs* right, float* out) {
-  const Index out_bytes = b.out_stride * sizeof(float), right_bytes = b.right_stride * sizeof(Pairs);
+VARSEQ_INLINE void tiles(const Block& b, const Pairs* left, const float* right, float* out) {
+  const Index out_bytes = b.out_stride * sizeof(float), right_bytes = b.right_stride * sizeof(float);
   float* lower = kTall ? out + 16 * b.out_stride : out;
 #define VARSEQ_EACH_SUM(ACT)                  \
   ACT(0, out);                                \
@@ -165,7 +166,7 @@ VARSEQ_INLINE void tiles(const Block& b, const Pairs* left, const Pairs* right, 
     _tile_loadd(4, left, kLeftStride * sizeof(Pairs));
     _tile_loadd(6, right, right_bytes);
     _tile_dpbf16ps(0, 4, 6);
-    if (kWide) _tile_loadd(7, right + 1, right_bytes);
+    if (kWide) _tile_loadd(7, right + kWidth, right_bytes);
     if (kWide) _tile_dpbf16ps(1, 4, 7);
     if (kTall) _tile_loadd(5, left + 16 * kLeftStride, kLeftStride * sizeof(Pairs));
     if (kTall) _tile_dpbf16ps(2, 5, 6);
@@ -182,7 +183,7 @@ void multiply_block(const Block& b) {
     for (Index v = 0; v < b.vectors; v += 2) {
       const auto run = b.rows > 16 ? (v + 1 < b.vectors ? tiles<true, true> : tiles<true, false>)
                                    : (v + 1 < b.vectors ? tiles<false, true> : tiles<false, false>);
-      run(b, b.left + r * kLeftStride, b.right + v, b.out + r * b.out_stride + v * kWidth);
+      run(b, b.left + r * kLeftStride, b.right + v * kWidth, b.out + r * b.out_stride + v * kWidth);
     }
   }
   asm volatile("" : : : "memory");
@@ -205,7 +206,7 @@ void tile(const Block& b, Index row, Index rows, Index vectors) {
     for (int r = 0; r < kRows; ++r) {
       const Pairs pair = Pairs{} + left[r * kLeftStride * kWidth + k];
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) sum[r][v] = add_products(sum[r][v], pair, b.right[k * b.right_stride + v]);
+      for (int v = 0; v < kVectors; ++v) sum[r][v] = add_products(sum[r][v], pair, Pairs(load(b.right + k * b.right_stride + v * kWidth)));
     }
   }
 #pragma GCC unroll 16
@@ -225,7 +226,8 @@ void multiply_block(const Block& b) {
 #endif
 
 void multiply(const Product& p, Index first_panel, Index end_panel) {
-  Pairs left[kBlockRows * kLeftStride], right[kBlockDepth / 2 * kTileVectors];
+  Pairs left[kBlockRows * kLeftStride];
+  alignas(64) float right[kBlockDepth / 2 * kHalfPanelWidth];
   for (Index k = 0; k < p.depth; k += kBlockDepth) {
     const Index depth = smaller(kBlockDepth, p.depth - k);
     for (Index row = 0; row < p.rows; row += kBlockRows) {
@@ -234,15 +236,17 @@ void multiply(const Product& p, Index first_panel, Index end_panel) {
       for (Index i = first_panel; i < end_panel; ++i) {
         const Index panel = p.backwards ? first_panel + end_panel - 1 - i : i, column = panel * kHalfPanelWidth;
         const float* given = p.right.data + panel * p.right.panel_stride;
-        Block b{whole, depth, smaller(kTileVectors, (p.columns - column + kWidth - 1) / kWidth), left, right, kTileVectors,
+        Block b{whole, depth, smaller(kTileVectors, (p.columns - column + kWidth - 1) / kWidth), left, right, kHalfPanelWidth,
                 p.out + row * p.out_stride + column, p.out_stride, p.add || k > 0};
         if (p.right.rounded) {
-          b.right_stride = p.right.depth_stride / kWidth;
-          b.right = reinterpret_cast<const Pairs*>(given) + k / 2 * b.right_stride;
+          b.right_stride = p.right.depth_stride;
+          b.right = given + k / 2 * b.right_stride;
         } else {
           given += k * p.right.depth_stride;
           for (Index d = 0; d < (depth + kHalfDepth - 1) / kHalfDepth * kHalfDepth; d += 2) {
-            for (Index v = 0; v < b.vectors; ++v) right[d / 2 * kTileVectors + v] = pairs_down(given + v * kWidth, p.right.depth_stride, d, depth, kWidth);
+            for (Index c = 0; c < b.vectors * kWidth; c += kWidth) {
+              store(right + d / 2 * kHalfPanelWidth + c, Vector(pairs_down(given + c, p.right.depth_stride, d, depth, kWidth)));
+            }
           }
         }
         // The two shapes of block take turns to go first, which halves the changes of shape.

@@ -1,5 +1,6 @@
 """Tells in microseconds whether the Python values that a model's code may read are as they were."""
 
+import dis
 import functools
 import operator
 import types
@@ -15,8 +16,11 @@ from varseq_tf.graph import evidence
 from varseq_tf.ops import attributes, tracing
 
 # What training and the package leave on a model. No `call` goes by these.
-_UPKEEP = ("history", "optimizer", "loss", "compiled", "stop_", "train_function", "test_function")
-_UPKEEP += ("predict_function", "_compile", "_loss", "_eval", "_programs", "_objective", "_varseq", "_self_")  # type: ignore[assignment]
+_UPKEEP = (
+    *("history", "optimizer", "loss", "compiled", "stop_training", "stop_evaluating", "stop_predicting"),
+    *("train_function", "test_function", "predict_function", "_compile_config", "_compile_loss"),
+    *("_compile_metrics", "_loss_tracker", "_eval_epoch_iterator", "_programs", "_objective"),
+)
 _CHANGEABLE = (list, dict, set, np.ndarray)
 
 
@@ -34,7 +38,11 @@ class Watch:
         for layer in keras_names.all_layers(model):
             names = [name for name in vars(layer) if name not in _kerass_own()]
             if isinstance(layer, keras.Model):
-                names = [name for name in names if not name.startswith(_UPKEEP)]
+                names = [
+                    name
+                    for name in names
+                    if name not in _UPKEEP and not name.startswith(("_varseq", "_self_"))
+                ]
             self.settings.append(layer.dtype_policy.name)
             self._follow_object(layer, names)
 
@@ -77,7 +85,7 @@ class Watch:
         elif isinstance(value, property):
             self._follow(value.fget)
         elif isinstance(value, types.FunctionType) and _is_users(value.__module__):
-            self._follow_names(value.__globals__, value.__code__.co_names)
+            self._follow_names(value.__globals__, _globals_of(value.__code__))
             for cell in value.__closure__ or ():
                 if not isinstance(held := tracing.attempt(getattr, cell, "cell_contents"), Exception):
                     self._cells.append((cell, held))
@@ -96,6 +104,13 @@ class Watch:
             if name in place and not isinstance(place[name], types.ModuleType):
                 self._names.append((place, name, place[name]))
                 self._follow(place[name])
+
+
+def _globals_of(code: types.CodeType) -> list[str]:
+    names = [own.argval for own in dis.get_instructions(code) if own.opname == "LOAD_GLOBAL"]
+    return names + [
+        name for own in code.co_consts if isinstance(own, types.CodeType) for name in _globals_of(own)
+    ]
 
 
 def _frozen(value: Any) -> object:

@@ -19,7 +19,7 @@ _SLOWER = """\
   arithmetic. An [ONNX export](serving.md#onnx) is the fastest way to serve such rows.
 - **A portable SavedModel.** It holds only TensorFlow's own ops, and so cannot use our C++ engine. A
   [native SavedModel](serving.md#on-the-native-engine) can.
-- **Attention on rows of one length.** There is no padding to save."""
+- **A wide layer in bfloat16.** PyTorch's products on Intel's AMX tiles are as quick as ours."""
 
 _METHOD = """\
 - A training step is the forward pass, and then the gradients of the summed output with respect to every

@@ -65,22 +65,23 @@ def ship(model: keras.Model, x: list[np.ndarray], y: list[np.ndarray]) -> None:
     """Prints what 8 bits do to an ONNX file's size, error rate and speed."""
     import onnxruntime  # It is in the extra `onnx`.
 
-    rows, decoder = vs.ragged(x), vs.Model(model.inputs[0], vs.ctc_decode(model.outputs[0]))
+    x, decoder = (
+        [row.astype("float32") for row in x],
+        vs.Model(model.inputs[0], vs.ctc_decode(model.outputs[0])),
+    )
     for quantize in (None, "int8"):
         with tempfile.TemporaryDirectory() as folder:
             vs.export(decoder, path := Path(folder, "digits.onnx"), format="onnx", quantize=quantize)
             session, size = onnxruntime.InferenceSession(path), path.stat().st_size
         start = time.perf_counter()
-        heard = [
-            session.run(["outputs"], {"sequences": row[None], "lengths": np.array([len(row)])})[0][0]
-            for row in rows.numpy()
+        replies = [
+            session.run(["outputs", "output_lengths"], {"sequences": row[None], "lengths": [len(row)]})
+            for row in x
         ]
         each = (time.perf_counter() - start) / len(x)
-        rate = vs.metrics.ErrorRate(blank=None)(y, heard)
-        print(
-            f"{quantize or 'float32'}: {size / 1024:.0f} KiB, error rate {rate:.2%}, {1000 * each:.2f} ms a "
-            "row"
-        )
+        rate = vs.metrics.ErrorRate(blank=None)(y, [labels[0, : count[0]] for labels, count in replies])
+        name = quantize or "float32"
+        print(f"{name}: {size / 1024:.0f} KiB, error rate {rate:.2%}, {1000 * each:.2f} ms a string")
 
 
 def main(

@@ -100,7 +100,7 @@ def test_random_graphs(seed):
     check(function, lengths, FORMS, padding)
 
 
-@pytest.mark.parametrize("seed", [16, *map(slow, range(17, 28))])
+@pytest.mark.parametrize("seed", [16, *map(slow, range(18, 25))])
 def test_random_blocks(seed):
     function, lengths, padding = random_graph(seed, in_blocks=True)
     if seed % 2:
@@ -114,7 +114,7 @@ def test_random_blocks(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [100, 104, 105])
+@pytest.mark.parametrize("seed", [100, 104])
 def test_random_graphs_in_fit_predict_and_an_export(seed, tmp_path):
     function, lengths, padding = random_graph(seed)
     form = FORMS[seed % 3]

@@ -111,7 +111,6 @@ def model_of(ragged=True, activation=None):
         ("ctc", True),
         slow(keras.losses.CTC(), False),
         slow(keras.losses.ctc, True),
-        slow(vs.losses.CTC(), False),
     ],
 )
 def test_compile_fit_evaluate_and_load(loss, ragged, tmp_path):

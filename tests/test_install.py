@@ -79,4 +79,4 @@ def test_with_no_compiler_it_runs_portable_with_one_warning(source, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
 def test_the_library_exports_no_symbol_that_could_clash_with_tensorflows():
     listing = subprocess.check_output(["nm", "--dynamic", "--defined-only", library.file()], text=True)
-    assert [line.split()[-1] for line in listing.splitlines()] == ["varseq_can_run"]
+    assert [line.split()[-1] for line in listing.splitlines()] == ["varseq_can_run", "varseq_has_bfloat16"]

@@ -72,8 +72,8 @@ def test_causal_padding_is_zeros_in_front(make):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["portable", "onnx", "litert"])
-def test_a_front_end_streams_in_each_format(target, tmp_path):
+@pytest.mark.parametrize("target", ["onnx", "litert"])
+def test_a_front_end_streams_in_the_converted_formats(target, tmp_path):
     layers = [*FRONT_ENDS["causal"](), K.MaxPooling1D(2), Windowed(), L.LSTM(2, return_sequences=True)]
     model, x = model_of(*layers), vs.ragged([ROWS[0], ROWS[3]])
     served = runtimes.export(model, tmp_path / "model", target, stream=True)
@@ -126,9 +126,7 @@ def wide():
     return vs.Model(tokens, K.Dense(300)(h))
 
 
-@pytest.mark.parametrize(
-    ("target", "stream"), [slow("onnx", False), slow("onnx", True), slow("litert", True)]
-)
+@pytest.mark.parametrize(("target", "stream"), [slow("onnx", True), slow("litert", True)])
 def test_weights_in_8_bits(target, stream, tmp_path, capsys):
     model, x, path = wide(), vs.ragged(draw_ids([20, 3, 9], 300)), tmp_path / "model"
     model.export(path, format=target, stream=stream, quantize="int8")

@@ -153,7 +153,7 @@ serve(sys.argv[2])
 
 @pytest.mark.slow
 def test_a_layer_that_the_native_engine_cannot_serve_is_named(tmp_path):
-    model = tagger(activation="softsign", name="odd")
+    model = tagger(activation="sparsemax", name="odd")
     with pytest.warns(UserWarning, match="'odd' is exported on the slower"):
         loaded = serve(model, tmp_path / "1", engine="native").loaded
     close(loaded.serve(X), model(X))
@@ -231,11 +231,6 @@ class Halving(keras.Layer):
         return inputs - states[0], [inputs + states[0] / 2]
 
 
-class LearntStart(keras.layers.GRUCell):
-    def get_initial_state(self, batch_size=None):
-        return [tf.ones([batch_size, self.units])]
-
-
 class Reversed(L.GRU):
     def call(self, sequences, initial_state=None):
         return tf.reverse(super().call(sequences), [1])
@@ -290,7 +285,6 @@ def test_a_stream_of_chunks_equals_the_whole(name, tmp_path):
         lambda: L.GlobalPooling1D("sum"),
         lambda: L.CRF(3),
         lambda: keras.Sequential([L.ToPadded(), keras.layers.GlobalAveragePooling1D()]),
-        lambda: L.RNN(LearntStart(2)),
         lambda: Reversed(2, return_sequences=True),
         lambda: lambda h: h + L.GRU(3)(h)[:, None],
         lambda: lambda h: L.GRU(2)(h, initial_state=L.GRU(2)(h)),

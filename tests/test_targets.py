@@ -86,7 +86,7 @@ def test_each_layer_gives_its_numbers(streams, target, tmp_path):
 @pytest.mark.parametrize("name", [name for name in catalogue.LAYERS if name not in catalogue.STREAMING])
 def test_the_other_layers_refuse_to_stream(name, tmp_path):
     for target in runtimes.TARGETS:
-        with pytest.raises(ValueError, match="stream"):
+        with pytest.raises(ValueError, match="cannot run chunk by chunk"):
             runtimes.export(catalogue.model(name), tmp_path / "model", target, stream=True)
 
 

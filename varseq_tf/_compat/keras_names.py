@@ -175,6 +175,10 @@ def autocast(layer: keras.Layer) -> AbstractContextManager[object]:
     return get(_COMMON, "AutocastScope")(layer.compute_dtype)
 
 
+def no_autocast() -> AbstractContextManager[None]:
+    return get(_COMMON, "AutocastScope")(None)
+
+
 def device_of(variable: keras.Variable) -> str:
     """Its device, or "" if it has no value yet. Under mixed precision `variable.value` has no device."""
     return str(getattr(get(variable, "_value"), "device", ""))

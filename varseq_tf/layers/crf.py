@@ -171,7 +171,8 @@ class CRF(OwnLayer):
             f"CRF '{self.name}' allows no path for row {{}}, which has {{}} steps. Allow more starts, ends "
             "or transitions."
         )
-        return checks.require_rows(futures, ~(tf.reduce_max(firsts, 1) < _NEVER / 2), message, steps.lengths)
+        is_stuck = tf.cast(tf.reduce_max(firsts, 1) < _NEVER / 2, tf.int32)  # A NaN is not.
+        return checks.require_rows(futures, is_stuck < 1, message, steps.lengths)
 
     def _best_path(self, steps: Sequences) -> tf.Tensor:
         futures = tf.stop_gradient(self._with_a_path(steps, self._futures(steps, tf.reduce_max)))

@@ -49,11 +49,10 @@ def usable_scores(scores: Batch, blank: int) -> tuple[tf.RaggedTensor, int]:
     """As `read_scores`. The logarithm of a probability may be minus infinity, but not for every class."""
     scores, blank = read_scores(scores, blank)
     values = tf.cast(scores.values, result_dtype(scores.dtype))
-    # A NaN fails both comparisons.
-    wrong = tf.reduce_max(tf.cast(~(values < float("inf")), values.dtype), 1) > 0
-    bad = segments.sum_rows(
-        tf.cast(wrong | ~(tf.reduce_max(values, 1) > float("-inf")), tf.float32), scores.row_splits
-    )
+    # A NaN fails both comparisons. They are not negated, since TensorFlow would turn `not <` into `>=`.
+    below = tf.reduce_min(tf.cast(values < float("inf"), tf.float32), 1)
+    usable = below * tf.cast(tf.reduce_max(values, 1) > float("-inf"), tf.float32)
+    bad = segments.sum_rows(1 - usable, scores.row_splits)
     message = "Expected scores that are numbers, but row {} has NaN or infinity at {} of its steps."
     return checks.require_rows(scores.with_values(values), bad < 1, message, tf.cast(bad, tf.int64)), blank
 

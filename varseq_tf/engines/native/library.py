@@ -70,6 +70,10 @@ def instruction_set() -> str:
     return name
 
 
+def has_bfloat16() -> bool:
+    return instruction_set() in load().with_bfloat16
+
+
 def threads() -> int:
     """TensorFlow's intra-op setting, within the cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,5 +1,6 @@
 """Turns Keras's own LSTM, GRU and SimpleRNN cells into a job for an engine."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Literal
 
@@ -7,6 +8,8 @@ import keras
 import tensorflow as tf
 
 from varseq_tf import engines
+from varseq_tf._compat import keras_names
+from varseq_tf.engines import native
 from varseq_tf.layers.recurrent.inputs import Reading
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.ops.aliases import Nested
@@ -39,7 +42,11 @@ def run(
     first, steps = layers[0], reading.steps
     first._check_features(steps.source.shape, first.cell.kernel.shape[0])
     choice = first.choose_engine()
-    outputs, joined = choice.run(make_job(layers, steps, initial_states, training, choice.dtype))
+    # An engine that rounds the weights itself spares four casts of each.
+    rounds = choice.name == "native" and _is_bfloat16(layers) and native.library.has_bfloat16()
+    with keras_names.no_autocast() if rounds else contextlib.nullcontext():
+        job = make_job(layers, steps, initial_states, training, choice.dtype)
+    outputs, joined = choice.run(job)
     parts = [tf.split(state, len(layers), axis=1) if len(layers) > 1 else [state] for state in joined]
     return Pass(outputs, joined[0], [list(own) for own in zip(*parts, strict=True)])
 
@@ -80,8 +87,12 @@ def make_job(
         return_sequences=first.return_sequences,
         recompute=first.recompute,
         training=training,
-        bfloat16=all(layer.dtype_policy.name == "mixed_bfloat16" for layer in layers),
+        bfloat16=_is_bfloat16(layers),
     )
+
+
+def _is_bfloat16(layers: Sequence[keras.Layer]) -> bool:
+    return all(layer.dtype_policy.name == "mixed_bfloat16" for layer in layers)
 
 
 def _weights(layer: keras.Layer, cell: engines.Cell, dtype: str, training: bool) -> engines.Weights:

@@ -45,7 +45,8 @@ Layout make_layout(const Problem& problem) {
 Demand demand_of(const Problem& p, const Layout& layout) {
   const double work = 1.0 * (p.features + p.units + kLine) * layout.gate_stride;
   return {p.rows, p.row_splits, p.keep, p.threads, p.directions, work, p.units * layout.columns,
-          state_count(p.cell) * layout.state_stride, layout.record_stride, kGroupRows, kChunkRecords};
+          state_count(p.cell) * layout.state_stride, layout.record_stride, kGroupRows, kChunkRecords,
+          halves_for(p.instruction_set, p.products) != nullptr};
 }
 
 }  // namespace

@@ -68,8 +68,12 @@ void Schedule::choose_lanes(const Demand& demand) {
     longest = std::max(longest, demand.row_splits[i + 1] - demand.row_splits[i]);
   }
   const Index weights = demand.recurrent_weights;
-  const Index rows_per_lane =
-      weights >= kHugeWeights ? demand.group_rows : weights >= kWideWeights ? kTileRows / 2 : 1;
+  // Sharing columns keeps each thread's weights in its cache, but passes the rows between the cores. That does
+  // not repay where the weights are read only once, or are small enough in bfloat16.
+  const bool shares_well = longest > 1 && !(demand.rounded && weights <= 4 * kHugeWeights);
+  const Index rows_per_lane = weights >= kHugeWeights   ? (shares_well ? demand.group_rows : 2 * kTileRows)
+                              : weights >= kWideWeights ? kTileRows / 2
+                                                        : 1;
   const Index live_rows = (steps + longest - 1) / longest;  // at an average step
   const int wanted = threads % demand.directions == 0 ? threads / demand.directions : threads;
   lanes = static_cast<int>(std::clamp<Index>(live_rows / rows_per_lane, 1, wanted));

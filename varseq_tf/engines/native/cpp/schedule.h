@@ -17,6 +17,7 @@ struct Demand {
   Index recurrent_weights;  // those that each step reads
   Index state_floats, record_floats;
   Index group_rows, chunk_records;  // the most that stay in cache
+  bool rounded = false;             // whether the products are in bfloat16
 };
 
 // Rows are dealt to lanes, one thread each per direction. A lane runs its rows in groups, longest

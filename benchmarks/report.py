@@ -15,11 +15,10 @@ Each figure is a geometric mean over the cases of its job. The links lead to the
 taken."""
 
 _SLOWER = """\
-- **One short row of a small model.** Each call into TensorFlow has a fixed cost, which then outweighs the
-  arithmetic. An [ONNX export](serving.md#onnx) is the fastest way to serve such rows.
+- **A few short rows of a small model.** Each call into TensorFlow has a fixed cost, which then outweighs
+  the arithmetic. An [ONNX export](serving.md#onnx) is the fastest way to serve such rows.
 - **A portable SavedModel.** It holds only TensorFlow's own ops, and so cannot use our C++ engine. A
-  [native SavedModel](serving.md#on-the-native-engine) can.
-- **A wide layer in bfloat16.** PyTorch's products on Intel's AMX tiles are as quick as ours."""
+  [native SavedModel](serving.md#on-the-native-engine) can."""
 
 _METHOD = """\
 - A training step is the forward pass, and then the gradients of the summed output with respect to every

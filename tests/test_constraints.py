@@ -43,6 +43,7 @@ def chances(crf, scores, rules):
 
 
 @pytest.mark.parametrize("rules", [{}, BIO, {"allowed_ends": [0, 1, 0]}], ids=["free", "BIO", "ends"])
+@pytest.mark.slow
 def test_marginals_paths_and_likelihoods(rules):
     crf, (padded, mask) = randomize(vs.layers.CRF(3, **rules)), scatter(SCORES, 3, "holes")
     counted = [chances(crf, own, rules) for own in SCORES]
@@ -79,6 +80,7 @@ def tagger(**rules):
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.slow
 def test_the_loss_names_a_row_whose_tags_are_forbidden(traced):
     model, loss = (
         tagger(**BIO),

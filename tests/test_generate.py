@@ -102,6 +102,7 @@ def test_each_row_gets_what_a_search_on_it_alone_finds(make, width):
         ]
 
 
+@pytest.mark.slow
 def test_a_wide_beam_finds_the_best_of_all_and_runs_in_a_graph():
     model = recurrent([K.Dense(TOKENS), K.Softmax(), L.ToPadded()])
     plain = vs.Model(model.inputs, model.layers[-2].output)
@@ -116,6 +117,7 @@ def test_a_wide_beam_finds_the_best_of_all_and_runs_in_a_graph():
 
 
 @pytest.mark.parametrize(("activation", "top_k"), [(None, None), ("softmax", 2)])
+@pytest.mark.slow
 def test_draws_follow_the_probabilities(activation, top_k):
     model = recurrent([K.Dense(TOKENS, activation)])
 
@@ -154,6 +156,7 @@ def test_masked_and_empty_prompts_and_changed_weights():
         vs.generate(model, PROMPTS, max_steps=2)
 
 
+@pytest.mark.slow
 def test_the_encoder_runs_once_and_each_step_is_projected_once():
     model = translator()
     function = tf.function(lambda x, y: vs.generate(model, y, max_steps=3, context={"source": x}))
@@ -182,6 +185,7 @@ def test_the_encoder_runs_once_and_each_step_is_projected_once():
         ({"model": translator, "context": SOURCES[:2]}, "same number of rows"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_explained(options, message):
     options = {"prompts": PROMPTS, "max_steps": 2, "model": recurrent} | options
     with pytest.raises(ValueError, match=message):

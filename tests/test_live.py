@@ -36,6 +36,7 @@ def model_of(*layers):
 
 
 @pytest.mark.parametrize("name", FRONT_ENDS)
+@pytest.mark.slow
 def test_rows_that_are_out_of_phase(name):
     model, random = model_of(*FRONT_ENDS[name](), L.GRU(2, return_sequences=True)), np.random.default_rng(0)
     ends = np.cumsum(random.integers(0, 4, (45, len(ROWS))), 0)
@@ -48,6 +49,7 @@ def test_rows_that_are_out_of_phase(name):
     assert max(own.shape[1] for own in states) <= 4
 
 
+@pytest.mark.slow
 def test_dense_chunks_through_a_stride():
     model, x = model_of(*FRONT_ENDS["valid"](), L.GRU(2)), np.stack(draw([30, 30], 3))
     states = None
@@ -94,6 +96,7 @@ class Scale(keras.Layer):
         return self.settings.sign * (x * self.factor + sum(self._terms) + OFFSET) ** self.power
 
 
+@pytest.mark.slow
 def test_an_eager_step_keeps_its_trace_and_sees_each_change(monkeypatch):
     model, x = model_of(scale := Scale(), dense := K.Dense(2), L.GRU(2)), vs.ragged(ROWS)
     changes = [

@@ -189,6 +189,7 @@ def test_a_row_has_the_same_bits_in_any_batch_whatever_the_others_hold():
     np.testing.assert_array_equal(*(layer(own, own)[-1] for own in (vs.ragged(rows), vs.ragged(rows[2:]))))
 
 
+@pytest.mark.slow
 def test_forward_mode_and_jacobians():
     model, x = encoder(), vs.ragged(draw([3, 2], 3))
     tangent = tf.constant(draw([5], 3, seed=1)[0])

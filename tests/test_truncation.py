@@ -64,7 +64,8 @@ class Net(vs.Model):
         return self.head(x + self.attend(x, x, use_causal_mask=True))
 
 
-@pytest.mark.parametrize("kind", ["strided", slow("per row"), slow("subclassed")])
+@pytest.mark.parametrize("kind", ["strided", "per row", "subclassed"])
+@pytest.mark.slow
 def test_with_no_learning_the_logs_are_those_of_whole_rows(kind):
     y, weights = Y, np.arange(6.0)
     if kind == "strided":

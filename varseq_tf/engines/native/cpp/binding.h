@@ -165,34 +165,9 @@ class Construction {
  public:
   Construction(tf::Construction* construction, const Status& status) : construction_(construction), status_(status) {}
 
-  Index number(const char* name, Index least, Index most) const {
-    Index value = 0;
-    tf::OpKernelConstruction_GetAttrInt64(construction_, name, &value, status_.get());
-    status_.check();
-    if (value < least || value > most) {
-      refuse("Expected `" + std::string(name) + "` from " + std::to_string(least) + " to " + std::to_string(most) +
-             ", got " + std::to_string(value) + ".");
-    }
-    return value;
-  }
-
-  float real(const char* name, float least, float most) const {
-    float value = 0;
-    tf::OpKernelConstruction_GetAttrFloat(construction_, name, &value, status_.get());
-    status_.check();
-    if (!(value >= least && value <= most)) {
-      refuse("Expected `" + std::string(name) + "` from " + std::to_string(least) + " to " + std::to_string(most) +
-             ", got " + std::to_string(value) + ".");
-    }
-    return value;
-  }
-
-  bool flag(const char* name) const {
-    unsigned char value = 0;
-    tf::OpKernelConstruction_GetAttrBool(construction_, name, &value, status_.get());
-    status_.check();
-    return value != 0;
-  }
+  Index number(const char* name, Index least, Index most) const { return read(tf::OpKernelConstruction_GetAttrInt64, name, least, most); }
+  float real(const char* name, float least, float most) const { return read(tf::OpKernelConstruction_GetAttrFloat, name, least, most); }
+  bool flag(const char* name) const { return read<unsigned char>(tf::OpKernelConstruction_GetAttrBool, name, 0, 1) != 0; }
 
   // In a SavedModel, `instruction_set` is -1 and `threads` is 0: the machine that loads it decides.
   InstructionSet instruction_set() const {
@@ -208,6 +183,18 @@ class Construction {
   }
 
  private:
+  template <typename T, typename Get>
+  T read(const Get& get, const char* name, T least, T most) const {
+    T value = 0;
+    get(construction_, name, &value, status_.get());
+    status_.check();
+    if (!(value >= least && value <= most)) {
+      refuse("Expected `" + std::string(name) + "` from " + std::to_string(least) + " to " + std::to_string(most) +
+             ", got " + std::to_string(value) + ".");
+    }
+    return value;
+  }
+
   tf::Construction* construction_;
   const Status& status_;
 };

@@ -182,7 +182,7 @@ class Interpreter {
     if (in.code == Code::kMatrixGradient) {
       const Panels right{frame.start(in.from[1]), frame.stride[in.from[1].space], kPanelWidth};
       return multiply({port.width, rows, port.columns, left, 1, left_stride, right, task_.matrix_gradients[in.matrix],
-                       (port.columns + kLine - 1) / kLine * kLine, /*add=*/true},
+                       whole_lines(port.columns), /*add=*/true},
                       task_.crew);
     }
     const bool plain = in.code == Code::kProduct;

@@ -13,6 +13,9 @@ struct ProgramTask;
 constexpr Index kLine = 16;  // Floats in a cache line, and in the widest vector.
 constexpr int kMaxStages = 2;
 
+// Static, so that each instruction set has a copy of its own.
+static constexpr Index whole_lines(Index floats) { return (floats + kLine - 1) / kLine * kLine; }
+
 // One recurrent product of a step. Only a GRU that resets before has two.
 struct Stage {
   Index first_column, columns;  // of the recurrent kernel

@@ -1,14 +1,9 @@
-// Sets up the calls of layers.h: memory and threads. As in rnn.cc, all memory is taken before any thread starts.
+// Sets up the calls of layers.h: memory and threads.
 #include "layers.h"
 
-#include <algorithm>
 #include <atomic>
-#include <new>
-#include <vector>
 
-#include "buffer.h"
-#include "crew.h"
-#include "packing.h"
+#include "workspace.h"
 
 namespace varseq {
 namespace {
@@ -19,20 +14,7 @@ constexpr double kWorkPerNumber = 16;  // of a pass through memory
 // A chunk's windows and deltas should stay in the cache, yet repay reading the kernel.
 constexpr Index kMostChunk = 240, kLeastChunk = 24, kChunkFloats = 1 << 18;
 
-class Memory {
- public:
-  float* take(Index lines, Index floats) {
-    if (__builtin_mul_overflow(lines, floats, &floats)) throw std::bad_alloc();
-    return buffers_.emplace_back(floats).data();
-  }
-
- private:
-  std::vector<Buffer> buffers_;
-};
-
 Index pieces(Index count, Index size) { return (count + size - 1) / size; }
-Index whole_lines(Index floats) { return pieces(floats, kLine) * kLine; }
-Range share_of(Index count, Index share, Index shares) { return {count * share / shares, count * (share + 1) / shares}; }
 
 int threads_for(double work, Index items, Machine machine) {
   return static_cast<int>(std::max(1.0, std::min<double>({work / kWorkPerThread, 1.0 * items, 1.0 * machine.threads})));
@@ -45,15 +27,6 @@ void deal(int threads, Index items, const Job& job) {
   Crew(threads).run(threads, [&](int thread) {
     for (Index item; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) job(thread, item);
   });
-}
-
-// to = the sum of `count` floats at `offset` in each lane's array, always in the lanes' order.
-void add_lanes(const std::vector<float*>& lanes, Index offset, Index count, float* to) {
-  std::copy_n(lanes[0] + offset, count, to);
-  for (std::size_t lane = 1; lane < lanes.size(); ++lane) {
-    const float* from = lanes[lane] + offset;
-    for (Index i = 0; i < count; ++i) to[i] += from[i];
-  }
 }
 
 // The rows of a call of attention, the most costly first so that the threads end together.
@@ -151,7 +124,7 @@ void backward(const Attention& p, const AttentionGradients& g, Machine machine) 
   // A row's heads lie side by side in memory, so one thread takes them all if there are rows enough.
   const Index shares = p.rows >= 8 * threads ? 1 : p.key_heads;
   deal(threads, p.rows * shares, [&](int thread, Index item) {
-    const Range heads = share_of(p.key_heads, item % shares, shares);
+    const Range heads = Part{item % shares, shares}.of(p.key_heads);
     for (Index head = heads.begin; head < heads.end; ++head) kernels.layers.attend_back(p, g, own[thread], rows.order[item / shares], head);
   });
 }
@@ -180,9 +153,9 @@ void forward(const Convolution& p, Machine machine) {
     m.last_outputs = memory.take(m.chunk, kLine);
   }
   const Index chunk = own[0].chunk;
-  Crew(threads).run(threads, [&](int thread) {
-    const Range share = share_of(outputs, thread, threads);
-    for (Index i = share.begin; i < share.end; i += chunk) kernels.layers.convolve(p, own[thread], {i, std::min(i + chunk, share.end)});
+  in_parts(threads, [&](Part part) {
+    const auto [begin, end] = part.of(outputs);
+    for (Index i = begin; i < end; i += chunk) kernels.layers.convolve(p, own[part.index], {i, std::min(i + chunk, end)});
   });
 }
 
@@ -200,52 +173,45 @@ void backward(const Convolution& p, const ConvolutionGradients& g, Machine machi
   std::vector<ConvolutionMemory> own(threads, convolution_sizes(p, threads));
   Packing transposed{p.kernel, nullptr, p.columns, g.values ? depth : 0, p.columns, true, std::min(whole_lines(depth), kernels.panel_width)};
   transposed.to = memory.take(transposed.panels(), transposed.panel_size());
-  std::vector<float*> sums;
   for (ConvolutionMemory& m : own) {
     m.transposed = {transposed.to, transposed.width, transposed.panel_size()};
     m.windows = memory.take(m.chunk, m.window_stride);
     m.deltas = memory.take(m.chunk, m.column_stride);
-    sums.push_back(m.sums = memory.take(depth + 1, m.column_stride));
+    m.sums = memory.take(depth + 1, m.column_stride);
   }
-  Crew crew(threads);
-  crew.run(threads, [&](int thread) {
-    const Range panels = share_of(transposed.panels(), thread, threads);
-    transposed.pack(panels.begin, panels.end);
-  });
-  crew.run(threads, [&](int thread) { kernels.layers.convolve_back(p, g, own[thread], share_of(outputs, thread, threads)); });
-  crew.run(threads, [&](int thread) {
-    const Range lines = share_of(depth + 1, thread, threads);
-    for (Index line = lines.begin; line < lines.end; ++line) {
-      add_lanes(sums, line * own[0].column_stride, p.columns, line < depth ? g.kernel + line * p.columns : g.bias);
+  in_parts(threads, [&](Part part) { part.pack(transposed); });
+  in_parts(threads, [&](Part part) { kernels.layers.convolve_back(p, g, own[part.index], part.of(outputs)); });
+  in_parts(threads, [&](Part part) {
+    const auto [begin, end] = part.of(depth + 1);
+    for (Index line = begin; line < end; ++line) {
+      const auto from = [&](int lane) { return own[lane].sums + line * own[lane].column_stride; };
+      add_lanes(threads, from, p.columns, line < depth ? g.kernel + line * p.columns : g.bias);
     }
   });
 }
 
 void forward(const Normalization& p, float* outputs, Machine machine) {
   const int threads = threads_for(2 * kWorkPerNumber * p.lines * p.features, p.lines, machine);
-  Crew(threads).run(threads, [&](int thread) {
-    kernels_for(machine.instruction_set).layers.normalize(p, outputs, share_of(p.lines, thread, threads));
-  });
+  in_parts(threads, [&](Part part) { kernels_for(machine.instruction_set).layers.normalize(p, outputs, part.of(p.lines)); });
 }
 
 void backward(const Normalization& p, const NormalizationGradients& g, Machine machine) {
   const int threads = threads_for(4 * kWorkPerNumber * p.lines * p.features, p.lines, machine);
   const Index stride = whole_lines(p.features);
   Memory memory;
-  std::vector<float*> sums;
-  for (int i = 0; i < threads; ++i) sums.push_back(memory.take(2, stride));
-  Crew(threads).run(threads, [&](int thread) {
-    std::fill_n(sums[thread], 2 * stride, 0.0f);
-    kernels_for(machine.instruction_set).layers.normalize_back(
-        p, {g.outputs, g.values, sums[thread], sums[thread] + stride}, share_of(p.lines, thread, threads));
+  float* const sums = memory.take(2 * threads, stride);
+  in_parts(threads, [&](Part part) {
+    float* own = sums + 2 * part.index * stride;
+    std::fill_n(own, 2 * stride, 0.0f);
+    kernels_for(machine.instruction_set).layers.normalize_back(p, {g.outputs, g.values, own, own + stride}, part.of(p.lines));
   });
-  add_lanes(sums, 0, p.features, g.gamma);
-  add_lanes(sums, stride, p.features, g.beta);
+  add_lanes(threads, [&](int lane) { return sums + 2 * lane * stride; }, p.features, g.gamma);
+  add_lanes(threads, [&](int lane) { return sums + (2 * lane + 1) * stride; }, p.features, g.beta);
 }
 
 void forward(const Dropout& p, Machine machine) {
   const int threads = threads_for(2 * kWorkPerNumber * p.lines * p.columns, p.lines, machine);
-  Crew(threads).run(threads, [&](int thread) { kernels_for(machine.instruction_set).layers.drop(p, share_of(p.lines, thread, threads)); });
+  in_parts(threads, [&](Part part) { kernels_for(machine.instruction_set).layers.drop(p, part.of(p.lines)); });
 }
 
 }  // namespace varseq

@@ -9,8 +9,6 @@ namespace {
 constexpr Index kGroupRows = 48;
 constexpr Index kChunkRecords = 192;
 
-Index whole_lines(Index floats) { return (floats + kLine - 1) / kLine * kLine; }
-
 // An odd number of cache lines, so that successive rows fall into different cache sets.
 Index stride_for(Index floats) { return whole_lines(floats) | kLine; }
 

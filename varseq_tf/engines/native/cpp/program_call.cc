@@ -1,12 +1,7 @@
 // Sets a call of a program up, as rnn.cc does for the built-in cells.
 #include "program_call.h"
 
-#include <algorithm>
-#include <deque>
-
-#include "buffer.h"
-#include "crew.h"
-#include "packing.h"
+#include "workspace.h"
 
 namespace varseq {
 namespace {
@@ -14,8 +9,6 @@ namespace {
 constexpr Index kBlockFloats = 4096;  // of kTemporary: half of the smallest L1 cache
 constexpr Index kMostBlockRows = 8;
 constexpr Index kElementWork = 4;  // An instruction takes as long for one number as so many multiply-adds.
-
-Index whole_lines(Index floats) { return (floats + kLine - 1) / kLine * kLine; }
 
 class Call {
  public:
@@ -42,25 +35,26 @@ class Call {
   }
 
   void run(float* history, float* sequences, const float* sequences_gradient) {
-    in_shares([&](const auto& range) {
-      for (const Packing& packing : packings_) {
-        const auto [begin, end] = range(packing.panels());
-        packing.pack(begin, end);
-      }
+    in_parts(schedule_.threads, [&](Part part) {
+      for (const Packing& packing : packings_) part.pack(packing);
     });
-    run_lanes([&](ProgramTask& task) {
+    run_tasks(tasks_, schedule_.threads, [&](ProgramTask& task, int lane) {
       task.history = history;
       task.sequences = sequences;
       task.sequences_gradient = sequences_gradient;
+      for (Index p = 0; p < program_.port_count; ++p) {
+        if (sums_matrix(p)) std::fill_n(task.matrix_gradients[p], matrix_floats(p), 0.0f);
+      }
+      for (Index g = schedule_.lane_splits[lane]; g < schedule_.lane_splits[lane + 1]; ++g) {
+        kernels_.interpret(task, schedule_.groups[g], backward_);
+      }
     });
-    if (backward_) in_shares([&](const auto& range) { collect_gradients(range); });
+    if (backward_) in_parts(schedule_.threads, [&](Part part) { collect_gradients(part); });
   }
 
  private:
-  float* take(Index floats) { return buffers_.emplace_back(floats).data(); }
-
   float* zeros(Index floats) {
-    float* data = take(floats);
+    float* data = memory_.take(floats);
     std::fill_n(data, floats, 0.0f);
     return data;
   }
@@ -79,7 +73,7 @@ class Call {
     const Index depth = transposed ? port.columns : port.width, columns = transposed ? port.width : port.columns;
     const Index width = std::min(kernels_.panel_width, whole_lines(columns));
     Packing packing{ports_[in.matrix].value, nullptr, depth, columns, port.columns, transposed, width};
-    packing.to = take(packing.panels() * packing.panel_size());
+    packing.to = memory_.take(packing.panels() * packing.panel_size());
     packings_.push_back(packing);
     panels = {packing.to, width, packing.panel_size()};
   }
@@ -96,67 +90,30 @@ class Call {
     task.block_rows = std::clamp<Index>(kBlockFloats / width[kTemporary], 1, kMostBlockRows);
     task.space[kShared] = shared;
     task.space[kSums] = zeros(width[kSums]);
-    task.space[kTemporary] = take(task.block_rows * width[kTemporary]);
-    task.space[kRow] = take(schedule_.most_rows * width[kRow]);
-    task.space[kStep] = take(schedule_.most_records * width[kStep]);
-    if (problem_.keep != Keep::kEverything) task.space[kRecord] = take(schedule_.most_records * width[kRecord]);
+    task.space[kTemporary] = memory_.take(task.block_rows * width[kTemporary]);
+    task.space[kRow] = memory_.take(schedule_.most_rows * width[kRow]);
+    task.space[kStep] = memory_.take(schedule_.most_records * width[kStep]);
+    if (problem_.keep != Keep::kEverything) task.space[kRecord] = memory_.take(schedule_.most_records * width[kRecord]);
     task.totals = zeros(width[kSums]);
     float** gradients = matrix_gradients_.data() + lane * ports_.size();
-    for (Index p = 0; p < program_.port_count; ++p) gradients[p] = sums_matrix(p) ? take(matrix_floats(p)) : nullptr;
+    for (Index p = 0; p < program_.port_count; ++p) gradients[p] = sums_matrix(p) ? memory_.take(matrix_floats(p)) : nullptr;
     task.matrix_gradients = gradients;
     tasks_.push_back(task);
   }
 
-  // Runs job(range) on each thread; range(count) is that thread's share of [0, count).
-  template <typename Job>
-  void in_shares(const Job& job) {
-    Crew crew(schedule_.threads);
-    const Index shares = crew.size();
-    crew.run(crew.size(), [&](int share) {
-      job([=](Index count) { return std::pair<Index, Index>(count * share / shares, count * (share + 1) / shares); });
-    });
-  }
-
-  template <typename Prepare>
-  void run_lanes(const Prepare& prepare) {
-    const int lanes = schedule_.lanes;
-    Crew crew(lanes);
-    std::deque<Crew> helpers;
-    for (ProgramTask& task : tasks_) {
-      prepare(task);
-      task.crew = &helpers.emplace_back(schedule_.threads / lanes);
-    }
-    crew.run(lanes, [&](int lane) {
-      const ProgramTask& task = tasks_[lane];
-      task.crew->open();
-      for (Index p = 0; p < program_.port_count; ++p) {
-        if (sums_matrix(p)) std::fill_n(task.matrix_gradients[p], matrix_floats(p), 0.0f);
-      }
-      for (Index g = schedule_.lane_splits[lane]; g < schedule_.lane_splits[lane + 1]; ++g) {
-        kernels_.interpret(task, schedule_.groups[g], backward_);
-      }
-      task.crew->close();
-      // A thread that has done its last lane shares the products of a slower one, which changes no bit.
-      for (int other = 1; other < lanes && lane + crew.size() >= lanes; ++other) helpers[(lane + other) % lanes].join();
-    });
-  }
-
-  // Adds the lanes' sums, always in lane order.
-  template <typename Range>
-  void collect_gradients(const Range& range) const {
+  void collect_gradients(Part part) const {
     for (Index p = 0; p < program_.port_count; ++p) {
       const Port& port = program_.ports[p];
       const bool is_matrix = port.kind == PortKind::kMatrix;
       if (port.gradient < 0 || !(is_matrix || port.kind == PortKind::kVector)) continue;
       const Index columns = is_matrix ? port.columns : port.width;
-      const auto [begin, end] = range(is_matrix ? port.width : 1);
+      const auto [begin, end] = part.of(is_matrix ? port.width : 1);
       for (Index row = begin; row < end; ++row) {
-        float* to = ports_[p].gradient + row * columns;
-        std::fill_n(to, columns, 0.0f);
-        for (const ProgramTask& task : tasks_) {
-          const float* from = is_matrix ? task.matrix_gradients[p] + row * whole_lines(columns) : task.totals + port.gradient;
-          for (Index i = 0; i < columns; ++i) to[i] += from[i];
-        }
+        const auto from = [&](int lane) {
+          const ProgramTask& task = tasks_[lane];
+          return is_matrix ? task.matrix_gradients[p] + row * whole_lines(columns) : task.totals + port.gradient;
+        };
+        add_lanes(schedule_.lanes, from, columns, ports_[p].gradient + row * columns);
       }
     }
   }
@@ -168,7 +125,7 @@ class Call {
   std::vector<PortData> ports_;
   std::vector<float*> matrix_gradients_;
   const bool backward_;
-  std::vector<Buffer> buffers_;
+  Memory memory_;
   std::vector<Packing> packings_;
   std::vector<ProgramTask> tasks_;
 };

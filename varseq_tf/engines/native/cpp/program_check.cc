@@ -16,8 +16,6 @@ void require(bool condition, const char* expected) {
   if (!condition) throw std::invalid_argument(std::string("The cell's program is malformed: expected ") + expected + ".");
 }
 
-Index whole_lines(Index floats) { return (floats + kLine - 1) / kLine * kLine; }
-
 }  // namespace
 
 CheckedProgram::CheckedProgram(const std::int32_t* words, Index count) : Program{}, next_(words), end_(words + count) {

@@ -1,15 +1,8 @@
-// Sets a call up: memory, packed weights and threads. All memory is taken before any thread starts,
-// so a failed allocation is an exception on the caller's thread.
+// Sets a call of a built-in cell up: memory, packed weights and threads.
 #include "rnn.h"
 
-#include <algorithm>
-#include <deque>
-#include <vector>
-
-#include "buffer.h"
-#include "crew.h"
-#include "packing.h"
 #include "plan.h"
+#include "workspace.h"
 
 namespace varseq {
 namespace {
@@ -31,7 +24,7 @@ class Call {
                           std::all_of(plan_.rows.begin(), plan_.rows.end(), [](const Row& row) { return row.length <= 1; });
     lay_out(const_cast<float*>(problem_.packed), /*together=*/problem_.packed);
     if (problem_.packed) packings_.clear();
-    run_tasks([&](const Task& task, const Group* groups, Index count) {
+    run_lanes([&](const Task& task, const Group* groups, Index count) {
       for (Index g = 0; g < count; ++g) kernels_.forward(task, groups[g], outputs);
     });
   }
@@ -46,33 +39,31 @@ class Call {
   void backward(const Gradients& gradients) {
     // Both directions reach every input step, so the second writes apart and is added after.
     const Index values = gradients.values ? problem_.row_splits[problem_.rows] * problem_.features : 0;
-    float* second = values && problem_.directions > 1 ? take(values) : nullptr;
+    float* second = values && problem_.directions > 1 ? memory_.take(values) : nullptr;
     for (Task& task : tasks_) add_backward_memory(task, task.direction == 0 ? gradients.values : second);
     for (int d = 0; d < problem_.directions; ++d) {
       if (problem_.keep == Keep::kCheckpoints) add_forward_weights(d);
       add_backward_weights(d, values > 0);
     }
     const bool alone = has_direction_to_itself();
-    run_tasks([&](const Task& task, const Group* groups, Index count) {
+    run_lanes([&](const Task& task, const Group* groups, Index count) {
       bool has_sums = false;
       for (Index g = 0; g < count; ++g) {
         kernels_.backward(task, groups[g], gradients, has_sums);
         has_sums = has_sums || groups[g].chunks > 0;
       }
       if (!has_sums) clear_sums(task);
-      if (alone) collect_sums(task.direction, gradients, [](Index all) { return std::pair<Index, Index>(0, all); });
+      if (alone) collect_sums(task.direction, gradients, Part());
     });
     if (alone && !second) return;
-    in_shares([&](const auto& range) {
-      for (int d = 0; d < problem_.directions && !alone; ++d) collect_sums(d, gradients, range);
-      const auto [begin, end] = range(second ? values : 0);
+    in_parts(plan_.threads, [&](Part part) {
+      for (int d = 0; d < problem_.directions && !alone; ++d) collect_sums(d, gradients, part);
+      const auto [begin, end] = part.of(second ? values : 0);
       for (Index i = begin; i < end; ++i) gradients.values[i] += second[i];
     });
   }
 
  private:
-  float* take(Index floats) { return buffers_.emplace_back(floats).data(); }
-
   // The forward weights. If `together`, they lie one after another from `start`.
   void lay_out(float* start, bool together) {
     start_ = start;
@@ -90,22 +81,22 @@ class Call {
     task.halves = halves_;
     task.direction = direction;
     task.history = history;
-    for (float*& state : task.state) state = take(plan_.most_rows * layout_.state_stride);
-    task.mask = take(plan_.most_rows * layout_.state_stride);
-    task.product = take(plan_.most_rows * layout_.gate_stride);
-    task.inputs = take(plan_.most_records * layout_.input_stride);
-    if (problem_.keep != Keep::kEverything) task.records = take(plan_.most_records * layout_.record_stride);
+    for (float*& state : task.state) state = memory_.take(plan_.most_rows * layout_.state_stride);
+    task.mask = memory_.take(plan_.most_rows * layout_.state_stride);
+    task.product = memory_.take(plan_.most_rows * layout_.gate_stride);
+    task.inputs = memory_.take(plan_.most_records * layout_.input_stride);
+    if (problem_.keep != Keep::kEverything) task.records = memory_.take(plan_.most_records * layout_.record_stride);
     tasks_.push_back(task);
   }
 
   void add_backward_memory(Task& task, float* values_gradient) {
-    for (float*& state : task.state_gradient) state = take(plan_.most_rows * layout_.state_stride);
-    task.deltas = take(plan_.most_records * layout_.delta_stride);
+    for (float*& state : task.state_gradient) state = memory_.take(plan_.most_rows * layout_.state_stride);
+    task.deltas = memory_.take(plan_.most_records * layout_.delta_stride);
     task.values_gradient = values_gradient;
-    if (values_gradient) task.input_gradient = take(plan_.most_records * layout_.input_stride);
-    task.kernel_gradient = take((problem_.features + 1) * layout_.gate_stride);
+    if (values_gradient) task.input_gradient = memory_.take(plan_.most_records * layout_.input_stride);
+    task.kernel_gradient = memory_.take((problem_.features + 1) * layout_.gate_stride);
     for (int s = 0; s < layout_.stages; ++s) {
-      task.recurrent_gradient[s] = take(layout_.recurrent_depth * layout_.gate_stride);
+      task.recurrent_gradient[s] = memory_.take(layout_.recurrent_depth * layout_.gate_stride);
     }
   }
 
@@ -114,10 +105,10 @@ class Call {
     if (reads_weights_once_ && !transposed && !halves_ && columns % kLine == 0) {
       return {matrix, layout_.columns, kernels_.panel_width, false, bias};
     }
-    const Index width = std::min(kernels_.panel_width, (columns + kLine - 1) / kLine * kLine);
+    const Index width = std::min(kernels_.panel_width, whole_lines(columns));
     Packing packing{matrix, bias, depth, columns, layout_.columns, transposed, width, nullptr, halves_};
     const Index size = packing.panels() * packing.panel_size();
-    packing.to = !together_ ? take(size) : start_ ? start_ + used_ : nullptr;
+    packing.to = !together_ ? memory_.take(size) : start_ ? start_ + used_ : nullptr;
     used_ += size;
     packings_.push_back(packing);
     return {packing.to, width, packing.panel_size(), halves_ != nullptr};
@@ -146,22 +137,9 @@ class Call {
     }
   }
 
-  // Runs job(range) on each thread; range(count) is that thread's share of [0, count).
-  template <typename Job>
-  void in_shares(const Job& job) {
-    Crew crew(plan_.threads);
-    const Index shares = crew.size();
-    crew.run(crew.size(), [&](int share) {
-      job([=](Index count) { return std::pair<Index, Index>(count * share / shares, count * (share + 1) / shares); });
-    });
-  }
-
   void pack_weights() {
-    in_shares([&](const auto& range) {
-      for (const Packing& packing : packings_) {
-        const auto [begin, end] = range(packing.panels());
-        packing.pack(begin, end);
-      }
+    in_parts(plan_.threads, [&](Part part) {
+      for (const Packing& packing : packings_) part.pack(packing);
     });
   }
 
@@ -170,23 +148,14 @@ class Call {
 
   // Packs the weights, and calls visit(task, its groups, their number) for each task.
   template <typename Visit>
-  void run_tasks(const Visit& visit) {
+  void run_lanes(const Visit& visit) {
     const bool alone = has_direction_to_itself();
     if (!alone && !packings_.empty()) pack_weights();
-    const int count = static_cast<int>(tasks_.size());
-    Crew crew(std::min(plan_.threads, count));
-    std::deque<Crew> helpers;
-    for (Task& task : tasks_) task.crew = &helpers.emplace_back(plan_.threads / count);
-    crew.run(count, [&](int index) {
-      const Task& task = tasks_[index];
-      task.crew->open();
-      const std::size_t each = alone ? packings_.size() / count : 0;
-      for (std::size_t i = index * each; i < (index + 1) * each; ++i) packings_[i].pack(0, packings_[i].panels());
+    const std::size_t each = alone ? packings_.size() / tasks_.size() : 0;
+    run_tasks(tasks_, plan_.threads, [&](const Task& task, int index) {
+      for (std::size_t i = index * each; i < (index + 1) * each; ++i) Part().pack(packings_[i]);
       const Index* splits = &plan_.lane_splits[index % plan_.lanes];
       visit(task, plan_.groups.data() + splits[0], splits[1] - splits[0]);
-      task.crew->close();
-      // A thread that has done its last task shares the products of a slower one, which changes no bit.
-      for (int other = 1; other < count && index + crew.size() >= count; ++other) helpers[(index + other) % count].join();
     });
   }
 
@@ -197,21 +166,13 @@ class Call {
     }
   }
 
-  // Adds the lanes' sums, always in lane order, and parts the bias rows from the kernels.
-  template <typename Range>
-  void collect_sums(int d, const Gradients& gradients, const Range& range) const {
+  // Adds the lanes' sums, and parts the bias rows from the kernels.
+  void collect_sums(int d, const Gradients& gradients, Part part) const {
     const auto collect = [&](const auto& sum_of, Index rows, Index columns, float* matrix, Index matrix_rows, float* bias) {
-      const auto [begin, end] = range(rows);
+      const auto [begin, end] = part.of(rows);
       for (Index row = begin; row < end; ++row) {
-        float* to = row < matrix_rows ? matrix + row * layout_.columns : bias;
-        for (int lane = 0; lane < plan_.lanes; ++lane) {
-          const float* from = sum_of(tasks_[d * plan_.lanes + lane]) + row * layout_.gate_stride;
-          if (lane == 0) {
-            std::copy_n(from, columns, to);
-          } else {
-            for (Index i = 0; i < columns; ++i) to[i] += from[i];
-          }
-        }
+        const auto from = [&](int lane) { return sum_of(tasks_[d * plan_.lanes + lane]) + row * layout_.gate_stride; };
+        add_lanes(plan_.lanes, from, columns, row < matrix_rows ? matrix + row * layout_.columns : bias);
       }
     };
     collect([](const Task& task) { return task.kernel_gradient; }, problem_.features + 1, layout_.columns,
@@ -233,7 +194,7 @@ class Call {
   float* start_ = nullptr;
   Index used_ = 0;
   PackedWeights weights_[kMaxDirections] = {};
-  std::vector<Buffer> buffers_;
+  Memory memory_;
   std::vector<Packing> packings_;  // those of the first direction, then as many of the second
   std::vector<Task> tasks_;  // the lanes of the first direction, then those of the second
 };

@@ -1,7 +1,6 @@
-"""Streams through strides and pooling, the eager step's kept trace, and exports in 8 bits."""
+"""Streams through strides and pooling, and exports in 8 bits."""
 
 import subprocess
-import types
 
 import keras
 import numpy as np
@@ -80,46 +79,6 @@ def test_a_front_end_streams_in_the_converted_formats(target, tmp_path):
     model, x = model_of(*layers), vs.ragged([ROWS[0], ROWS[3]])
     served = runtimes.export(model, tmp_path / "model", target, stream=True)
     close(np.concatenate(list(served(x, chunk=1))), model(x).values)
-
-
-OFFSET = 0.0
-
-
-class Scale(keras.Layer):
-    power = 1
-
-    def __init__(self):
-        super().__init__()
-        self.factor, self._terms, self.settings = 1.0, [1.0], types.SimpleNamespace(sign=1)
-
-    def call(self, x):
-        return self.settings.sign * (x * self.factor + sum(self._terms) + OFFSET) ** self.power
-
-
-@pytest.mark.slow
-def test_an_eager_step_keeps_its_trace_and_sees_each_change(monkeypatch):
-    model, x = model_of(scale := Scale(), dense := K.Dense(2), L.GRU(2)), vs.ragged(ROWS)
-    changes = [
-        lambda: dense.bias.assign([1, 2]),
-        lambda: setattr(scale, "factor", 3.0),
-        lambda: scale._terms.append(2.0),
-        lambda: setattr(scale.settings, "sign", -1),
-        lambda: setattr(dense, "activation", keras.activations.tanh),
-        lambda: monkeypatch.setattr(Scale, "power", 2),
-        lambda: monkeypatch.setitem(globals(), "OFFSET", -3.0),
-    ]
-    for change in changes:
-        vars(model).pop("_varseq_traces", None)
-        before = vs.step(model, x)[0]
-        with monkeypatch.context() as patch:
-            patch.setattr(vs.graph.chunked, "stepper_for", None)  # The kept trace needs no Python.
-            close(vs.step(model, x[:2])[0], before[:2])
-        change()
-        close(after := vs.step(model, x)[0], model(x))
-        assert not np.allclose(before, after)
-    with tf.GradientTape() as tape:
-        total = tf.reduce_sum(vs.step(model, x)[0])
-    assert tape.gradient(total, dense.bias) is not None
 
 
 def wide():

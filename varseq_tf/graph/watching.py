@@ -1,10 +1,17 @@
-"""Tells in microseconds whether the Python values that a model's code may read are as they were."""
+"""Tells in microseconds whether the Python values that a model's code may read are as they were.
+
+It starts from the layers, and follows each name that a user's code mentions: through attributes, classes,
+modules and global variables. So `config.model.scale` is followed, and a vocabulary beside it is not.
+"""
 
 import dis
 import functools
+import inspect
+import itertools
 import operator
+import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableSequence, MutableSet
 from typing import Any
 
 import keras
@@ -13,7 +20,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.graph import evidence
-from varseq_tf.ops import attributes, tracing
+from varseq_tf.ops import tracing
 
 # What training and the package leave on a model. No `call` goes by these.
 _UPKEEP = (
@@ -21,104 +28,163 @@ _UPKEEP = (
     *("train_function", "test_function", "predict_function", "_compile_config", "_compile_loss"),
     *("_compile_metrics", "_loss_tracker", "_eval_epoch_iterator", "_programs", "_objective"),
 )
-_CHANGEABLE = (list, dict, set, np.ndarray)
+# What a call reads by way of Keras or the package, though no code of the user's may mention it.
+_READ_FOR_US = ("call", "call_flat", "compute_mask", "get_initial_state", "arguments")
+_READS_ANY_NAME = {"getattr", "vars", "globals", "__dict__", "asdict", "astuple", "attrgetter"}
+# Their functions give the same for the same arguments.
+_LIBRARIES = {"keras", "tensorflow", "varseq_tf", "numpy", "builtins", "math", "operator", "functools", "re"}
+_LIBRARIES |= {"itertools", "collections", "types", "typing", "abc", "enum", "dataclasses", "contextlib"}
+# Where methods, properties, partial functions and decorators keep what they stand for.
+_FUNCTIONS = ("__func__", "fget", "func", "__wrapped__")
+_WRAPPED = (*_FUNCTIONS, "__self__", "args", "keywords")
+_NOT_IN_A_CALL = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__repr__")
 
 
 class Watch:
-    """Follows the attributes of the layers, of their classes and of the plain objects that they hold, and the
-    global variables that their methods name. Two equal `settings` stand for the same trace."""
+    """Two equal `settings` stand for the same trace, unless something is `unknown`."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._places: list[tuple[Mapping[str, Any], list[object]]] = []
-        self._names: list[tuple[Mapping[str, Any], str, object]] = []
-        self._cells: list[tuple[types.CellType, object]] = []
-        self._contents: list[tuple[object, object]] = []
-        self._seen: set[int] = set()
         self.settings: list[object] = []
-        for layer in keras_names.all_layers(model):
-            names = [name for name in vars(layer) if name not in _kerass_own()]
-            if isinstance(layer, keras.Model):
-                names = [
-                    name
-                    for name in names
-                    if name not in _UPKEEP and not name.startswith(("_varseq", "_self_"))
-                ]
-            self.settings.append(layer.dtype_policy.name)
-            self._follow_object(layer, names)
+        self.unknown: str | None = None  # something that the code reads, and that may change unseen
+        self._held: list[tuple[Callable[[], Collection[object]], list[object]]] = []
+        self._arrays: list[tuple[np.ndarray, bytes]] = []
+        self._mentioned: set[str] = set(_READ_FOR_US)
+        self._unread: list[tuple[Mapping[str, Any], str]] = []  # until some code mentions the name
+        self._classes: set[tuple[type, bool]] = set()
+        self._pending: list[Any] = list(keras_names.all_layers(model))
+        seen: dict[int, tuple[int, object]] = {}  # It keeps each alive, so that no other gets its id.
+        while self._pending and not self.unknown:
+            for value in self._pending:  # It grows.
+                if id(value) in seen:
+                    self.settings.append(seen[id(value)][0])
+                else:
+                    seen[id(value)] = len(seen), value
+                    self._follow(value)
+            self._pending, unread, self._unread = [], self._unread, []
+            for place, name in unread:
+                if name in self._mentioned or self._mentioned & _READS_ANY_NAME:
+                    self._hold(functools.partial(_entry, place, name))
+                else:
+                    self._unread.append((place, name))
 
     def holds(self) -> bool:
-        return (
-            all(
-                len(own) == len(old) and all(map(operator.is_, own.values(), old))
-                for own, old in self._places
-            )
-            and all(own.get(name) is old for own, name, old in self._names)
-            and all(cell.cell_contents is old for cell, old in self._cells)
-            and all(_frozen(own) == old for own, old in self._contents)
-        )
+        for read, old in self._held:
+            if len(new := read()) != len(old) or not all(map(operator.is_, new, old)):
+                return False
+        return all(array.tobytes() == old for array, old in self._arrays)
 
-    def _follow_object(self, owner: object, names: Iterable[str]) -> None:
-        self._places.append((vars(owner), list(vars(owner).values())))
-        is_users = attributes.is_users_class(type(owner))
-        for name in names:
-            value = vars(owner)[name]
-            if is_users or not name.startswith("_") or not isinstance(value, _CHANGEABLE):
-                self.settings.append(name)
-                self._follow(value, may_change=is_users or name == "arguments")
-        for kind in filter(attributes.is_users_class, type(owner).__mro__[:-1]):
-            self._follow(kind)
+    def _hold(self, read: Callable[[], Collection[object]], *, follow: bool = True) -> None:
+        """`read` must go on giving the very same objects."""
+        self._held.append((read, values := list(read())))
+        self._pending += values if follow else []
 
-    def _follow(self, value: Any, *, may_change: bool = True) -> None:
-        self.settings.append(_frozen(value))
-        if (
-            id(value) in self._seen
-            or isinstance(value, keras.Operation | keras.Variable)
-            or tf.is_tensor(value)
-        ):
+    def _follow(self, value: Any) -> None:
+        is_container = isinstance(value, Mapping | MutableSequence | MutableSet | tuple)
+        self.settings.append((type(value), len(value)) if is_container else evidence.frozen(value))
+        if tf.is_tensor(value) or isinstance(value, keras.Variable):
             return
-        self._seen.add(id(value))
-        if isinstance(value, _CHANGEABLE):
-            if may_change:
-                self._contents.append((value, self.settings[-1]))
-        elif isinstance(value, types.MethodType):
-            self._follow(value.__func__)
-        elif isinstance(value, property):
-            self._follow(value.fget)
-        elif isinstance(value, types.FunctionType) and _is_users(value.__module__):
-            self._follow_names(value.__globals__, _globals_of(value.__code__))
-            for cell in value.__closure__ or ():
-                if not isinstance(held := tracing.attempt(getattr, cell, "cell_contents"), Exception):
-                    self._cells.append((cell, held))
-                    self._follow(held)
+        if isinstance(value, np.ndarray):
+            self._arrays.append((value, value.tobytes()))
+        elif isinstance(value, types.ModuleType):
+            self._offer(vars(value) if not _is_library(value.__name__) else {})
         elif isinstance(value, type):
-            if _is_users(value.__module__):
-                self._follow_names(vars(value), [own for own in vars(value) if not own.startswith("__")])
-        elif _is_users(type(value).__module__) and hasattr(value, "__dict__") and not callable(value):
-            self._places.append((vars(value), list(vars(value).values())))
-            self.settings.append(
-                evidence.frozen({n: own for n, own in vars(value).items() if np.isscalar(own)})
-            )
+            self._follow_class(value, is_made=not issubclass(value, keras.Operation))
+        elif isinstance(value, types.FunctionType) and not _is_library(value.__globals__.get("__name__")):
+            self._follow_function(value)
+        else:
+            if is_container:
+                self._hold(functools.partial(_contents, value))
+            self._follow_object(value)
 
-    def _follow_names(self, place: Mapping[str, Any], names: Iterable[str]) -> None:
-        for name in names:
-            if name in place and not isinstance(place[name], types.ModuleType):
-                self._names.append((place, name, place[name]))
-                self._follow(place[name])
+    def _follow_object(self, value: Any) -> None:
+        home = getattr(value, "__objclass__", value)  # of a compiled method, its class
+        is_library = _is_library(getattr(home, "__module__", type(value).__module__))
+        wraps = isinstance(value, property) or inspect.isroutine(value) or type(value) is functools.partial
+        inner = [getattr(value, name) for name in _WRAPPED if wraps and hasattr(value, name)]
+        is_compiled = inspect.isroutine(value) and not any(hasattr(value, name) for name in _FUNCTIONS)
+        if (is_compiled and not is_library) or isinstance(value, Iterator):
+            self.unknown = str(getattr(value, "__qualname__", type(value).__name__))
+        self._pending += inner
+        if isinstance(value, keras.Layer) or type(value) is types.SimpleNamespace or not is_library:
+            self._follow_attributes(value)
+
+    def _follow_attributes(self, owner: Any) -> None:
+        self._follow_class(type(owner))
+        if not isinstance(place := getattr(owner, "__dict__", None), dict):
+            kinds = [vars(kind).items() for kind in type(owner).__mro__]
+            slots = [name for kind in kinds for name, own in kind if inspect.ismemberdescriptor(own)]
+            self._hold(lambda: [getattr(owner, name, None) for name in slots if not name.startswith("__")])
+            return
+        self._hold(place.values, follow=False)
+        for name, value in place.items():
+            if isinstance(owner, keras.Layer) and _is_upkeep(owner, name):
+                continue
+            if not (name.startswith("_") and isinstance(value, list | dict | set)):
+                self.settings.append((name, evidence.frozen(value)))
+            if callable(value):  # such as an activation
+                self._pending.append(value)
+            else:
+                self._unread.append((place, name))
+        if isinstance(owner, keras.Layer):
+            self.settings.append(owner.dtype_policy.name)
+
+    def _follow_class(self, kind: type, *, is_made: bool = False) -> None:
+        """`is_made` says that a call may make an object of it."""
+        for base in (own for own in kind.__mro__ if not _is_library(own.__module__)):
+            if (base, is_made) in self._classes:
+                continue
+            self._classes.add((base, is_made))
+            self._offer(vars(base))
+            for name, method in vars(base).items():
+                is_special = name.startswith("__") and (is_made or name not in _NOT_IN_A_CALL)
+                self._pending += [method] if is_special and inspect.isfunction(method) else []
+
+    def _follow_function(self, function: types.FunctionType) -> None:
+        place, instructions = function.__globals__, list(_instructions(function.__code__))
+        for before, own in itertools.pairwise(instructions):
+            if own.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+                self._mentioned.add(own.argval)
+            if own.opname == "LOAD_GLOBAL":
+                self._mentioned |= _READS_ANY_NAME & {own.argval}
+                self._hold(functools.partial(_entry, place, own.argval))
+            elif own.opname == "IMPORT_NAME":
+                self._pending.append(sys.modules.get(own.argval))
+            elif own.argval == "random" and before.opname == "LOAD_GLOBAL" and place.get(before.argval) is np:
+                self.unknown = "numpy.random"
+        cells = function.__closure__ or ()
+        self._pending += [function.__defaults__, function.__kwdefaults__]
+        if not isinstance(tracing.attempt(_in_cells, cells), Exception):
+            self._hold(functools.partial(_in_cells, cells))
+
+    def _offer(self, place: Mapping[str, Any]) -> None:
+        self._unread += [(place, name) for name in place if not name.startswith("__")]
 
 
-def _globals_of(code: types.CodeType) -> list[str]:
-    names = [own.argval for own in dis.get_instructions(code) if own.opname == "LOAD_GLOBAL"]
-    return names + [
-        name for own in code.co_consts if isinstance(own, types.CodeType) for name in _globals_of(own)
-    ]
+def _entry(place: Mapping[str, Any], name: str) -> list[object]:
+    return [place.get(name)]
 
 
-def _frozen(value: Any) -> object:
-    return frozenset(value) if isinstance(value, set) else evidence.frozen(value)
+def _contents(container: Any) -> Collection[object]:
+    return [*container, *container.values()] if isinstance(container, Mapping) else container
 
 
-def _is_users(module: str | None) -> bool:
-    return str(module).partition(".")[0] not in ("keras", "tensorflow", "varseq_tf", "numpy", "builtins")
+def _in_cells(cells: tuple[types.CellType, ...]) -> list[object]:
+    return [cell.cell_contents for cell in cells]
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        yield from _instructions(inner) if isinstance(inner, types.CodeType) else ()
+
+
+def _is_library(module: str | None) -> bool:
+    return str(module).lstrip("_").partition(".")[0] in _LIBRARIES and "numpy.random" not in str(module)
+
+
+def _is_upkeep(layer: keras.Layer, name: str) -> bool:
+    is_models = isinstance(layer, keras.Model) and (name in _UPKEEP or name.startswith(("_varseq", "_self_")))
+    return is_models or name in _kerass_own()
 
 
 @functools.cache

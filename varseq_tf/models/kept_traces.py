@@ -1,5 +1,6 @@
 """Runs an eager call as a graph, which is kept for as long as the model's Python attributes stay the same."""
 
+import warnings
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, cast
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.graph.watching import Watch
 from varseq_tf.models.programs import Program
-from varseq_tf.ops import targets, tracing
+from varseq_tf.ops import segments, targets, tracing
 from varseq_tf.ops.aliases import Batch, Nested
 
 # A trace takes as long as about this many eager calls. So a model that keeps changing is not traced.
@@ -21,9 +22,8 @@ class _Layout(NamedTuple):
     """How flat tensors make up a structure of ragged, masked and plain ones."""
 
     structure: Nested
-    depths: tuple[
-        int | None, ...
-    ]  # of each leaf and then of its mask: the ragged rank, or None if it is None
+    # For each leaf and then its mask: the ragged rank, or None for what is not there.
+    depths: tuple[int | None, ...]
 
 
 class _Trace(NamedTuple):
@@ -55,12 +55,14 @@ class Traces:
         self._watch: Watch | None = None
         self._known: dict[Hashable, _Trace] = {}
         self._patience = self._waiting = 0
+        self._warned: set[str] = set()
 
     def call(
         self, model: keras.Model, name: Hashable, function: Callable[..., Nested], *arguments: Nested
     ) -> Nested:
         """`function(*arguments)`, always as a graph. Functions of one name must do the same."""
-        self._look_at(model)
+        if reason := self._look_at(model):
+            self._warn(model, "is traced again at each call", reason)
         layout, tensors = _taken_apart(arguments)
         key, trace = self._trace(name, function, layout, tensors)
         assert trace.run is not None
@@ -71,27 +73,47 @@ class Traces:
         self, model: keras.Model, name: Hashable, function: Callable[..., Nested], *arguments: Nested
     ) -> Nested:
         """As `call`, but eagerly where that is quicker or the graph fails. So errors are the eager ones."""
-        self._look_at(model)
-        if self._waiting:
-            self._waiting -= 1
+        if (reason := self._look_at(model)) or self._waiting:
+            self._warn(model, "runs eagerly", reason)
+            self._waiting = max(self._waiting - 1, 0)
             return function(*arguments)
         layout, tensors = _taken_apart(arguments)
-        found = tracing.attempt(self._trace, name, function, layout, tensors)
+        outcome = found = tracing.attempt(self._trace, name, function, layout, tensors)
         if not isinstance(found, Exception) and (run := found[1].run) is not None:
-            results = tracing.attempt(run, tensors)
-            if not isinstance(results, Exception):
+            outcome = tracing.attempt(run, tensors)
+            if not isinstance(outcome, Exception):
                 self._keep(*found)
-                return results
+                return outcome
         results = function(*arguments)
-        self._keep(_key(name, layout, tensors), _Trace([], None))  # It was not the input that was at fault.
+        if isinstance(outcome, Exception):  # It was not the input that was at fault.
+            self._warn(model, "runs eagerly", f"it fails in a graph ({tracing.summary(outcome)})")
+            self._keep(_key(name, layout, tensors), _Trace([], None))
         return results
 
-    def _look_at(self, model: keras.Model) -> None:
-        if self._watch is None or not self._watch.holds():
-            before, self._watch = self._watch, Watch(model)
-            if before is not None and before.settings != self._watch.settings:
-                self._known = {}
-                self._waiting, self._patience = self._patience, min(2 * self._patience + 2, _MOST_PATIENCE)
+    def _look_at(self, model: keras.Model) -> str | None:
+        """Drops the traces that are out of date. Returns why, if no trace of this model can last."""
+        if self._watch is not None and self._watch.holds() and not self._watch.unknown:
+            self._patience = max(self._patience - 1, 0)
+            return None
+        before, self._watch = self._watch, Watch(model)
+        if self._watch.unknown:
+            self._known = {}
+            return f"its code uses `{self._watch.unknown}`, which may give something else each time"
+        if before is not None and before.settings != self._watch.settings:
+            self._known = {}
+            self._waiting, self._patience = self._patience, min(2 * self._patience + 2, _MOST_PATIENCE)
+            if self._waiting == _MOST_PATIENCE:
+                return "the Python values that its code reads keep changing"
+        return None
+
+    def _warn(self, model: keras.Model, effect: str, reason: str | None) -> None:
+        if reason and effect not in self._warned:
+            self._warned.add(effect)
+            warnings.warn(
+                f"Model '{model.name}' {effect}, which is exact but slow, because {reason}. Keep what "
+                "changes in a keras.Variable, or pass it as an input.",
+                stacklevel=5,
+            )
 
     def _keep(self, key: Hashable, trace: _Trace) -> None:
         if key not in self._known and len(self._known) == _MOST_TRACES:
@@ -161,7 +183,7 @@ def _put_together(layout: _Layout, tensors: list[tf.Tensor]) -> Nested:
             return None
         values = next(remaining)
         for splits in reversed([next(remaining) for _ in range(depth)]):
-            values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+            values = segments.by_splits(values, splits)
         return values
 
     return keras.tree.map_structure(lambda _: keras_names.with_mask(one(), one()), layout.structure)

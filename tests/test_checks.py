@@ -27,8 +27,10 @@ def model_of(*layers, shape=(None, 3), dtype="float32"):
 class Forgetful(L.GRU):
     streams = True
 
-    def _stream(self, inputs, states, *more):
-        return super()._stream(inputs, states and [0 * own for own in states], *more)
+    def _stream(self, inputs, before):
+        return super()._stream(
+            inputs, before._replace(states=before.states and [0 * own for own in before.states])
+        )
 
 
 def whole(function):

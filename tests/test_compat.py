@@ -117,7 +117,7 @@ def test_layers_and_graphs():
 
 
 def test_logits_follow_a_softmax():
-    chances = keras_names.map_with_logits(
+    chances = keras_names.rearranged(
         lambda t: t[:1], keras.activations.softmax(tf.constant([[0.0, 40.0]] * 2))
     )
     close(keras.losses.sparse_categorical_crossentropy(tf.zeros([1]), chances), [40])

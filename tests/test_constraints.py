@@ -114,6 +114,14 @@ def test_a_length_with_no_path_and_wrong_rules_are_explained():
             vs.layers.CRF(3, **rules)
 
 
+def test_label_smoothing_is_refused_only_where_tags_are_forbidden():
+    loss = vs.losses.PerStep(keras.losses.CategoricalCrossentropy(label_smoothing=0.1))
+    labels = vs.ragged([np.eye(3)[own] for own in TAGS])
+    assert 0 < loss(labels, vs.layers.CRF(3)(X)) < 100
+    with pytest.raises(ValueError, match="forbids some tags, so `label_smoothing`"):
+        loss(labels, vs.layers.CRF(3, **BIO)(X))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["portable", "onnx", "litert"])
 def test_the_rules_survive_saving_and_exports(target, tmp_path):

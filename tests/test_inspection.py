@@ -142,3 +142,21 @@ def test_a_model_that_cannot_run_fails_the_check_by_name():
     model = keras.Sequential([keras.Input((None, 3), ragged=True), keras.layers.Dense(2, name="dense")])
     with pytest.raises(AssertionError, match="Layer 'dense' fails on the batch"):
         vs.testing.check_invariance(model, ROWS)
+
+
+@pytest.mark.parametrize("source", [keras.layers, vs.layers])
+@pytest.mark.parametrize(
+    ("made", "called", "reason"),
+    [
+        ({"dropout": 0.1}, {"use_causal_mask": True}, None),
+        ({}, {"return_attention_scores": True}, "returns its scores"),
+        ({}, {"attention_mask": np.ones((1, 1, 1), bool)}, "has an `attention_mask`"),
+        ({"dtype": "float64"}, {}, "computes in float64"),
+    ],
+)
+def test_explain_names_the_attention_that_is_not_native(source, made, called, reason):
+    x = keras.Input((None, 3), ragged=True)
+    model = vs.Model(x, source.MultiHeadAttention(2, 2, **made)(x, x, **called))
+    graph = tf.function(lambda: model(X, training=True)).get_concrete_function().graph
+    assert any(op.type == "VarseqAttention" for op in graph.get_operations()) == (reason is None)
+    assert vs.explain(model).partition("queries x keys, because it ")[2] == (f"{reason}." if reason else "")

@@ -37,7 +37,7 @@ def test_the_table_in_the_docs_is_what_is_tested_here():
 
 def agrees(served, model, x, chunk=None):
     expected = keras.tree.map_structure(sequences.real_steps, model(x))
-    if served.target == "litert":  # Its Python interpreter cannot return a tensor of no entries.
+    if served.target == "litert":  # Some of its operators fail on a row that gives no output.
         flat = keras.tree.flatten(expected)
         rows = [index for index in range(flat[0].shape[0]) if all(tf.size(own[index]) for own in flat)]
         assert rows

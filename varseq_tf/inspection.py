@@ -9,10 +9,11 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import entry, feeding, plans, route_choice, routes, running, subclassed
+from varseq_tf.graph import chunked, entry, feeding, plans, route_choice, routes, running, subclassed
 from varseq_tf.graph.chooser import Opened
 from varseq_tf.graph.plans import Site
 from varseq_tf.layers import twins
+from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import targets, tracing
 from varseq_tf.ops.aliases import Nested
@@ -170,6 +171,9 @@ def _routes(site: Site, twinned: dict[int, keras.Layer]) -> Iterator[str]:
         )
         when = "" if certain else " when it gets lists, ragged input or a mask"
         yield f"{title}: {route.name} route{when}, because {route.reason}."
+    ours = chunked.as_ours(site) if isinstance(route, routes.Own | routes.Twin) else None
+    if isinstance(ours, Attention) and (reason := ours._explain(site.bare.named_arguments())):
+        yield f"{title}: TensorFlow's ops, with memory for queries x keys, because {reason}."
     if isinstance(route, Opened):
         yield from (line for inner in route.plan.walk() for line in _routes(inner, twinned))
     elif isinstance(route, routes.Twin):

@@ -78,12 +78,12 @@ def _check_logits() -> None:
         get(keras.activations.sigmoid(tf.zeros([1])), "_keras_logits")
 
 
-def map_with_logits(change: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
-    """Rearranges a softmax or sigmoid, and with it the logits that a cross-entropy looks for on it."""
-    result = change(tensor)
+def rearranged(change: Callable[[_Tensor], _Tensor], tensor: _Tensor, *, mask: bool = True) -> _Tensor:
+    """Also rearranges what Keras looks for on a tensor: the logits of a softmax or sigmoid, and the mask."""
+    result, own = change(tensor), get_mask(tensor)
     if has_logits(tensor):
         result._keras_logits = change(tensor._keras_logits)
-    return result
+    return with_mask(result, change(own)) if mask and own is not None else result
 
 
 def is_exporting_onnx() -> bool:
@@ -199,8 +199,10 @@ def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(get(layer, "_layers"))
 
 
-def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+def all_layers(layer: keras.Operation) -> list[keras.Layer]:
     """The layer and all that it holds, at any depth, in the order in which they were added."""
+    if not isinstance(layer, keras.Layer):
+        return []
     found = [layer, *(own for inner in inner_layers(layer) for own in all_layers(inner))]
     return list({id(own): own for own in found}.values())
 
@@ -309,7 +311,7 @@ def refuse_dropped_steps(operation: keras.Operation) -> None:
 
     On an unknown number of steps, Keras 3.16 runs as many steps as there are rows.
     """
-    inner = all_layers(operation) if isinstance(operation, keras.Layer) and not tf.executing_eagerly() else []
+    inner = [] if tf.executing_eagerly() else all_layers(operation)
     for layer in (own for own in inner if isinstance(own, keras.layers.TimeDistributed)):
         loop = re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/loop_body/")
         if any(loop.search(op.name) for op in tf.compat.v1.get_default_graph().get_operations()):

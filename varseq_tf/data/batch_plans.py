@@ -24,7 +24,7 @@ class Plan(NamedTuple):
         """The rows of each batch, for a seed of shape [2] or else in the input order."""
         count, kept = len(self.low), int(self.splits[-1])
         if seed is None:
-            return tf.RaggedTensor.from_row_splits(np.arange(kept), self.splits, validate=False)
+            return segments.by_splits(np.arange(kept), self.splits)
         # Few and raw ops: tf.data optimizes this graph afresh at each epoch, at a cost for each op.
         noise = tf.raw_ops.StatelessRandomUniform(shape=[count], seed=seed, dtype=tf.float64)
         keys = tf.constant(-self.low, tf.float64) - noise * tf.constant(self.spread, tf.float64)

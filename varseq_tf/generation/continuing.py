@@ -145,9 +145,7 @@ def _inputs(model: keras.Model, prompts: TensorLike, context: Nested) -> Nested:
     def at(place: int) -> Nested:
         given = [*others[:place], prompts, *others[place:]]
         x = entry.inputs(model, keras.tree.pack_sequence_as(structure, given) if others else prompts)
-        return (
-            x if graph is None else keras.tree.pack_sequence_as(structure, keras_names.match_inputs(graph, x))
-        )
+        return entry.as_declared(model, x)
 
     if not others:
         return at(0)

@@ -53,9 +53,7 @@ class Reader:
         def taken(tensor: Batch | None, has_rows: bool = True) -> Batch | None:
             if tensor is None or not has_rows:
                 return tensor
-            return keras_names.with_mask(
-                segments.take_rows(tensor, rows), taken(keras_names.get_mask(tensor))
-            )
+            return keras_names.rearranged(lambda own: segments.take_rows(own, rows), tensor)
 
         self._inputs = list(map(taken, self._inputs))
         self._memories = {path: list(map(taken, own)) for path, own in self._memories.items()}
@@ -108,17 +106,10 @@ class Reader:
                 query, memory, causal=causal, with_scores=bool(named.get("return_attention_scores"))
             )
 
-        given = [
-            *self._inputs[: self._place],
-            tf.cast(tokens, self.prompts.dtype),
-            *self._inputs[self._place + 1 :],
-        ]
-        if len(given) > 1 and state is None:
-            counts = tf.stack([sequences.row_count(own) for own in given if own is not None])
-            message = "Expected the same number of rows in the prompts and the context, got {}."
-            given[self._place] = checks.require(
-                given[self._place], tf.reduce_all(counts == counts[0]), message, counts
-            )
+        given = list(self._inputs)
+        given[self._place] = tf.cast(tokens, self.prompts.dtype)
+        if state is None:
+            given[self._place] = sequences.same_rows(given, "the prompts and the context", given[self._place])
         x = keras.tree.pack_sequence_as(self._x, given)
         with targets.using(target if target.exporting else dataclasses.replace(target, primitives=quicker)):
             outputs, layers = self._stepper(self._model, x, state and state.layers, visit)

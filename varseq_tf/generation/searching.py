@@ -76,9 +76,7 @@ def search(reader: Reader, rule: Rule, limits: Limits) -> tuple[tf.RaggedTensor,
         if width > 1:  # Totals only fall, so a row is done once its best candidate has ended.
             running &= tf.repeat(running[::width], width)
         splits = segments.splits_of(tf.cast(running, tf.int64))
-        fed = tf.RaggedTensor.from_row_splits(
-            tf.gather(chosen, segments.true_positions(running)), splits, validate=False
-        )
+        fed = segments.by_splits(tf.gather(chosen, segments.true_positions(running)), splits)
         logits, given, state = reader.read(fed, own.state)
         # A token that the model masks, as `mask_zero` does, leaves its output as it was.
         logits = tf.where(given[:, None], logits, own.logits)

@@ -14,7 +14,7 @@ from varseq_tf.graph import evidence, plans, route_choice, routes, running, subc
 from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import twins
 from varseq_tf.layers.attention import Attention
-from varseq_tf.layers.base import SequenceLayer
+from varseq_tf.layers.base import Before, SequenceLayer
 from varseq_tf.layers.recurrent.layer import Recurring
 from varseq_tf.layers.sliding import Windowed
 from varseq_tf.ops import targets
@@ -67,16 +67,13 @@ class Stepper:
             if (path := site.place.path) not in self.stateful:
                 return proceed()
             last = next((last for output, last in lasts if output is values[0]), None)
-            named, more = site.bare.named_arguments(running.bare_values(site, values)), {}
-            if (initial := named.get("initial_state")) is not None:
-                more["initial"] = keras.tree.flatten(initial)
-            if named.get("reset") is not None:
-                more["reset"] = named["reset"]
+            named = site.bare.named_arguments(running.bare_values(site, values))
+            initial = None if (given := named.get("initial_state")) is None else keras.tree.flatten(given)
             layer, first = cast(SequenceLayer, as_ours(site)), next(iter(named.values()))
             first = first if isinstance(layer, Recurring) else keras.tree.flatten(first)[0]
-            chunk = layer._stream(
-                first, (states or {}).get(path), last, bool(site.call.training(self._training)), **more
-            )
+            training = bool(site.call.training(self._training))
+            before = Before((states or {}).get(path), last, training, initial, named.get("reset"))
+            chunk = layer._stream(first, before)
             lasts.append((keras.tree.flatten(chunk.outputs)[0], chunk.last))
             if chunk.states:
                 new[path] = chunk.states
@@ -235,13 +232,8 @@ def _problem(site: Site, kinds: dict[int, _Kind], found: _Found) -> str | None:
         return "it joins the steps of a chunk to those of a whole row"
     route = site.expected_route(found.training)
     if layer is None or not (layer is site.operation or isinstance(route, routes.Twin)):
-        return (
-            None
-            if isinstance(route, routes.Steps)
-            else f"it takes the {route.name} route, because {route.reason}"
-            if route
-            else "it has no route"
-        )
+        taken = f"it takes the {route.name} route, because {route.reason}" if route else "it has no route"
+        return None if isinstance(route, routes.Steps) else taken
     if not layer._can_stream():
         advice = '. Its padding must be "causal" or "valid"' if isinstance(layer, Windowed) else ""
         return f"it looks ahead or pools whole rows, or does not set `streams`{advice}"

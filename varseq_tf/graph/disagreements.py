@@ -1,6 +1,7 @@
 """Runs a user's layer on made-up rows, to refuse a way of running it. Passing here proves nothing."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import keras
@@ -26,7 +27,7 @@ def of_opening(call: Call, forms: Forms, graph: opening.Graph, training: bool | 
     """
     specs = call.specs(forms)
     # Keras's TimeDistributed traces its layer once for each step.
-    unrolls = any(type(own) is keras.layers.TimeDistributed for own in _layers(call))
+    unrolls = any(type(own) is keras.layers.TimeDistributed for own in keras_names.all_layers(call.operation))
     long = opening.look(call, [spec.sized(3, 7 if unrolls else _MANY_STEPS) for spec in specs], training)
     if isinstance(long, opening.Graph) and long.fingerprint[:2] != graph.fingerprint[:2]:
         again = opening.look(call, specs, training)
@@ -102,21 +103,15 @@ def of_batch(call: Call, forms: Forms, *, ragged: bool) -> str | None:
 
 
 def _draw(call: Call, spec: Spec, lengths: Sequence[int]) -> Batch:
-    tables = [own.input_dim for own in _layers(call) if isinstance(own, keras.layers.Embedding)]
+    draw = functools.partial(
+        hard_rows.draw, ids=hard_rows.fewest_ids(keras_names.all_layers(call.operation)) or 2
+    )
     with tf.init_scope():
         if spec.ragged:
-            return hard_rows.draw(
-                tf.RaggedTensorSpec(spec.shape, spec.dtype, 1), lengths, ids=min(tables, default=2)
-            )
+            return draw(tf.RaggedTensorSpec(spec.shape, spec.dtype, 1), lengths)
         if spec.shape[:1] == (None,):
-            return hard_rows.draw(spec, lengths, ids=min(tables, default=2))
-        return hard_rows.draw(Spec((None, *spec.shape), spec.dtype), lengths[:1], ids=min(tables, default=2))[
-            0
-        ]
-
-
-def _layers(call: Call) -> list[keras.Layer]:
-    return keras_names.all_layers(call.operation) if isinstance(call.operation, keras.Layer) else []
+            return draw(spec, lengths)
+        return draw(Spec((None, *spec.shape), spec.dtype), lengths[:1])[0]
 
 
 @contextlib.contextmanager
@@ -124,7 +119,7 @@ def _stirred(call: Call) -> Iterator[None]:
     """Weights that start as zeros or ones would hide what they multiply or add, until they are trained."""
     random, values = np.random.default_rng(0), []
     with tf.init_scope():
-        for weight in {id(own): own for layer in _layers(call)[:1] for own in layer.weights}.values():
+        for weight in getattr(call.operation, "weights", ()):
             value = tf.cast(weight.value, weight.dtype) if "float" in weight.dtype else None
             if value is not None and tf.size(value) and tf.reduce_min(value) == tf.reduce_max(value):
                 values.append((weight, value + tf.cast(random.uniform(0.1, 0.5, weight.shape), value.dtype)))
@@ -152,7 +147,7 @@ def _row(outputs: list[Batch], row: int) -> list[np.ndarray]:
 
 
 def _agree(call: Call, got: list[Batch], expected: list[Batch]) -> bool:
-    share = hard_rows.tolerance(call.operation) if _layers(call) else 1e-3
+    share = hard_rows.tolerance(call.operation)
     with tf.init_scope():
         a, b = (tf.nest.flatten(own, expand_composites=True) for own in (got, expected))
     return len(a) == len(b) and not any(

@@ -1,5 +1,6 @@
 """Hands the reader what a model declares, and brings a model's inputs to the form that it runs on."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,14 @@ def symbols(model: keras.Model) -> Nested:
         return plan.graph.input
     built = keras_names.built_shape(model)
     return None if built is None else keras.tree.map_shape_structure(keras.KerasTensor, built)
+
+
+def as_declared(model: keras.Model, x: Nested) -> Nested:
+    """The inputs in the structure of the model's own, though they may have come by name."""
+    graph = keras_names.graph_of(model)
+    return (
+        x if graph is None else keras.tree.pack_sequence_as(graph.input, keras_names.match_inputs(graph, x))
+    )
 
 
 @host.for_data
@@ -88,12 +97,10 @@ def made_up(
 ) -> list[Batch]:
     """`hard_rows.draw` for each input, with the ids that the model's tables have."""
 
-    def size(layers: Sequence[keras.Layer]) -> int:
-        return min((own.input_dim for own in layers if isinstance(own, keras.layers.Embedding)), default=0)
-
-    plan, least = plans.plan_of(model), size(keras_names.all_layers(model)) or 2
+    plan, least = plans.plan_of(model), hard_rows.fewest_ids(keras_names.all_layers(model)) or 2
     readers = [own.id_readers for own in plan.declared] if plan else [()] * len(specs)
+    draw = functools.partial(hard_rows.draw, zeros=zeros)
     return [
-        hard_rows.draw(spec, lengths, *level, ids=size(own) or least, takes_ids=bool(own), zeros=zeros)
+        draw(spec, lengths, *level, ids=hard_rows.fewest_ids(own) or least, takes_ids=bool(own))
         for spec, own in zip(specs, readers, strict=False)
     ]

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
+from varseq_tf.ops import replay
 
 
 class Unproved(Exception):
@@ -105,28 +106,17 @@ def _einsum(op: tf.Operation, given: dict[int, Axis]) -> bool:
     return len(set(map(label, given))) == 1
 
 
-def _slices(op: tf.Operation) -> list[object]:
+def _slices(op: tf.Operation) -> list[slice | None]:
     """What is taken of each axis of the input, or None where that is all of it."""
-    begins, ends, *strides = map(tensorflow_names.constant_value, op.inputs[1:])
-    if any(own is None for own in (begins, ends, *strides)):
+    bounds = list(map(tensorflow_names.constant_value, op.inputs[1:]))
+    if any(own is None for own in bounds):
         raise Unproved("it takes a slice whose bounds are not known beforehand")
-    shape = op.inputs[0].shape
-    if op.type == "Slice":
-        return [
-            None if not a and b in (-1, n) else (a, b) for a, b, n in zip(begins, ends, shape, strict=True)
-        ]
-    from_start, to_end, ellipsis, new, single = (
-        [bool(op.get_attr(f"{name}_mask") >> index & 1) for index in range(len(begins))]
-        for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-    )
-    found: list[object] = []
-    for index, (begin, end, stride) in enumerate(zip(begins, ends, strides[0], strict=True)):
-        if ellipsis[index]:
-            found += [None] * (shape.rank - (len(begins) - 1 - sum(new)))
-        elif not new[index]:
-            reaches_ends = (from_start[index] or begin == 0) and (to_end[index] or end == shape[len(found)])
-            found.append(None if reaches_ends and stride == 1 and not single[index] else (begin, end, stride))
-    return found + [None] * (shape.rank - len(found))
+    return [
+        None if not part.start and part.stop in (None, size) and part.step == 1 else part
+        for part, size in zip(
+            replay.slices(op, *(own.tolist() for own in bounds)), op.inputs[0].shape, strict=True
+        )
+    ]
 
 
 _RULES: dict[str, _Rule] = {

@@ -134,7 +134,7 @@ class _RowWise:
     """Recurrent layers keep rows apart, though their loops cannot be read."""
 
     def __init__(self, operation: keras.Operation) -> None:
-        inner = keras_names.all_layers(operation)[1:] if isinstance(operation, keras.Layer) else []
+        inner = keras_names.all_layers(operation)[1:]
         known = [own for own in inner if _is_row_wise(own)]
         self._names = {own.name for own in known}
         self._others = {own.name for own in [operation, *inner] if own not in known}

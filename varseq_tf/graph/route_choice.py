@@ -125,7 +125,7 @@ def as_it_asks(call: Call, forms: Forms, context: Context, training: bool | None
     layer, ragged, masks = call.operation, _is_ragged(forms), calls.takes_mask(call.operation)
     if masks and context.for_masks and (not ragged or works(call, forms, training, ragged=False)):
         return routes.OwnPadded(call, _TAKES_MASK)
-    inner = keras_names.all_layers(layer) if isinstance(layer, keras.Layer) else []
+    inner = keras_names.all_layers(layer)
     may_be_ragged = ragged or (not masks and any(isinstance(own, SequenceLayer) for own in inner))
     if (
         may_be_ragged

@@ -1,7 +1,8 @@
 """The ways in which a call on sequences is made, so that each row gets what it would get alone."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import ClassVar
 
 import keras
@@ -163,13 +164,12 @@ class Steps(Route):
             return self.call(flat, training)
         is_merge = type(layer) in stepwise_calls.MERGES
         row = [
-            tensor if role is Role.WHOLE else _rearranged(tensor, self._as_one_row, with_mask=is_merge)
+            tensor if role is Role.WHOLE else keras_names.rearranged(self._as_one_row, tensor, mask=is_merge)
             for tensor, role in zip(flat, self.roles, strict=True)
         ]
+        squeeze = functools.partial(tf.squeeze, axis=list(range(self.depth)))
         return keras.tree.map_structure(
-            lambda output: _rearranged(
-                output, lambda t: tf.squeeze(t, list(range(self.depth))), with_mask=not is_merge
-            ),
+            lambda output: keras_names.rearranged(squeeze, output, mask=not is_merge),
             self.call(row, training),
         )
 
@@ -181,13 +181,6 @@ class Steps(Route):
 
 def _without_time_axis(vector: tf.Tensor, rank: int) -> tf.Tensor:
     return vector[:, 0] if vector.shape.rank == rank else vector[:, *[None] * (rank - 1 - vector.shape.rank)]
-
-
-def _rearranged(
-    tensor: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor], *, with_mask: bool
-) -> tf.Tensor:
-    result, mask = keras_names.map_with_logits(function, tensor), keras_names.get_mask(tensor)
-    return keras_names.with_mask(result, function(mask)) if with_mask and mask is not None else result
 
 
 @dataclasses.dataclass(frozen=True)

@@ -134,7 +134,8 @@ class _Run:
             return self._route(route, bare_values(site, values), training)
         if route is not None and getattr(layer, "takes_ragged", False):
             return _as_ragged(site, values, training)
-        if len(values) == 1 and _is_normalization(layer) and statistics.needs_care(layer, training):
+        is_normalization = len(values) == 1 and isinstance(layer, keras.layers.BatchNormalization)
+        if is_normalization and statistics.needs_care(layer, training):
             return statistics.call(layer, lambda x: site.call([x], training), values[0], training)
         return by_length.run_dense(lambda own: site.call(own, training), values, site.recipe)
 
@@ -178,10 +179,6 @@ def _without_ends(mask: tf.Tensor) -> tf.Tensor:
     """False on the padding at either end. A masked step inside a row is there when the row is alone, too."""
     real = tf.cast(mask, tf.int32)
     return (tf.cumsum(real, 1) > 0) & (tf.cumsum(real, 1, reverse=True) > 0)
-
-
-def _is_normalization(layer: keras.Operation) -> bool:
-    return isinstance(layer, keras.layers.BatchNormalization)
 
 
 def bare_values(site: Site, values: list[Batch]) -> list[Batch]:

@@ -14,7 +14,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.engines import working_dtype
 from varseq_tf.engines.native import attention_op
 from varseq_tf.layers import fused
-from varseq_tf.layers.base import Chunk, OwnLayer, Steps, checked_states, register
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states, register
 from varseq_tf.ops import checks, grouped_attention, segments, sequences
 from varseq_tf.ops.aliases import Batch, Shape
 from varseq_tf.ops.sequences import Sequences
@@ -47,15 +47,22 @@ class Attention(OwnLayer):
     def _attend(self, inputs: _Inputs, options: _Options) -> _Attended:
         raise NotImplementedError
 
-    def _stream(
-        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
-    ) -> Chunk:
+    def _obstacle(self, options: _Options, tensors: list[tf.Tensor]) -> str | None:
+        """Why the native op cannot serve, or None if it can."""
+        return "the native op is for attention with several heads"
+
+    def _explain(self, arguments: dict[str, Any]) -> str | None:
+        """As `_obstacle`, for a call in training with these arguments."""
+        with_scores = bool(arguments.get("return_attention_scores"))
+        return self._obstacle(_Options(True, with_scores, allowed=arguments.get("attention_mask")), [])
+
+    def _stream(self, inputs: Batch, before: Before) -> Chunk:
         """Causal self-attention. The states are the inputs so far, padded, and their number.
 
         With a sliding window they hold only the last steps.
         """
         with self._reading_chunk(inputs) as steps:
-            features = steps.values.shape[1]
+            features, states = steps.values.shape[1], before.states
             earlier = tf.zeros([steps.rows, 0, features]) if states is None else states[0]
             (seen,) = checked_states(states and states[1:], [tf.zeros([steps.rows, 1], tf.int64)])
             earlier = checks.same_rows(tf.cast(earlier, self.compute_dtype), steps.rows, self.name)
@@ -68,9 +75,8 @@ class Attention(OwnLayer):
             width = segments.longest(seen)  # A state of no rows may claim any width.
             past = sequences.from_input(earlier[:, :width], tf.sequence_mask(seen, width)).to_ragged()
             memory = sequences.from_input(segments.join_rows(past, steps.to_ragged()))
-            outputs = self._attend(
-                _Inputs(steps, memory, memory), _Options(training, causal=True, offsets=seen)
-            )
+            options = _Options(before.training, causal=True, offsets=seen)
+            outputs = self._attend(_Inputs(steps, memory, memory), options)
             kept = self._in_window(memory.to_ragged())
             return Chunk(outputs, [sequences.without_mask(sequences.pad(kept)), kept.row_lengths()[:, None]])
 
@@ -175,6 +181,15 @@ class Projecting(Attention):
         output = self._finish(Steps(output), inputs.query)
         return (output, self._scores_for(weights, inputs)) if options.with_scores else output
 
+    def _obstacle(self, options: _Options, tensors: list[tf.Tensor]) -> str | None:
+        if options.with_scores or options.allowed is not None:
+            return "it returns its scores" if options.with_scores else "it has an `attention_mask`"
+        if self.compute_dtype == "float64":
+            return "it computes in float64"
+        if options.training and self.dropout and not fused.is_rate(self.dropout):
+            return "its dropout is not a fixed rate below 1"
+        return None if engines.may_attend(tensors, self) else "the native op does not run here"
+
     def _project(self, dense: keras.layers.EinsumDense, steps: Sequences, training: bool | None) -> tf.Tensor:
         self._check_features(steps.source.shape, dense.kernel.shape[0])
         return tf.cast(
@@ -208,13 +223,11 @@ class Projecting(Attention):
     ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
         """From the projected queries, keys and values: `[query steps, heads x features]`, and any weights."""
         splits = [inputs.query.row_splits, inputs.value.row_splits]
-        drops = options.training and self.dropout
-        fits = tensors[0].dtype == tf.float32 and (not drops or fused.is_rate(self.dropout))
-        if fits and not options.with_scores and options.allowed is None and engines.may_attend(tensors, self):
+        if not self._obstacle(options, tensors):
+            drops = options.training and self.dropout
             seed, rate = (fused.next_seed(dropout), self.dropout) if drops else (None, 0.0)
-            return attention_op.attend(
-                tensors, splits, heads._replace(rate=rate), options.offsets, seed
-            ), None
+            heads = heads._replace(rate=rate)
+            return attention_op.attend(tensors, splits, heads, options.offsets, seed), None
         queries, keys = grouped_attention.sides(tensors, splits, heads.heads, heads.key_heads, heads.scale)
         if (allowed := options.allowed) is not None:
             allowed = self._checked_mask(allowed, inputs, heads.heads)
@@ -406,5 +419,5 @@ def _projected(
 def _columns(steps: Sequences) -> tf.Tensor:
     """Where in its row of the input each real step lies, masked steps counted."""
     splits = sequences.from_input(sequences.without_mask(steps.source)).row_splits
-    columns, _ = segments.ranges(tf.zeros_like(splits[1:]), segments.lengths_of(splits))
+    columns, _ = segments.times(segments.lengths_of(splits))
     return columns if steps.positions is None else tf.gather(columns, steps.positions)

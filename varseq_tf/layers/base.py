@@ -23,6 +23,16 @@ class Steps:
     values: Batch
 
 
+class Before(NamedTuple):
+    """What a layer in a stream is given beside its chunk."""
+
+    states: list[tf.Tensor] | None  # None at the start
+    last: tf.Tensor | None  # the `Chunk.last` of the layer before
+    training: bool
+    initial: Nested = None  # the call's `initial_state`
+    reset: Batch | None = None
+
+
 class Chunk(NamedTuple):
     """What a layer that carries state makes of one chunk of a stream."""
 
@@ -165,11 +175,9 @@ class SequenceLayer(keras.layers.Layer):
         declaring = next(own for own in type(self).__mro__ if names & vars(own).keys())
         return self.streams and ("streams" in vars(declaring) or "streams" in vars(self))
 
-    def _stream(
-        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
-    ) -> Chunk:
-        """One chunk. `states` is None at the start; `last` is the `Chunk.last` of the layer before."""
-        return Chunk(self(inputs, training=training), [])
+    def _stream(self, inputs: Batch, before: Before) -> Chunk:
+
+        return Chunk(self(inputs, training=before.training), [])
 
     @contextlib.contextmanager
     def _reading_chunk(self, inputs: Batch) -> Iterator[Sequences]:

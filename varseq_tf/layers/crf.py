@@ -10,7 +10,7 @@ from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import OwnLayer, Steps, register
 from varseq_tf.ops import alignment, checks, heads, segments
 from varseq_tf.ops.aliases import Batch, Config, Shape, TensorLike
-from varseq_tf.ops.scan import scan
+from varseq_tf.ops.scan import Loop, scan
 from varseq_tf.ops.sequences import Sequences
 
 # The score of what is forbidden. Minus infinity would give NaN in a gradient.
@@ -160,7 +160,7 @@ class CRF(OwnLayer):
             return future, [reduce(transitions + future[:, None], axis=2)]
 
         last = tf.tile(end[None], [steps.rows, 1])
-        return scan(step, scores, steps.row_splits, [last], output_shape=[self.num_tags], reverse=True)[0]
+        return scan(Loop(step, [self.num_tags], reverse=True), scores, steps.row_splits, [last])[0]
 
     def _with_a_path(self, steps: Sequences, futures: tf.Tensor) -> tf.Tensor:
         """Raises if all the paths of some row are forbidden."""
@@ -186,7 +186,7 @@ class CRF(OwnLayer):
             return tag, [tag]
 
         start = tf.fill([steps.rows], self.num_tags)
-        return scan(step, futures, steps.row_splits, [start], output_shape=[])[0]
+        return scan(Loop(step, []), futures, steps.row_splits, [start])[0]
 
     def _conditionals(self, steps: Sequences, tags: tf.Tensor, known: tf.Tensor | None = None) -> tf.Tensor:
         """[N, tags]: the logits of each step's tag, given the known tags before it. Others are never read."""
@@ -213,11 +213,7 @@ class CRF(OwnLayer):
 
     def _given_tags(self, steps: Sequences, tags: tf.Tensor) -> tf.Tensor:
         transitions, futures = self._transitions(steps), self._futures(steps, tf.reduce_logsumexp)
-        starts = tf.gather(steps.row_splits, segments.row_ids(steps.row_splits))
-        before = tf.where(
-            starts == tf.range(steps.row_splits[-1]), self.num_tags, tf.pad(tags, [[1, 0]])[:-1]
-        )
-        return segments.take(transitions, before) + futures
+        return segments.take(transitions, segments.previous(tags, steps.row_splits, self.num_tags)) + futures
 
     def _filtered(self, steps: Sequences, tags: tf.Tensor) -> tf.Tensor:
         """Sums over the unknown tags, marked -1. The state is the log-probability of the tag before."""
@@ -238,7 +234,7 @@ class CRF(OwnLayer):
             for own, width in [(tags, count), (tf.fill([steps.rows], count), count + 1)]
         )
         values = tf.concat([futures, certain], 1)
-        return scan(step, values, steps.row_splits, [start], output_shape=[count])[0]
+        return scan(Loop(step, [count]), values, steps.row_splits, [start])[0]
 
 
 def _limited(weights: tf.Tensor, allowed: np.ndarray | None) -> tf.Tensor:

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.layers.base import Chunk, OwnLayer, checked_states, register
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, checked_states, register
 from varseq_tf.layers.bidirectional import Bidirectional
 from varseq_tf.layers.padding import ToPadded, ToRagged
 from varseq_tf.layers.time_distributed import TimeDistributed
@@ -72,15 +72,13 @@ class FinalState(OwnLayer):
     def _can_stream(self) -> bool:
         return super()._can_stream() and not self.bidirectional
 
-    def _stream(
-        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
-    ) -> Chunk:
+    def _stream(self, inputs: Batch, before: Before) -> Chunk:
         """A row that is empty in this chunk keeps its earlier result: `last` if given, or else the state."""
         with self._reading_chunk(inputs) as steps:
-            if last is not None:
-                return Chunk(tf.cast(last, self.compute_dtype), [])
+            if before.last is not None:
+                return Chunk(tf.cast(before.last, self.compute_dtype), [])
             final = self._compute(steps, False)
-            (earlier,) = checked_states(states, [tf.zeros_like(final)])
+            (earlier,) = checked_states(before.states, [tf.zeros_like(final)])
             final = segments.where_rows(steps.lengths > 0, final, earlier)
             return Chunk(final, [final])
 

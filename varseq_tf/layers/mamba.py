@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from varseq_tf.layers.base import Chunk, OwnLayer, register
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, register
 from varseq_tf.layers.rnn import RNN
 from varseq_tf.ops import checks
 from varseq_tf.ops.aliases import Batch, Shape
@@ -143,12 +143,5 @@ class Mamba(OwnLayer):
         self._regularize(self._read(outputs, None).values, steps.rows)
         return outputs
 
-    def _stream(
-        self,
-        inputs: Batch,
-        states: list[tf.Tensor] | None,
-        last: tf.Tensor | None,
-        training: bool,
-        reset: Batch | None = None,
-    ) -> Chunk:
-        return self.scan._stream(inputs, states, last, training, reset=reset)
+    def _stream(self, inputs: Batch, before: Before) -> Chunk:
+        return self.scan._stream(inputs, before)

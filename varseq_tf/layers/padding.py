@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.layers.base import OwnLayer, Steps, register
-from varseq_tf.ops import heads, sequences
+from varseq_tf.ops import heads, segments, sequences
 from varseq_tf.ops.aliases import Batch, Shape
 from varseq_tf.ops.sequences import Sequences
 
@@ -66,7 +66,7 @@ class ToRagged(_Conversion):
 
     def _restore(self, result: Batch | Steps, steps: Sequences) -> tf.RaggedTensor:
         values = sequences.real_steps(steps.values)
-        return tf.RaggedTensor.from_row_splits(values, steps.row_splits, validate=False)
+        return segments.by_splits(values, steps.row_splits)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], None, *input_shape[2:])

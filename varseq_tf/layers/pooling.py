@@ -89,17 +89,12 @@ class AttentionPooling1D(OwnLayer):
         self._check_features(steps.source.shape, self.kernel.shape[0])
         values = tf.cast(steps.values, working_dtype(self.compute_dtype))
         kernel, bias, query = (tf.cast(w, values.dtype) for w in (self.kernel, self.bias, self.query))
-        scores = tf.tanh(values @ kernel + bias) @ query
-        rows = segments.row_ids(steps.row_splits)
-        highest = tf.stop_gradient(segments.max_rows(scores, steps.row_splits))
-        weights = tf.exp(scores - tf.gather(highest, rows))
-        total = segments.sum_rows(weights, steps.row_splits)
-        pooled = segments.sum_rows(weights * values, steps.row_splits) / tf.where(total > 0, total, 1)
+        shares = row_maths.softmax(tf.tanh(values @ kernel + bias) @ query, steps.row_splits)
+        pooled = row_maths.total(shares * values, steps.row_splits)
         output = self._finish(tf.cast(pooled, self.compute_dtype), steps)
         if not return_attention_scores:
             return output
-        shares = tf.squeeze(weights / segments.take(total, rows), 1)
-        return output, steps.restore(tf.cast(shares, self.compute_dtype))
+        return output, steps.restore(tf.cast(tf.squeeze(shares, 1), self.compute_dtype))
 
     def compute_output_spec(
         self,

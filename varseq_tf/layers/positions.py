@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.layers.base import Chunk, OwnLayer, Steps, checked_states, register
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states, register
 from varseq_tf.ops import checks, segments
 from varseq_tf.ops.aliases import Batch, Shape
 from varseq_tf.ops.sequences import Sequences
@@ -43,12 +43,10 @@ class PositionEmbedding(OwnLayer):
     def _compute(self, steps: Sequences, training: bool | None) -> Steps:
         return self._added(steps, tf.zeros_like(steps.lengths))
 
-    def _stream(
-        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
-    ) -> Chunk:
+    def _stream(self, inputs: Batch, before: Before) -> Chunk:
         """The state is the number of steps so far."""
         with self._reading_chunk(inputs) as steps:
-            (seen,) = checked_states(states, [tf.zeros([steps.rows, 1], tf.int64)])
+            (seen,) = checked_states(before.states, [tf.zeros([steps.rows, 1], tf.int64)])
             outputs = self._finish(self._added(steps, seen[:, 0]), steps)
             return Chunk(outputs, [seen + steps.lengths[:, None]])
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
-from varseq_tf.layers.base import Chunk, OwnLayer, Steps, checked_states
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states
 from varseq_tf.ops import host, segments, sequences
 from varseq_tf.ops.aliases import Batch, Shape
 from varseq_tf.ops.sequences import Sequences
@@ -68,9 +68,7 @@ class Windowed(OwnLayer):
         if self._keeps_lengths:
             return Steps(outputs)
         with host.scope():
-            return tf.RaggedTensor.from_row_lengths(
-                outputs, self._output_lengths(steps.lengths), validate=False
-            )
+            return segments.by_lengths(outputs, self._output_lengths(steps.lengths))
 
     def _slide(
         self, values: tf.Tensor, row_splits: tf.Tensor, padding: str, training: bool | None
@@ -90,7 +88,7 @@ class Windowed(OwnLayer):
     ) -> Windows:
         """A row's first window starts `before` it."""
         with host.scope():
-            index, output_splits = segments.ranges(tf.zeros_like(output_lengths), output_lengths)
+            index, output_splits = segments.times(output_lengths)
         rows = segments.row_ids(output_splits)[:, None]
         start, end = tf.gather(row_splits, rows), tf.gather(row_splits, rows + 1)
         taps = tf.constant(list(self._taps()), tf.int64)
@@ -112,38 +110,34 @@ class Windowed(OwnLayer):
     def _can_stream(self) -> bool:
         return super()._can_stream() and (self.padding != "same" or self._span == 1)
 
-    def _stream(
-        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
-    ) -> Chunk:
+    def _stream(self, inputs: Batch, before: Before) -> Chunk:
         """The first state is the last inputs so far, which go in front of each row. If the lengths change, a
         second counts the inputs, less any whole strides after the first window."""
         past, stride = self._span - 1, self.strides[0]
         if not past and self._keeps_lengths:
-            return super()._stream(inputs, states, last, training)
+            return super()._stream(inputs, before)
         with self._reading_chunk(inputs) as steps:
             zeros = [tf.zeros([steps.rows, past, steps.values.shape[1]], self.compute_dtype)] if past else []
             zeros += [] if self._keeps_lengths else [tf.zeros([steps.rows, 1], tf.int64)]
-            before, rows, after = checked_states(states, zeros), steps.to_ragged(), []
+            states, rows, after = checked_states(before.states, zeros), steps.to_ragged(), []
             if past:
-                rows = segments.join_rows(sequences.to_ragged(before[0]), rows)
+                rows = segments.join_rows(sequences.to_ragged(states[0]), rows)
                 after.append(
                     tf.gather(rows.values, rows.row_splits[1:, None] + tf.range(-past, 0, dtype=tf.int64))
                 )
             if self._keeps_lengths:
-                return Chunk(
-                    self._finish(Steps(self._slide(rows.values, rows.row_splits, "valid", training)), steps),
-                    after,
-                )
+                outputs = self._slide(rows.values, rows.row_splits, "valid", before.training)
+                return Chunk(self._finish(Steps(outputs), steps), after)
             first = past if self.padding == "valid" else 0  # the step at which the first window ends
 
             def whole_strides(count: tf.Tensor) -> tf.Tensor:
                 return segments.quotient(tf.maximum(count - first, 0), stride) * stride
 
-            seen = tf.maximum(before[-1][:, 0], 0)
+            seen = tf.maximum(states[-1][:, 0], 0)
             unread = tf.maximum(first + whole_strides(seen + stride - 1) - seen, 0)
             ends = rows.row_splits[1:]
             rows = segments.spans(rows.values, tf.minimum(rows.row_splits[:-1] + unread, ends), ends)
-            outputs = self._slide(rows.values, rows.row_splits, "valid", training)
+            outputs = self._slide(rows.values, rows.row_splits, "valid", before.training)
             self._regularize(outputs, steps.rows)
             lengths = self._output_lengths(segments.lengths_of(rows.row_splits), "valid")
             seen += steps.lengths
@@ -162,5 +156,5 @@ def _laid_out(values: tf.Tensor, lengths: tf.Tensor, steps: Sequences) -> Batch:
     """The rows of a stream may be out of phase, so even a dense chunk gives rows of different lengths."""
     if not steps.is_ragged and steps.mask is None and steps.source.shape[0] == 1:
         return tf.expand_dims(values, 0)
-    rows = tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+    rows = segments.by_lengths(values, lengths)
     return rows if steps.is_ragged else sequences.pad(rows, segments.longest(lengths))

@@ -4,6 +4,7 @@ The statistics of nothing are NaN, and would stay in the moving averages for goo
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import keras
@@ -15,7 +16,7 @@ from varseq_tf.ops.aliases import Batch, Nested
 
 
 def normalizers(operation: keras.Operation) -> list[keras.layers.BatchNormalization]:
-    layers = keras_names.all_layers(operation) if isinstance(operation, keras.Layer) else []
+    layers = keras_names.all_layers(operation)
     return [own for own in layers if isinstance(own, keras.layers.BatchNormalization) and own.trainable]
 
 
@@ -49,7 +50,9 @@ def call(
         keras_names.with_mask(used, tf.pad(mask, extra, constant_values=True))
     with unchanged_if(total == 0, found):
         outputs = function(used)
-    return keras.tree.map_structure(lambda output: _first(output, count), outputs)
+    return keras.tree.map_structure(
+        functools.partial(keras_names.rearranged, lambda own: own[:count]), outputs
+    )
 
 
 def _filled(values: tf.Tensor, condition: tf.Tensor) -> tf.Tensor:
@@ -58,12 +61,6 @@ def _filled(values: tf.Tensor, condition: tf.Tensor) -> tf.Tensor:
         missing = tf.where(condition, 1, 0)
     filler = tf.zeros(tf.concat([[missing], tf.shape(values)[1:]], 0), values.dtype)
     return tf.ensure_shape(tf.concat([values, filler], 0), [None, *values.shape[1:]])
-
-
-def _first(tensor: Batch, count: tf.Tensor) -> Batch:
-    result = keras_names.map_with_logits(lambda own: own[:count], tensor)
-    mask = keras_names.get_mask(tensor)
-    return result if mask is None else keras_names.with_mask(result, mask[:count])
 
 
 @contextlib.contextmanager

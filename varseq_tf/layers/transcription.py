@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from varseq_tf.layers.base import Chunk, OwnLayer, checked_states, register
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, checked_states, register
 from varseq_tf.ops import ctc_paths, segments
 from varseq_tf.ops.aliases import Batch, Nested, Shape
 from varseq_tf.ops.sequences import Sequences
@@ -31,17 +31,15 @@ class CtcDecode(OwnLayer):
     def _can_stream(self) -> bool:
         return self.beam_width == 1 and self.top_paths is None
 
-    def _stream(
-        self, inputs: Batch, states: list[tf.Tensor] | None, last: tf.Tensor | None, training: bool
-    ) -> Chunk:
+    def _stream(self, inputs: Batch, before: Before) -> Chunk:
         """The state is 1 more than the class of the last step, so that a repeat across chunks is merged."""
         scores, blank = ctc_paths.usable_scores(inputs, self.blank)
-        (before,) = checked_states(states, [tf.zeros([scores.nrows(), 1], tf.int64)])
+        (earlier,) = checked_states(before.states, [tf.zeros([scores.nrows(), 1], tf.int64)])
         path = tf.cast(ctc_paths.best_path(scores).values, tf.int64)[:, None] + 1
         after = segments.where_rows(
-            scores.row_lengths() > 0, segments.edge_steps(path, scores.row_splits, last=True), before
+            scores.row_lengths() > 0, segments.edge_steps(path, scores.row_splits, last=True), earlier
         )
-        return Chunk(ctc_paths.greedy(scores, blank, tf.cast(before[:, 0], tf.int32) - 1), [after])
+        return Chunk(ctc_paths.greedy(scores, blank, tf.cast(earlier[:, 0], tf.int32) - 1), [after])
 
     def compute_output_shape(self, input_shape: Shape) -> Nested:
         rows = input_shape[0]

@@ -125,6 +125,11 @@ def _count(y_pred: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def _conditionals(source: heads.Source, flat: Flat, known: tf.Tensor | None, loss: keras.Loss) -> tf.Tensor:
+    if source.head._is_constrained and keras_training.loss_options(loss).get("label_smoothing"):
+        raise ValueError(
+            f"CRF '{source.head.name}' forbids some tags, so `label_smoothing`, which gives every tag a "
+            "share, would make the loss infinite. Leave one of the two out."
+        )
     y_true, y_pred = flat.y_true, flat.y_pred
     one_hot = y_true.shape.rank == y_pred.shape.rank and y_true.shape[-1] == y_pred.shape[-1]
     tags = tf.reshape(tf.argmax(y_true, axis=-1) if one_hot else y_true, [-1])

@@ -5,10 +5,11 @@ from typing import NamedTuple, Self
 import keras
 import tensorflow as tf
 
-from varseq_tf.ops import alignment, checks, replicas
+from varseq_tf.ops import alignment, replicas
 from varseq_tf.ops.aliases import Batch, Config, LossLike, Nested, TensorLike
 
 register = keras.saving.register_keras_serializable("varseq_tf.losses")
+_FOR_STEPS = " For a weight at each step, or `class_weight` with a label at each step, use vs.losses.PerStep."
 
 
 class Part(NamedTuple):
@@ -57,10 +58,7 @@ class SequenceLoss(keras.losses.Loss):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        loss = config["loss"]
-        return cls(
-            loss if isinstance(loss, str) else keras.saving.deserialize_keras_object(loss), config["name"]
-        )
+        return cls(keras.saving.deserialize_keras_object(config["loss"]), config["name"])
 
 
 class RowLoss(SequenceLoss):
@@ -69,15 +67,7 @@ class RowLoss(SequenceLoss):
     def _row_weights(self, weight: TensorLike | None, rows: tf.Tensor) -> tf.Tensor | None:
         if weight is None:
             return None
-        given = alignment.as_tensor(weight)
-        if isinstance(given, tf.RaggedTensor) or given.shape[1:].num_elements() != 1:
-            raise ValueError(
-                f"{type(self).__name__} expected one weight for each row, got weights of shape "
-                f"{given.shape}. For a weight at each step, or `class_weight` with a label at each step, "
-                "use vs.losses.PerStep."
-            )
-        weight = tf.cast(tf.reshape(given, [-1]) if given.shape.rank else tf.fill([rows], given), self.dtype)
-        return checks.require_equal(weight, rows, tf.size(weight), "Expected weights for {} rows, got {}.")
+        return tf.cast(alignment.row_weights(weight, rows, type(self).__name__, _FOR_STEPS), self.dtype)
 
     def _reduced(self, values: tf.Tensor, weight: tf.Tensor | None) -> Part:
         values = values if weight is None else values * weight

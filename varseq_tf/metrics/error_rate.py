@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
-from varseq_tf.ops import ctc_paths, sequences
+from varseq_tf.ops import alignment, ctc_paths, sequences
 from varseq_tf.ops.aliases import Config, TensorLike
 
 
@@ -46,13 +46,10 @@ class ErrorRate(keras.metrics.Metric):
         found = ctc_paths.read_labels(y_pred, blank)
         truth = ctc_paths.read_labels(reader.read(y_true, "y_true"), blank, found.nrows())
         edits = tf.edit_distance(ctc_paths.as_sparse(found), ctc_paths.as_sparse(truth), normalize=False)[:-1]
-        weight = tf.cast(1 if sample_weight is None else sample_weight, tf.float64)
-        if isinstance(weight, tf.RaggedTensor) or weight.shape[1:].num_elements() != 1:
-            raise ValueError(
-                f"ErrorRate expected one weight for each row, got weights of shape {weight.shape}."
-            )
+        weight = 1 if sample_weight is None else sample_weight
+        weight = tf.cast(alignment.row_weights(weight, tf.size(edits), "ErrorRate"), tf.float64)
         for total, counts in ((self.edits, edits), (self.labels, truth.row_lengths())):
-            total.assign_add(tf.reduce_sum(tf.cast(counts, tf.float64) * tf.reshape(weight, [-1])))
+            total.assign_add(tf.reduce_sum(tf.cast(counts, tf.float64) * weight))
 
     def result(self) -> tf.Tensor:
         edits, labels = tf.convert_to_tensor(self.edits), tf.convert_to_tensor(self.labels)

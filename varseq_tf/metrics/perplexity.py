@@ -34,12 +34,7 @@ class Perplexity(keras.metrics.Metric):
     def update_state(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
     ) -> None:
-        given = (
-            own if tf.is_tensor(own) else reader.read(own, name)
-            for own, name in zip(
-                (y_true, y_pred, sample_weight), ("y_true", "y_pred", "sample_weight"), strict=True
-            )
-        )
+        given = map(reader.read, (y_true, y_pred, sample_weight), ("y_true", "y_pred", "sample_weight"))
         flat = selection.for_metrics(selection.one_label_each(alignment.flatten(*given, sparse=True)), None)
         labels, scores, classes = flat.y_true, flat.y_pred, flat.y_pred.shape[-1]
         if scores.shape.rank != 2 or (classes or 0) < 2:

@@ -30,11 +30,7 @@ class MetricWrapper(keras.metrics.Metric):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        metric = config["metric"]
-        return cls(
-            metric if isinstance(metric, str) else keras.saving.deserialize_keras_object(metric),
-            config["name"],
-        )
+        return cls(keras.saving.deserialize_keras_object(config["metric"]), config["name"])
 
 
 def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:

@@ -55,7 +55,7 @@ def _steps(output: Output, loss: SequenceLoss | None) -> Flat:
 def _rows(output: Output, loss: SequenceLoss | None, is_weighted: bool) -> Output:
     """Whole rows, without the steps that the loss never reads. A row that loses them all gets no weight."""
     y_true, y_pred, weight = output
-    by_step = weight is not None and alignment.as_tensor(weight).shape[1:].num_elements() != 1
+    by_step = alignment.is_per_step(weight)
     if by_step and is_weighted:
         raise ValueError(
             "vs.metrics.PerSequence expected one weight for each row, got one for each step. Move it from "

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from varseq_tf import metrics
 from varseq_tf._compat import keras_names, keras_training
-from varseq_tf.graph import chunked
+from varseq_tf.graph import chunked, entry
 from varseq_tf.losses.sequence_loss import RowLoss
 from varseq_tf.models import matching
 from varseq_tf.models.matching import Output
@@ -64,8 +64,7 @@ def traced_anew(model: keras.Model) -> Iterator[None]:
 
 
 def run(model: keras.Model, x: Nested, y: Nested, weight: Nested, training: bool, use: Use) -> None:
-    if (graph := keras_names.graph_of(model)) is not None:
-        x = keras.tree.pack_sequence_as(graph.input, keras_names.match_inputs(graph, x))
+    x = entry.as_declared(model, x)
     batch = _Batch(model, chunked.stepper_for(model, x, training), x, y, weight)
     size = tf.constant(steps_of(model), tf.int64)
     # The first chunk makes the variables of the optimizer, and shows the shapes of the states.
@@ -155,7 +154,7 @@ class _Batch:
             if (
                 labels is None
                 or labels.shape.rank < 2
-                or (name == "weights" and labels.shape[1:].num_elements() == 1)
+                or (name == "weights" and not alignment.is_per_step(labels))
             ):
                 return labels
             is_padded = not isinstance(labels, tf.RaggedTensor)
@@ -174,7 +173,7 @@ class _Batch:
         """Padded labels were read from the left. Only the lengths can tell if that was right."""
         for (place, name), (labels, real) in self._unpadded.items():
             splits = segments.splits_of(counts[place][real])
-            rows = tf.RaggedTensor.from_row_splits(tf.zeros([splits[-1], 0]), splits, validate=False)
+            rows = segments.by_splits(tf.zeros([splits[-1], 0]), splits)
             alignment.per_step(labels, sequences.from_input(rows), name)
 
     def _refuse_row_losses(self, terms: list[matching.Term]) -> None:
@@ -208,6 +207,4 @@ def _cut(tensor: Batch, start: tf.Tensor, stop: tf.Tensor) -> Batch:
 def _rows(tensor: Any, rows: tf.Tensor) -> Any:
     if tensor is None or not tensor.shape.rank:
         return tensor
-    return keras_names.map_with_logits(
-        lambda own: segments.take_rows(own, rows), sequences.real_steps(tensor)
-    )
+    return keras_names.rearranged(lambda own: segments.take_rows(own, rows), sequences.real_steps(tensor))

@@ -117,6 +117,20 @@ def as_tensor(value: TensorLike) -> Batch:
     return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
 
 
+def is_per_step(weight: TensorLike | None) -> bool:
+    """Otherwise there is one weight for each row, or one for all, or none."""
+    return weight is not None and as_tensor(weight).shape[1:].num_elements() != 1
+
+
+def row_weights(weight: TensorLike, rows: tf.Tensor, user: str = "It", remedy: str = "") -> tf.Tensor:
+    """`[rows]`, for a loss or metric that has no use for a weight at each step."""
+    weight = as_tensor(weight)
+    if isinstance(weight, tf.RaggedTensor) or is_per_step(weight):
+        raise ValueError(f"{user} expected one weight for each row, got the shape {weight.shape}.{remedy}")
+    weight = tf.reshape(weight, [-1]) if weight.shape.rank else tf.fill([rows], weight)
+    return _same_rows(weight, rows, "weights")
+
+
 def _same_rows(labels: Batch, rows: tf.Tensor, name: str) -> Batch:
     got = sequences.row_count(labels, tf.int32)
     return checks.require_equal(labels, rows, got, f"Expected {name} for {{}} rows, got {{}}.")
@@ -134,12 +148,9 @@ def _same_lengths(labels: tf.RaggedTensor, expected: tf.Tensor, name: str) -> tf
 @host.pinned
 def _step_weights(weight: TensorLike, steps: Sequences) -> Batch:
     weight = as_tensor(weight)
-    if isinstance(weight, tf.RaggedTensor) or weight.shape[1:].num_elements() != 1:
+    if isinstance(weight, tf.RaggedTensor) or is_per_step(weight):
         return per_step(weight, steps, "weights")
-    if weight.shape.rank == 0:
-        return tf.fill([steps.row_splits[-1]], weight)
-    weight = _same_rows(tf.reshape(weight, [-1]), steps.rows, "weights")
-    return tf.gather(weight, segments.row_ids(steps.row_splits))
+    return tf.gather(row_weights(weight, steps.rows), segments.row_ids(steps.row_splits))
 
 
 def _beside_dense(y_true: Nested, y_pred: Batch, weight: TensorLike | None, sparse: bool) -> Flat:

@@ -12,8 +12,9 @@ from varseq_tf._compat import keras_names
 @contextlib.contextmanager
 def restored(operation: keras.Operation) -> Iterator[list[object]]:
     """Undoes what a trial leaves on a user's built layers. Afterwards the list holds what that was."""
-    inner = keras_names.all_layers(operation) if isinstance(operation, keras.Layer) else []
-    users = [vars(own) for own in inner if own.built and is_users_class(type(own))]
+    users = [
+        vars(own) for own in keras_names.all_layers(operation) if own.built and is_users_class(type(own))
+    ]
     before = [
         (own, dict(own), {n: _entries(v) for n, v in own.items() if _is_changeable(n, v)}) for own in users
     ]

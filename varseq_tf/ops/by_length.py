@@ -237,7 +237,7 @@ def in_input_order(rows: Rows, order: tf.Tensor, count: tf.Tensor) -> Batch:
         blocks *= size
     for fixed, lengths in reversed(levels):
         if fixed is None:
-            result = tf.RaggedTensor.from_row_lengths(result, lengths, validate=False)
+            result = segments.by_lengths(result, lengths)
         else:
             result = tf.RaggedTensor.from_uniform_row_length(result, fixed, tf.size(lengths, tf.int64), False)
     return result

@@ -46,7 +46,7 @@ def _search(
     """`firsts` says where each row starts in the flat `chances`. `classes` has the blank and their number."""
     (blank, width), never = tf.unstack(classes, 2), tf.constant(float("-inf"), tf.float64)
     counts = segments.lengths_of(label_splits)
-    index, splits = segments.ranges(tf.zeros_like(counts), 2 * counts + 1)
+    index, splits = segments.times(2 * counts + 1)
     label_places = segments.true_positions(index % 2)
     spelt = blank + segments.put(labels - blank, label_places, splits[-1])
     may_step, may_skip = index > 0, (index > 1) & (spelt != _shifted(spelt, 2, 0))

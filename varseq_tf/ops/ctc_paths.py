@@ -62,7 +62,7 @@ def read_labels(labels: Batch, blank: int | None, rows: tf.Tensor | None = None)
     if labels.shape.rank == 3 and labels.shape[2] == 1:
         labels = sequences.to_ragged(labels)[:, :, 0] if sequences.has_lengths(labels) else labels[:, :, 0]
     if labels.shape.rank == 1:  # One label for each row, and so no padding.
-        labels = tf.RaggedTensor.from_row_lengths(labels, tf.ones(tf.shape(labels), tf.int64), validate=False)
+        labels = segments.by_lengths(labels, tf.ones(tf.shape(labels), tf.int64))
     if labels.shape.rank != 2 or labels.dtype == tf.string:
         raise ValueError(
             f"Expected a sequence of class numbers for each row, got {labels.dtype.name} {labels.shape}. "
@@ -144,7 +144,7 @@ def as_sparse(labels: tf.RaggedTensor) -> tf.SparseTensor:
     """With one more row, since TensorFlow's ops fail on a batch that has no labels."""
     splits = tf.concat([labels.row_splits, labels.row_splits[-1:] + 1], 0)
     values = tf.pad(labels.values, [[0, 1]])
-    return tf.RaggedTensor.from_row_splits(values, splits, validate=False).to_sparse()
+    return segments.by_splits(values, splits).to_sparse()
 
 
 def _in_logarithms(padded: _Padded, labels: tf.SparseTensor) -> tf.Tensor:
@@ -182,10 +182,7 @@ def decode(
         return labels
     totals = segments.sum_rows(tf.reduce_max(tf.nn.log_softmax(scores.values), 1), scores.row_splits)
     one_each = tf.range(tf.size(scores.row_splits, tf.int64))
-    labels, totals = (
-        tf.RaggedTensor.from_row_splits(own, one_each, validate=False) for own in (labels, totals)
-    )
-    return labels, totals
+    return segments.by_splits(labels, one_each), segments.by_splits(totals, one_each)
 
 
 def best_path(scores: tf.RaggedTensor) -> tf.RaggedTensor:
@@ -198,7 +195,7 @@ def greedy(scores: tf.RaggedTensor, blank: int, before: tf.Tensor | None = None)
     kept = (path.values != blank) & ~_repeats(path, before)
     splits = tf.gather(segments.splits_of(tf.cast(kept, tf.int64)), path.row_splits)
     labels = tf.gather(path.values, tf.reshape(tf.where(kept), [-1]))
-    return tf.RaggedTensor.from_row_splits(labels, splits, validate=False)
+    return segments.by_splits(labels, splits)
 
 
 def _beam_search(
@@ -227,9 +224,8 @@ def _beam_search(
         segments.true_positions(tf.reshape(is_real, [-1])),
         tf.reduce_sum(tf.cast(is_real, tf.int64), 1),
     )
-    results = segments.take_rows(labels, kept), tf.gather(tf.reshape(found.log_probability, [-1]), kept)
-    labels, totals = (tf.RaggedTensor.from_row_lengths(own, counts, validate=False) for own in results)
-    return labels, totals
+    totals = tf.gather(tf.reshape(found.log_probability, [-1]), kept)
+    return segments.by_lengths(segments.take_rows(labels, kept), counts), segments.by_lengths(totals, counts)
 
 
 def _with_filler(scores: tf.RaggedTensor, blank: int, paths: int) -> tf.RaggedTensor:
@@ -238,26 +234,22 @@ def _with_filler(scores: tf.RaggedTensor, blank: int, paths: int) -> tf.RaggedTe
     never, classes = float("-inf"), scores.shape[2]
     step = tf.constant([0 if own == blank else never for own in range(classes)] + [-1e100], tf.float64)
     counts = tf.fill([scores.nrows() + 1], tf.constant(2 * paths, tf.int64))
-    filler = tf.RaggedTensor.from_row_lengths(
-        tf.tile(step[None], [tf.reduce_sum(counts), 1]), counts, validate=False
-    )
+    filler = segments.by_lengths(tf.tile(step[None], [tf.reduce_sum(counts), 1]), counts)
     values = tf.pad(scores.values, [[0, 0], [0, 1]], constant_values=never)
     splits = tf.concat([scores.row_splits, scores.row_splits[-1:]], 0)
-    return segments.join_rows(tf.RaggedTensor.from_row_splits(values, splits, validate=False), filler)
+    return segments.join_rows(segments.by_splits(values, splits), filler)
 
 
 def _repeats(labels: tf.RaggedTensor, before: tf.Tensor | None = None) -> tf.Tensor:
     """Whether each entry equals the one before it. `before` has the one that came before each row."""
-    rows = segments.row_ids(labels.row_splits)
-    is_first = tf.gather(labels.row_splits, rows) == tf.range(tf.size(rows, tf.int64))
-    earlier = tf.gather(tf.concat([[-1], labels.values], 0), tf.range(tf.size(rows)))
-    return labels.values == tf.where(is_first, -1 if before is None else tf.gather(before, rows), earlier)
+    first = -1 if before is None else tf.gather(before, segments.row_ids(labels.row_splits))
+    return labels.values == segments.previous(labels.values, labels.row_splits, first)
 
 
 def _padded(scores: tf.RaggedTensor, blank: int) -> _Padded:
     before, blanks, after = tf.split(scores.values, [blank, 1, scores.shape[2] - blank - 1], 1)
     lengths = tf.pad(scores.row_lengths(), [[0, 1]], constant_values=1)
-    times, _ = segments.ranges(tf.zeros_like(scores.row_lengths()), scores.row_lengths())
+    times, _ = segments.times(scores.row_lengths())
     places = tf.stack([times, segments.row_ids(scores.row_splits)], 1)
     shape = [tf.reduce_max(lengths), tf.size(lengths, tf.int64), scores.shape[2]]
     padded = tf.scatter_nd(places, tf.concat([before, after, blanks], 1), shape)

@@ -59,6 +59,11 @@ def draw(
     return tf.RaggedTensor.from_nested_row_lengths(flat, nested, validate=False)
 
 
+def fewest_ids(layers: Sequence[keras.Layer]) -> int:
+    """The size of the smallest table among the layers, or 0."""
+    return min((own.input_dim for own in layers if isinstance(own, keras.layers.Embedding)), default=0)
+
+
 def harder(run: Callable[[int, bool], _Result], tame: _Result) -> Iterator[_Result]:
     """`run(level, signed)` at each level that the model can take, given its result at level 0.
 

@@ -11,6 +11,10 @@ from varseq_tf.ops.sequences import Sequences
 class Head(Protocol):
     name: str
 
+    @property
+    def _is_constrained(self) -> bool:
+        """Whether some tags may have a probability of 0."""
+
     def _conditionals(self, steps: Sequences, tags: tf.Tensor, known: tf.Tensor | None = None) -> tf.Tensor:
         """`[N, tags]`: the logits of each step's tag, given all the scores and the known tags before."""
 

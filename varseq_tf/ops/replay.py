@@ -1,6 +1,7 @@
 """Traces a call in a graph of its own, so that its operations can be made again on other tensors."""
 
 import inspect
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -51,3 +52,23 @@ def can_make_again(op: tf.Operation) -> bool:
     if OWN_GRADIENT in attributes or any(own.HasField("func") for own in attributes.values()):
         return False
     return hasattr(tf.raw_ops, op.type) and (op.type == "ReadVariableOp" or not op.op_def.is_stateful)
+
+
+def slices(op: tf.Operation, begins: list[int], ends: list[int], strides: Sequence[int] = ()) -> list[slice]:
+    """What a Slice or StridedSlice takes of each axis of its input. A single index has no stride."""
+    if op.type == "Slice":
+        return [slice(a, None if size < 0 else a + size, 1) for a, size in zip(begins, ends, strict=True)]
+    parts: list[slice] = []
+    whole, rank = slice(None, None, 1), op.inputs[0].shape.rank
+    for index, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
+        from_start, to_end, ellipsis, new, single = (
+            op.get_attr(f"{name}_mask") >> index & 1
+            for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        )
+        if ellipsis:
+            parts += [whole] * (rank - (len(begins) - 1 - op.get_attr("new_axis_mask").bit_count()))
+        elif single:
+            parts.append(slice(begin, begin + 1 or None))
+        elif not new:
+            parts.append(slice(None if from_start else begin, None if to_end else end, stride))
+    return parts + [whole] * (rank - len(parts))

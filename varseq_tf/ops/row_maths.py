@@ -54,7 +54,7 @@ def softmax(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
 
 def running_total(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
     """On padded rows. In one sum over all the steps, a huge number would spoil the rows after its own."""
-    padded = sequences.pad(tf.RaggedTensor.from_row_splits(values, row_splits, validate=False))
+    padded = sequences.pad(segments.by_splits(values, row_splits))
     return sequences.from_input(tf.cumsum(padded, 1), keras_names.get_mask(padded)).values
 
 
@@ -82,9 +82,9 @@ def sliced(values: tf.Tensor, row_splits: tf.Tensor, part: slice) -> tf.RaggedTe
 
         first, last = place(start or 0), lengths if stop is None else place(stop)
         counts = segments.quotient(tf.maximum(last - first, 0) + abs(stride) - 1, abs(stride))
-        times, new_splits = segments.ranges(tf.zeros_like(counts), counts)
+        times, new_splits = segments.times(counts)
         positions = tf.gather(row_splits[:-1] + first, segments.row_ids(new_splits)) + times * abs(stride)
-    return tf.RaggedTensor.from_row_splits(segments.take(values, positions), new_splits, validate=False)
+    return segments.by_splits(segments.take(values, positions), new_splits)
 
 
 def padded(
@@ -96,7 +96,7 @@ def padded(
         inside = (positions >= tf.gather(row_splits, rows)) & (positions < tf.gather(row_splits, rows + 1))
         positions = tf.where(inside, positions, row_splits[-1])
     taken = segments.take(grid.with_filler(values, value), positions)
-    return tf.RaggedTensor.from_row_splits(taken, new_splits, validate=False)
+    return segments.by_splits(taken, new_splits)
 
 
 def _lowered(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:

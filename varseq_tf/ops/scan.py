@@ -13,32 +13,29 @@ from varseq_tf.ops.aliases import Shape
 Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[tf.Tensor, list[tf.Tensor]]]
 
 
+class Loop(NamedTuple):
+    step: Step
+    output_shape: Shape | None  # of one step of one row. With None, no outputs are collected.
+    reverse: bool = False
+    project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values  # for all the values, before the loop
+
+
 class Scanned(NamedTuple):
     outputs: tf.Tensor | None  # [N, ...], each at the position of its input step
     states: list[tf.Tensor]  # [B, ...] each, after each row's last step
 
 
 @targets.primitive
-def scan(
-    step: Step,
-    values: tf.Tensor,
-    row_splits: tf.Tensor,
-    states: list[tf.Tensor],
-    *,
-    output_shape: Shape | None = None,
-    reverse: bool = False,
-    project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values,
-) -> Scanned:
-    """Applies `step` along each row, in time and memory linear in the real steps, backward too.
+def scan(loop: Loop, values: tf.Tensor, row_splits: tf.Tensor, states: list[tf.Tensor]) -> Scanned:
+    """Applies a step along each row, in time and memory linear in the real steps, backward too.
 
-    Outputs are collected if `output_shape`, that of one step of one row, is given; their dtype is
-    that of the first state. `project` is applied to all the values at once, before the loop.
+    The outputs have the dtype of the first state.
     """
     # Shortest first: at each step the rows that have ended split off the front of the states.
     lengths = segments.lengths_of(row_splits)
     order = tf.argsort(lengths, stable=True)
     lengths = tf.gather(lengths, order)
-    starts = tf.gather(row_splits, order)
+    firsts = tf.gather(row_splits[1:] - 1 if loop.reverse else row_splits, order)
     rows = tf.size(lengths, tf.int64)
     # One iteration of a graph's loop costs more than a small cell. With a gradient, unrolling gains nothing.
     per_turn = 4 if targets.current().exporting else 1
@@ -51,12 +48,12 @@ def scan(
         """Where the live rows' steps lie in `values`, one time after another."""
         slots, splits = segments.ranges(tf.gather(ended, times), rows)
         time = tf.gather(times, segments.row_ids(splits))
-        return tf.gather(starts + lengths - 1, slots) - time if reverse else tf.gather(starts, slots) + time
+        return tf.gather(firsts, slots) + (-time if loop.reverse else time)
 
     # The loop pops its steps off the end, so they are laid out last first.
-    inputs = project(segments.take(values, positions(tf.reverse(times, [0]))))
-    loop = _eager_loop if tf.executing_eagerly() else functools.partial(_graph_loop, per_turn=per_turn)
-    outputs, states = loop(step, inputs, [segments.take(s, order) for s in states], sizes, output_shape)
+    inputs = loop.project(segments.take(values, positions(tf.reverse(times, [0]))))
+    run = _eager_loop if tf.executing_eagerly() else functools.partial(_graph_loop, per_turn=per_turn)
+    outputs, states = run(loop, inputs, [segments.take(state, order) for state in states], sizes)
     if outputs is not None:
         outputs = segments.take(outputs, tf.math.invert_permutation(positions(times)))
     rank = tf.math.invert_permutation(order)
@@ -72,32 +69,27 @@ def _advance(
 
 
 def _eager_loop(
-    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], sizes: tf.Tensor, output_shape: Shape | None
+    loop: Loop, inputs: tf.Tensor, states: list[tf.Tensor], sizes: tf.Tensor
 ) -> tuple[tf.Tensor | None, list[tf.Tensor]]:
     """Python lists, since an eager tensor list is copied whole at each change."""
     outputs, finals = [], []
     sizes = sizes.numpy()
     for step_inputs, size in zip(tf.split(inputs, sizes[::-1, 1])[::-1], sizes, strict=True):
-        output, states, ended = _advance(step, step_inputs, states, size)
+        output, states, ended = _advance(loop.step, step_inputs, states, size)
         finals.append(ended)
-        if output_shape is not None:
+        if loop.output_shape is not None:
             outputs.append(output)
     states = [tf.concat(pieces, 0) for pieces in zip(*finals, states, strict=True)]
     return (tf.concat(outputs, 0) if outputs else None), states
 
 
 def _graph_loop(
-    step: Step,
-    inputs: tf.Tensor,
-    states: list[tf.Tensor],
-    sizes: tf.Tensor,
-    output_shape: Shape | None,
-    per_turn: int,
+    loop: Loop, inputs: tf.Tensor, states: list[tf.Tensor], sizes: tf.Tensor, per_turn: int
 ) -> tuple[tf.Tensor | None, list[tf.Tensor]]:
     """Pops and pushes only: reading a tensor list by index has a gradient as long as the list."""
     specs = [tf.TensorSpec([None, *state.shape[1:]], state.dtype) for state in states]
-    if output_shape is not None:
-        specs.append(tf.TensorSpec([None, *output_shape], states[0].dtype))
+    if loop.output_shape is not None:
+        specs.append(tf.TensorSpec([None, *loop.output_shape], states[0].dtype))
     input_spec = tf.TensorSpec([None, *inputs.shape[1:]], inputs.dtype)
 
     def body(
@@ -108,7 +100,7 @@ def _graph_loop(
                 input_handle=pending, element_shape=_shape(input_spec), element_dtype=inputs.dtype
             )
             step_inputs.set_shape(input_spec.shape)
-            outputs, states, ended = _advance(step, step_inputs, states, size)
+            outputs, states, ended = _advance(loop.step, step_inputs, states, size)
             lists = list(map(_push, lists, [*ended, outputs]))
         return turn + 1, pending, states, lists
 
@@ -130,7 +122,7 @@ def _graph_loop(
     )
     lists[: len(states)] = map(_push, lists, states)
     results = list(map(_concat, lists, specs))
-    return (None if output_shape is None else results.pop()), results
+    return (None if loop.output_shape is None else results.pop()), results
 
 
 def _shape(spec: tf.TensorSpec) -> list[int]:

@@ -1,10 +1,16 @@
 """Index arithmetic on rows that lie end to end, described by `row_splits`."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
 from varseq_tf.ops import host, targets
 from varseq_tf.ops.aliases import Batch, Shape
+
+# RaggedTensors from values and from numbers that the package has worked out or checked itself.
+by_splits = functools.partial(tf.RaggedTensor.from_row_splits, validate=False)
+by_lengths = functools.partial(tf.RaggedTensor.from_row_lengths, validate=False)
 
 
 @targets.primitive
@@ -48,6 +54,18 @@ def ranges(starts: tf.Tensor, limits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """All the ranges end to end, and their row splits."""
     row_splits, values = tf.raw_ops.RaggedRange(starts=starts, limits=limits, deltas=1)
     return values, row_splits
+
+
+def times(lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each step's place in its row, and the row splits: [2, 0, 1] gives [0, 1, 0] and [0, 2, 2, 3]."""
+    return ranges(tf.zeros_like(lengths), lengths)
+
+
+def previous(values: tf.Tensor, row_splits: tf.Tensor, first: tf.Tensor | int) -> tf.Tensor:
+    """The number before each, and `first` at the start of a row."""
+    steps = tf.range(row_splits[-1])
+    is_first = tf.gather(row_splits, row_ids(row_splits)) == steps
+    return tf.where(is_first, first, tf.gather(tf.concat([[0], values], 0), steps))
 
 
 @host.pinned
@@ -123,7 +141,7 @@ def take_rows(tensor: Batch, rows: tf.Tensor) -> Batch:
 def spans(values: Batch, starts: tf.Tensor, limits: tf.Tensor) -> tf.RaggedTensor:
     """A row for each range of the values."""
     steps, row_splits = ranges(starts, limits)
-    return tf.RaggedTensor.from_row_splits(take_rows(values, steps), row_splits, validate=False)
+    return by_splits(take_rows(values, steps), row_splits)
 
 
 def cut_rows(rows: tf.RaggedTensor, start: tf.Tensor | int, stop: tf.Tensor | int) -> tf.RaggedTensor:
@@ -140,11 +158,11 @@ def join_rows(first: tf.RaggedTensor, second: tf.RaggedTensor) -> tf.RaggedTenso
     """Each row of the first, followed by that of the second."""
     splits = [tf.cast(own.row_splits, tf.int64) for own in (first, second)]
     lengths = lengths_of(splits[0])
-    times, row_splits = ranges(tf.zeros_like(lengths), lengths + lengths_of(splits[1]))
+    places, row_splits = times(lengths + lengths_of(splits[1]))
     starts = (splits[0][:-1], splits[0][-1] + splits[1][:-1] - lengths)
     own, other, count = (tf.gather(column, row_ids(row_splits)) for column in (*starts, lengths))
-    values = take(tf.concat([first.values, second.values], 0), tf.where(times < count, own, other) + times)
-    return tf.RaggedTensor.from_row_splits(values, row_splits, validate=False)
+    values = take(tf.concat([first.values, second.values], 0), tf.where(places < count, own, other) + places)
+    return by_splits(values, row_splits)
 
 
 @targets.primitive

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import host, segments
+from varseq_tf.ops import alignment, host, segments
 from varseq_tf.ops.aliases import TensorLike
 from varseq_tf.ops.alignment import Flat
 
@@ -32,7 +32,7 @@ def one_label_each(flat: Flat) -> Flat:
         )
     y_true = tf.convert_to_tensor(y_true)
     y_true = tf.reshape(y_true, [-1, *y_true.shape[leading:]])
-    y_pred = keras_names.map_with_logits(lambda t: tf.reshape(t, [-1, t.shape[-1]]), y_pred)
+    y_pred = keras_names.rearranged(lambda t: tf.reshape(t, [-1, t.shape[-1]]), y_pred, mask=False)
     return Flat(y_true, y_pred, weight, has_steps=True)
 
 
@@ -55,9 +55,7 @@ def keep(flat: Flat, chosen: tf.Tensor | None) -> Flat:
     def take(tensor: TensorLike | None) -> tf.Tensor | None:
         if tensor is None or not (tensor := tf.convert_to_tensor(tensor)).shape.rank:
             return tensor
-        result = keras_names.map_with_logits(lambda own: segments.take(own, indices), tensor)
-        mask = keras_names.get_mask(tensor)
-        return result if mask is None else keras_names.with_mask(result, tf.gather(mask, indices))
+        return keras_names.rearranged(lambda own: segments.take(own, indices), tensor)
 
     y_true, y_pred, weight = keras.tree.map_structure(take, (flat.y_true, flat.y_pred, flat.weight))
     return Flat(y_true, y_pred, weight, flat.has_steps)
@@ -65,7 +63,7 @@ def keep(flat: Flat, chosen: tf.Tensor | None) -> Flat:
 
 def without_weightless_labels(flat: Flat) -> Flat:
     """Where weights vary inside an entry, which cannot be cut up, labels of weight 0 become 0."""
-    if not _varies_inside(flat.weight) or not tf.is_tensor(flat.y_true):
+    if not alignment.is_per_step(flat.weight) or not tf.is_tensor(flat.y_true):
         return flat
     weight, y_true = tf.convert_to_tensor(flat.weight), flat.y_true
     if not weight.shape.is_compatible_with(y_true.shape[: weight.shape.rank]):
@@ -78,7 +76,7 @@ def for_metrics(flat: Flat, ignored_class: int | None) -> Flat:
     """A row of weight 0 counts in a metric that takes no weights, as in Keras, unless its label is NaN."""
     if not tf.is_tensor(flat.y_true):
         return flat
-    if ignored_class is not None or (flat.y_pred.shape.rank == 3 and _varies_inside(flat.weight)):
+    if ignored_class is not None or (flat.y_pred.shape.rank == 3 and alignment.is_per_step(flat.weight)):
         flat = one_label_each(flat)
     read, counted = flags(flat, ignored_class)
     if not flat.has_steps and read is not counted:
@@ -88,10 +86,6 @@ def for_metrics(flat: Flat, ignored_class: int | None) -> Flat:
             read |= ~_any_in_entry(tf.math.is_nan(flat.y_true))
             read = read if counted is None else read & counted
     return keep(flat, read)
-
-
-def _varies_inside(weight: TensorLike | None) -> bool:
-    return weight is not None and tf.convert_to_tensor(weight).shape[1:].num_elements() != 1
 
 
 def _any_in_entry(flags: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.ops import checks, host, segments, targets
-from varseq_tf.ops.aliases import Batch, Shape
+from varseq_tf.ops.aliases import Batch, Nested, Shape
 
 PADDING_LIMIT = "padding_limit"  # in the names of the operations that check it
 SPARSE_HINT = (
@@ -37,7 +37,7 @@ class Sequences:
         return tf.size(self.row_splits) - 1
 
     def to_ragged(self) -> tf.RaggedTensor:
-        return tf.RaggedTensor.from_row_splits(self.values, self.row_splits, validate=False)
+        return segments.by_splits(self.values, self.row_splits)
 
     def restore(self, values: Batch) -> Batch:
         """One value for each real step, in the form of the input: zero where masked, mask attached.
@@ -55,7 +55,7 @@ class Sequences:
                 size = tf.size(_all_steps(self.mask), tf.int64)
             if isinstance(values, tf.RaggedTensor):
                 lengths = segments.put(values.row_lengths(), self.positions, size)
-                values = tf.RaggedTensor.from_row_lengths(values.values, lengths, validate=False)
+                values = segments.by_lengths(values.values, lengths)
             else:
                 values = segments.put(values, self.positions, size)
         if self.is_ragged:
@@ -78,7 +78,7 @@ class Sequences:
         if isinstance(self.mask, tf.RaggedTensor):
             splits = tf.where(same, tf.cast(self.mask.row_splits, tf.int64), segments.splits_of(lengths))
             real = tf.cond(same, lambda: self.mask.values, lambda: tf.ones(splits[-1:], tf.bool))
-            mask = tf.RaggedTensor.from_row_splits(segments.with_shape(real, [None]), splits, validate=False)
+            mask = segments.by_splits(segments.with_shape(real, [None]), splits)
         else:
             columns = segments.longest(lengths) if width is None else tf.constant(width, tf.int64)
             mask = tf.sequence_mask(lengths, columns)
@@ -155,6 +155,14 @@ def row_count(tensor: Batch, dtype: tf.DType = tf.int64) -> tf.Tensor:
     shape = None if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor, dtype)
     with host.scope():
         return tensor.nrows(dtype) if shape is None else shape[0]
+
+
+def same_rows(tensors: list[Batch], what: str, guarded: Nested) -> Nested:
+    """As `checks.require`, for tensors that must have one number of rows."""
+    if len(rows := [row_count(own) for own in tensors if own is not None]) < 2:
+        return guarded
+    message, counts = f"Expected the same number of rows in {what}, got {{}}.", tf.stack(rows)
+    return checks.require(guarded, tf.reduce_all(counts == counts[0]), message, counts)
 
 
 def has_lengths(tensor: Batch) -> bool:

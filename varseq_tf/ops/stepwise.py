@@ -33,6 +33,9 @@ def run(
         return function(list(inputs))
     stepped = [tensor for tensor, role in zip(inputs, roles, strict=True) if role is Role.STEPS]
     one_form = len({isinstance(tensor, tf.RaggedTensor) for tensor in stepped}) == 1
+    # Steps that still share their row splits, and have no masks, are where they were.
+    splits = {id(getattr(tensor, "row_splits", tensor)) for tensor in stepped}
+    moved = moved and (len(splits) > 1 or any(keras_names.get_mask(own) is not None for own in stepped))
     by_position = len(stepped) == 1 or (one_form and not moved) or sequences.depth(stepped[0]) > 1
     steps, flat = (_by_position if by_position else _by_order)(stepped, name)
     remaining = iter(flat)
@@ -99,13 +102,13 @@ def _by_order(inputs: list[Batch], name: str) -> tuple[Sequences, list[Batch]]:
         fits = (own == lengths) | (own == 1) | (lengths == 1)
         own = checks.require_rows(own, fits, _UNEQUAL.format(name=name), lengths, own)
         lengths = tf.where(lengths == 1, own, lengths)
-    times, row_splits = segments.ranges(tf.zeros_like(lengths), lengths)
+    times, row_splits = segments.times(lengths)
     rows = segments.row_ids(row_splits)
 
     def take(steps: Sequences) -> tf.Tensor:
         last = tf.gather(steps.row_splits, rows + 1) - 1
         return segments.take(steps.values, tf.minimum(tf.gather(steps.row_splits, rows) + times, last))
 
-    places = tf.RaggedTensor.from_row_splits(times, row_splits, validate=False)
+    places = segments.by_splits(times, row_splits)
     width = None if first.is_ragged else next((t.shape[1] for t in inputs if t.shape[1] != 1), None)
     return sequences.from_input(first.refit(places, width)), list(map(take, all_steps))

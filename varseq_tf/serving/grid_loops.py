@@ -7,40 +7,40 @@ import tensorflow as tf
 from varseq_tf.ops import grid, grouped_attention, segments
 from varseq_tf.ops.aliases import Shape
 from varseq_tf.ops.grouped_attention import Rules, Side
-from varseq_tf.ops.scan import Scanned, Step
+from varseq_tf.ops.scan import Loop, Scanned
 
 # (steps done, states, the array that collects the outputs if they are wanted)
 _LoopVariables = tuple[tf.Tensor, list[tf.Tensor], list[tf.TensorArray]]
 
 
-def scan(
-    step: Step,
-    values: tf.Tensor,
-    row_splits: tf.Tensor,
-    states: list[tf.Tensor],
-    *,
-    output_shape: Shape | None = None,
-    reverse: bool = False,
-    project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values,
-) -> Scanned:
+def scan(loop: Loop, values: tf.Tensor, row_splits: tf.Tensor, states: list[tf.Tensor]) -> Scanned:
+    """For ONNX, whose loops collect outputs of one shape only: every row takes every step."""
     if grid.is_one_row(row_splits):
-        return _one_row(step, project(values), states, output_shape, reverse)
-    return _padded(step, project(values), row_splits, states, output_shape, reverse)
+        return _one_row(loop, values, states)
+    lengths, width = segments.lengths_of(row_splits), grid.width(row_splits)
+    padded = grid.pad(loop.project(values), row_splits, width, time_major=True)
+    count = tf.cast(width, tf.int32)
+
+    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
+        time = tf.cast(count - 1 - done if loop.reverse else done, tf.int64)
+        outputs, new = loop.step(tf.gather(padded, time), states)
+        states = [segments.where_rows(time < lengths, *pair) for pair in zip(new, states, strict=True)]
+        return done + 1, states, [array.write(done, outputs) for array in arrays]
+
+    shape = None if loop.output_shape is None else [None, *loop.output_shape]
+    outputs, states = _counted(body, count, states, shape)
+    if outputs is None:
+        return Scanned(None, states)
+    # ONNX Runtime turns a gather of a plain range into a slice, and wrongly so if the range counts down.
+    outputs = tf.gather(outputs, count - 1 - tf.range(count)) if loop.reverse else outputs
+    return Scanned(grid.unpad(outputs, row_splits, time_major=True), states)
 
 
-def scan_in_turn(
-    step: Step,
-    values: tf.Tensor,
-    row_splits: tf.Tensor,
-    states: list[tf.Tensor],
-    *,
-    output_shape: Shape | None = None,
-    reverse: bool = False,
-    project: Callable[[tf.Tensor], tf.Tensor] = lambda values: values,
-) -> Scanned:
+def scan_in_turn(loop: Loop, values: tf.Tensor, row_splits: tf.Tensor, states: list[tf.Tensor]) -> Scanned:
     """For LiteRT, where `reset` may cut the one row into many. Those run one after another."""
     if grid.is_one_row(row_splits):
-        return _one_row(step, project(values), states, output_shape, reverse)
+        return _one_row(loop, values, states)
+    step, output_shape, reverse, project = loop
     inputs, rows, dtype = project(values), segments.row_ids(row_splits), states[0].dtype
     starts = tf.gather(row_splits[1:] - 1 if reverse else row_splits[:-1], rows) == tf.range(row_splits[-1])
     given = [inputs, starts[:, None], *(tf.gather(own, rows) for own in states)]
@@ -62,11 +62,9 @@ def scan_in_turn(
         )
         return joined([*new, output][: len(results)]), new
 
-    width, zeros = (
-        sum(own.shape[1:].num_elements() for own in results),
-        [tf.zeros([1, *s.shape[1:]], s.dtype) for s in states],
-    )
-    found = apart(_one_row(restarting, joined(given), zeros, [width], reverse).outputs, results)
+    width = sum(own.shape[1:].num_elements() for own in results)
+    zeros = [tf.zeros([1, *own.shape[1:]], own.dtype) for own in states]
+    found = apart(_one_row(Loop(restarting, [width], reverse), joined(given), zeros).outputs, results)
     has_steps = segments.lengths_of(row_splits) > 0
     finals = [
         segments.where_rows(has_steps, segments.edge_steps(steps, row_splits, last=not reverse), state)
@@ -75,51 +73,25 @@ def scan_in_turn(
     return Scanned(None if output_shape is None else found[-1], finals)
 
 
-def _one_row(
-    step: Step, inputs: tf.Tensor, states: list[tf.Tensor], output_shape: Shape | None, reverse: bool
-) -> Scanned:
+def _one_row(loop: Loop, values: tf.Tensor, states: list[tf.Tensor]) -> Scanned:
     """For an export of exactly one row: LiteRT converts a loop only if all its shapes are fixed."""
+    inputs = loop.project(values)
     count = tf.shape(inputs)[0]
-    states = [tf.reshape(state, [1, *state.shape[1:]]) for state in states]
 
     def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
-        time = count - 1 - done if reverse else done
-        outputs, states = step(tf.gather(inputs, [time]), states)
+        time = count - 1 - done if loop.reverse else done
+        outputs, states = loop.step(tf.gather(inputs, [time]), states)
         return done + 1, list(states), [array.write(time, outputs[0]) for array in arrays]
 
-    arrays = (
-        [] if output_shape is None else [tf.TensorArray(states[0].dtype, count, element_shape=output_shape)]
-    )
+    return _counted(body, count, [tf.reshape(own, [1, *own.shape[1:]]) for own in states], loop.output_shape)
+
+
+def _counted(
+    body: Callable[..., _LoopVariables], count: tf.Tensor, states: list[tf.Tensor], shape: Shape | None
+) -> Scanned:
+    arrays = [] if shape is None else [tf.TensorArray(states[0].dtype, count, element_shape=shape)]
     _, states, arrays = tf.while_loop(lambda done, *_: done < count, body, (tf.constant(0), states, arrays))
     return Scanned(arrays[0].stack() if arrays else None, states)
-
-
-def _padded(
-    step: Step,
-    inputs: tf.Tensor,
-    row_splits: tf.Tensor,
-    states: list[tf.Tensor],
-    output_shape: Shape | None,
-    reverse: bool,
-) -> Scanned:
-    """For ONNX, whose loops collect outputs of one shape only: every row takes every step."""
-    lengths, width = segments.lengths_of(row_splits), grid.width(row_splits)
-    padded, count = grid.pad(inputs, row_splits, width, time_major=True), tf.cast(width, tf.int32)
-
-    def body(done: tf.Tensor, states: list[tf.Tensor], arrays: list[tf.TensorArray]) -> _LoopVariables:
-        time = tf.cast(count - 1 - done if reverse else done, tf.int64)
-        outputs, new = step(tf.gather(padded, time), states)
-        states = [segments.where_rows(time < lengths, *pair) for pair in zip(new, states, strict=True)]
-        return done + 1, states, [array.write(done, outputs) for array in arrays]
-
-    shapes = [] if output_shape is None else [[None, *output_shape]]
-    arrays = [tf.TensorArray(states[0].dtype, count, element_shape=shape) for shape in shapes]
-    _, states, arrays = tf.while_loop(lambda done, *_: done < count, body, (tf.constant(0), states, arrays))
-    if not arrays:
-        return Scanned(None, states)
-    # ONNX Runtime turns a gather of a plain range into a slice, and wrongly so if the range counts down.
-    outputs = tf.gather(arrays[0].stack(), count - 1 - tf.range(count)) if reverse else arrays[0].stack()
-    return Scanned(grid.unpad(outputs, row_splits, time_major=True), states)
 
 
 def attend(

@@ -87,7 +87,7 @@ def from_flat(port: Port, request: Request) -> Batch:
         row_splits = segments.splits_of(_within(request[name], count, name, f"the size of `{source}`"))
         message = f"Expected `{name}` to add up to the {{}} entries of `{source}`, got {{}}."
         row_splits = checks.require(row_splits, row_splits[-1] == count, message, count, row_splits[-1])
-        result, source = tf.RaggedTensor.from_row_splits(result, row_splits, validate=False), name
+        result, source = segments.by_splits(result, row_splits), name
     return result
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.graph import chunked, feeding, running, subclassed
-from varseq_tf.ops import checks, segments, sequences, targets
+from varseq_tf.ops import segments, sequences, targets
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.serving import asking, ports, requests
 from varseq_tf.serving.ports import Port
@@ -160,11 +160,7 @@ class Signatures:
         self, inputs: list[Batch], states: chunked.States | None = None, visit: running.Visit | None = None
     ) -> tuple[Nested, chunked.States]:
         """With `states`, the inputs are one chunk of a stream. An empty dict starts it."""
-        if len(inputs) > 1:
-            rows = tf.stack(list(map(sequences.row_count, inputs)))
-            message = "Expected the same number of rows in all inputs, got {}."
-            inputs = checks.require(inputs, tf.reduce_all(rows == rows[0]), message, rows)
-        x = keras.tree.pack_sequence_as(self._specs, inputs)
+        x = keras.tree.pack_sequence_as(self._specs, sequences.same_rows(inputs, "all inputs", inputs))
         new_states: chunked.States = {}
         if self.stepper is not None and states is not None:
             outputs, new_states = self.stepper(self.model, x, states or None, visit)

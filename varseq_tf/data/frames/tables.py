@@ -12,7 +12,7 @@ from varseq_tf.data import buffers, conversion
 from varseq_tf.data.frames import columns, result, times
 from varseq_tf.data.frames.grouping import Grouping, group
 from varseq_tf.data.frames.result import FrameData
-from varseq_tf.ops import host
+from varseq_tf.ops import host, segments
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -146,7 +146,7 @@ def _features(
     for index, name in enumerate(names if carry else []):
         if frame[name].hasnans:
             values[:, index] = values[:, index][grouping.last_seen(values[:, first_flag + index] > 0)]
-    return tf.RaggedTensor.from_row_splits(buffers.adopt(values), grouping.row_splits, validate=False)
+    return segments.by_splits(buffers.adopt(values), grouping.row_splits)
 
 
 _NOT_STATIC = "If it may change, leave it out of `static_columns`."
@@ -166,12 +166,12 @@ def _categories(column: pd.Series, grouping: Grouping, is_static: bool) -> tf.Te
     codes = codes[grouping.order]
     if column.hasnans:
         codes = codes[grouping.last_seen(codes > 0)]
-    return tf.RaggedTensor.from_row_splits(tf.gather(texts, codes), grouping.row_splits, validate=False)
+    return segments.by_splits(tf.gather(texts, codes), grouping.row_splits)
 
 
 def _in_steps(values: np.ndarray, grouping: Grouping) -> tf.RaggedTensor:
     flat = conversion.dense(values[grouping.order], "the labels")
-    return tf.RaggedTensor.from_row_splits(flat, grouping.row_splits, validate=False)
+    return segments.by_splits(flat, grouping.row_splits)
 
 
 def _one_for_each(

@@ -31,6 +31,29 @@ def attributes(inputs: list[tf.Tensor], *, reverse: bool, recompute: bool, train
     return {"keep": keep, "reverse": bool(reverse), **machine()}
 
 
+def recur(
+    forward: Callable[[], Any],
+    backward: Callable[..., Any],
+    inputs: list[tf.Tensor],
+    attributes: dict[str, Any],
+) -> list[tf.Tensor]:
+    """The sequences and then the states of `forward()`. `backward` gets its history, and their gradients."""
+
+    def apply(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+        sequences, states, history = forward()
+        return [sequences, *states], lambda *upstream: backward(history, upstream)
+
+    # This hides the history from an eager tape, which would fill a zero gradient of the same size.
+    is_on_tape = tf.executing_eagerly() and attributes["keep"] != NOTHING
+    return tf.custom_gradient(apply)(*inputs) if is_on_tape else apply()[0]
+
+
+def upstream_of(op: tf.Operation, gradients: Sequence[tf.Tensor | None]) -> list[tf.Tensor | None]:
+    """Those of a recurrence's sequences, or None, and then of its states, with zeros for an unused one."""
+    states = zip(op.outputs[1:-1], gradients[1:], strict=False)
+    return [gradients[0], *(tf.zeros_like(state) if own is None else own for state, own in states)]
+
+
 @targets.primitive
 def hoisted(make: Callable[[], tf.Tensor]) -> tf.Tensor | None:
     """None, unless a loop over fixed weights gives what `make` returned for this call before the loop."""

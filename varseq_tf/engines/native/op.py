@@ -1,7 +1,8 @@
 """Calls the native op and its gradient."""
 
+import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,7 +14,8 @@ from varseq_tf.engines.job import Cell, Custom, Job, Result, Weights
 from varseq_tf.engines.native import calling, library, other_activations
 from varseq_tf.ops import host
 
-_Attributes = dict[str, int | None]
+_Attributes = dict[str, Any]
+_Inputs = dict[str, tf.Tensor | list[tf.Tensor]]
 
 # The values of the C++ enum Cell.
 _TANH, _SIGMOID = keras.activations.tanh, keras.activations.sigmoid
@@ -66,27 +68,27 @@ def run(job: Job) -> Result:
     attributes = calling.attributes(job.differentiable, **options) | {"cell": _code(job.cell)}
     # The values of the C++ enum Products.
     attributes["products"] = 0 if not job.bfloat16 else 2 if os.environ.get("VARSEQ_AMX") == "0" else 1
-    if tf.executing_eagerly() and attributes["keep"] != calling.NOTHING:
-        sequences, *states = _run_on_tape(job, attributes)
-    else:
-        sequences, states, _ = _forward(_inputs(job), attributes, job.cell.states, job.return_sequences)
+    inputs, input_gradient = _inputs(job), tensorflow_names.is_watched([job.values])
+    sequences, *states = calling.recur(
+        functools.partial(_forward, inputs, attributes, job.cell.states, job.return_sequences),
+        functools.partial(_backward, inputs, attributes, job.return_sequences, input_gradient),
+        tf.nest.flatten(list(inputs.values())),
+        attributes,
+    )
     width = len(job.weights) * job.cell.units
-    sequences.set_shape([None, width])
-    for state in states:
-        state.set_shape([None, width])
+    for tensor in (sequences, *states):
+        tensor.set_shape([None, width])
     return Result(sequences if job.return_sequences else None, list(states))
 
 
-def _inputs(job: Job) -> dict[str, tf.Tensor | list[tf.Tensor]]:
+def _inputs(job: Job) -> _Inputs:
     kernels, recurrent_kernels, biases = map(list, zip(*job.weights, strict=True))
     masks = [[] if mask is None else [mask] for mask in (job.input_mask, job.recurrent_mask)]
     lists = [recurrent_kernels, kernels, biases, job.initial_states, *masks]
     return {"values": job.values, "row_splits": job.row_splits, **dict(zip(_LISTS, lists, strict=True))}
 
 
-def _forward(
-    inputs: dict[str, tf.Tensor | list[tf.Tensor]], attributes: _Attributes, states: int, sequences: bool
-) -> Any:
+def _forward(inputs: _Inputs, attributes: _Attributes, states: int, sequences: bool) -> Any:
     ops, given = library.load().ops, {**inputs, **attributes, "states": states, "return_sequences": sequences}
     packed = calling.hoisted(lambda: ops.varseq_rnn_pack(**given, packed=[]))
     return ops.varseq_rnn(**given, packed=[] if packed is None else [packed])
@@ -94,14 +96,15 @@ def _forward(
 
 @host.pinned
 def _backward(
-    inputs: dict[str, tf.Tensor | list[tf.Tensor]],
+    inputs: _Inputs,
     attributes: _Attributes,
-    history: tf.Tensor,
-    sequences: tf.Tensor | None,
-    states: list[tf.Tensor],
+    has_sequences: bool,
     input_gradient: bool,
+    history: tf.Tensor,
+    upstream: Sequence[tf.Tensor | None],
 ) -> list[tf.Tensor | None]:
     """The gradients of the op's inputs, in their order."""
+    sequences, *states = upstream
     if attributes["keep"] == calling.NOTHING:
         # A graph that was traced for inference is being differentiated after all.
         attributes = {**attributes, "keep": calling.EVERYTHING}
@@ -110,39 +113,19 @@ def _backward(
         **inputs,
         **attributes,
         history=history,
-        sequences_gradient=[] if sequences is None else [tf.convert_to_tensor(sequences)],
+        sequences_gradient=[]
+        if sequences is None or not has_sequences
+        else [tf.convert_to_tensor(sequences)],
         state_gradients=[tf.convert_to_tensor(state) for state in states],
         input_gradient=input_gradient,
     )
     gradients = [values if input_gradient else None, None, *tf.nest.flatten(lists)]
-    sources: list[tf.Tensor] = [
-        inputs["values"],
-        inputs["row_splits"],
-        *(t for name in _LISTS for t in inputs[name]),
-    ]
+    sources = tf.nest.flatten(list(inputs.values()))
     gradients += [None] * (len(sources) - len(gradients))
     for gradient, source in zip(gradients, sources, strict=True):
         if gradient is not None:
             gradient.set_shape(source.shape)
     return gradients
-
-
-def _run_on_tape(job: Job, attributes: _Attributes) -> list[tf.Tensor]:
-    """Hides the history from an eager tape, which would fill a zero gradient of the same size."""
-    inputs = _inputs(job)
-    input_gradient = tensorflow_names.is_watched([job.values])
-
-    @tf.custom_gradient
-    def apply(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor | None]]]:
-        sequences, states, history = _forward(inputs, attributes, job.cell.states, job.return_sequences)
-
-        def gradient(sequences: tf.Tensor, *states: tf.Tensor) -> list[tf.Tensor | None]:
-            given = sequences if job.return_sequences else None
-            return _backward(inputs, attributes, history, given, list(states), input_gradient)
-
-        return [sequences, *states], gradient
-
-    return list(apply(*tf.nest.flatten(list(inputs.values()))))
 
 
 def _named(op: tf.Operation, tensors: Iterator[tf.Tensor]) -> dict[str, Any]:
@@ -152,17 +135,10 @@ def _named(op: tf.Operation, tensors: Iterator[tf.Tensor]) -> dict[str, Any]:
 
 @tf.RegisterGradient("VarseqRnn")
 @host.pinned
-def _gradient(
-    op: tf.Operation, sequences: tf.Tensor | None, *rest: tf.Tensor | None
-) -> list[tf.Tensor | None]:
-    inputs = _named(op, iter(op.inputs))
-    attributes = calling.attributes_of(op, _SHARED_ATTRIBUTES)
-    *states, history = op.outputs[1:]
-    states = [tf.zeros_like(s) if g is None else g for s, g in zip(states, rest, strict=False)]
-    sequences = sequences if op.get_attr("return_sequences") else None
-    gradients = _backward(
-        inputs, attributes, history, sequences, states, tensorflow_names.wants_gradient(op, 0)
-    )
+def _gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
+    inputs, attributes = _named(op, iter(op.inputs)), calling.attributes_of(op, _SHARED_ATTRIBUTES)
+    flags = op.get_attr("return_sequences"), tensorflow_names.wants_gradient(op, 0)
+    gradients = _backward(inputs, attributes, *flags, op.outputs[-1], calling.upstream_of(op, upstream))
     return gradients + [None] * (len(op.inputs) - len(gradients))
 
 

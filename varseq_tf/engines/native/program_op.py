@@ -1,6 +1,7 @@
 """Calls the op that runs a cell's program, and its gradient."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -41,10 +42,13 @@ def run(
         if last == len(states):
             inputs.insert(1 + last, tf.zeros([rows, step.states[last].size]))
     attributes = calling.attributes(inputs, **options) | {"source": step.to_text()}
-    if tf.executing_eagerly() and attributes["keep"] != calling.NOTHING:
-        outputs, *finals = _run_on_tape(row_splits, inputs, attributes, len(step.states))
-    else:
-        outputs, finals, _ = _forward(row_splits, inputs, attributes, len(step.states))
+    is_wanted = [tensorflow_names.is_watched(inputs[:1]), *[True] * (len(inputs) - 1)]
+    outputs, *finals = calling.recur(
+        functools.partial(_forward, row_splits, inputs, attributes, len(step.states)),
+        functools.partial(_backward, row_splits, inputs, attributes, is_wanted),
+        inputs,
+        attributes,
+    )
     return Ran(
         _shaped(outputs if sequences else finals[last], compiled.output_shape),
         [_shaped(new, old.shape[1:]) for new, old in zip(finals, states, strict=False)],
@@ -75,9 +79,9 @@ def _backward(
     row_splits: tf.Tensor,
     inputs: Sequence[tf.Tensor],
     attributes: dict[str, Any],
+    is_wanted: Sequence[bool],
     history: tf.Tensor,
     upstream: Sequence[tf.Tensor | None],
-    is_wanted: Sequence[bool],
 ) -> list[tf.Tensor | None]:
     """`upstream` has the gradients of the sequences, or None, and then those of the final states."""
     step, (sequences, *states) = Step.from_text(attributes["source"]), upstream
@@ -103,39 +107,17 @@ def _backward(
     return [own if index in wanted else None for index, own in enumerate(gradients)]
 
 
-def _run_on_tape(
-    row_splits: tf.Tensor, inputs: list[tf.Tensor], attributes: dict[str, Any], states: int
-) -> list[tf.Tensor]:
-    """Hides the history from an eager tape, which would fill a zero gradient of the same size."""
-    is_wanted = [index > 0 or tensorflow_names.is_watched(inputs[:1]) for index in range(len(inputs))]
-
-    @tf.custom_gradient
-    def apply(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor | None]]]:
-        sequences, finals, history = _forward(row_splits, inputs, attributes, states)
-        return [sequences, *finals], lambda *g: _backward(
-            row_splits, inputs, attributes, history, g, is_wanted
-        )
-
-    return list(apply(*inputs))
-
-
 def _attributes(op: tf.Operation) -> dict[str, Any]:
-    attributes = {name: op.get_attr(name) for name in _SHARED_ATTRIBUTES}
+    attributes = calling.attributes_of(op, _SHARED_ATTRIBUTES)
     return attributes | {"source": tf.compat.as_text(attributes["source"])}
 
 
 @tf.RegisterGradient("VarseqCell")
 @host.pinned
-def _gradient(
-    op: tf.Operation, sequences: tf.Tensor | None, *rest: tf.Tensor | None
-) -> list[tf.Tensor | None]:
-    (_, row_splits, *inputs), (_, *states, history) = op.inputs, op.outputs
-    upstream = [
-        sequences,
-        *(tf.zeros_like(s) if g is None else g for s, g in zip(states, rest, strict=False)),
-    ]
+def _gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
+    (_, row_splits, *inputs), given = op.inputs, calling.upstream_of(op, upstream)
     is_wanted = [tensorflow_names.wants_gradient(op, 2 + index) for index in range(len(inputs))]
-    return [None, None, *_backward(row_splits, inputs, _attributes(op), history, upstream, is_wanted)]
+    return [None, None, *_backward(row_splits, inputs, _attributes(op), is_wanted, op.outputs[-1], given)]
 
 
 @tf.RegisterGradient("VarseqCellGrad")

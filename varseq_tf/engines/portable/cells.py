@@ -1,5 +1,6 @@
 """The maths of the LSTM, GRU and simple cells, with the input projection hoisted out of the loop."""
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 from varseq_tf.engines import recompute
 from varseq_tf.engines.job import Cell, Job, Result, Weights, side_by_side
 from varseq_tf.ops import segments
-from varseq_tf.ops.scan import scan
+from varseq_tf.ops.scan import Loop, scan
 
 # (projected inputs, h after recurrent dropout, states) -> new states
 Update = Callable[[tf.Tensor, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
@@ -38,15 +39,10 @@ def _run_direction(job: Job) -> Result:
         states = advance(inputs, states[0] * mask[0] if mask else states[0], states)
         return states[0], states + mask
 
-    sequences, states = scan(
-        step,
-        values,
-        job.row_splits,
-        job.initial_states + ([] if job.recurrent_mask is None else [job.recurrent_mask]),
-        output_shape=[cell.units] if job.return_sequences else None,
-        reverse=job.reverse,
-        project=lambda values: projected(cell, weights, values),
-    )
+    shape = [cell.units] if job.return_sequences else None
+    loop = Loop(step, shape, job.reverse, functools.partial(projected, cell, weights))
+    masks = [] if job.recurrent_mask is None else [job.recurrent_mask]
+    sequences, states = scan(loop, values, job.row_splits, job.initial_states + masks)
     return Result(sequences, states[: cell.states])
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from varseq_tf.engines.programs import values
 from varseq_tf.engines.programs.values import Kind, Step, Value
 from varseq_tf.ops import segments
-from varseq_tf.ops.scan import Scanned, scan
+from varseq_tf.ops.scan import Loop, Scanned, scan
 
 
 def _flag(compare: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -46,7 +46,7 @@ def run(step: Step, inputs: Sequence[tf.Tensor], row_splits: tf.Tensor, *, rever
         return results[-1], results[: len(states)]
 
     shape, states = step.output and [step.output.size], list(inputs[1 : 1 + len(step.states)])
-    return scan(one_step, tf.concat(joined, 1), row_splits, states, output_shape=shape, reverse=reverse)
+    return scan(Loop(one_step, shape, reverse), tf.concat(joined, 1), row_splits, states)
 
 
 def _zeros(rows: tf.Tensor) -> tf.Tensor:

@@ -275,7 +275,7 @@ def _split(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
 def _slice(lowering: Lowering, op: tf.Operation, _: tf.Tensor) -> Value:
     source = op.inputs[0]
     value, shape = lowering.value(source), lowering.shape(source)
-    first, *parts = _parts(op, *(lowering.graph.numbers(own).tolist() for own in op.inputs[1:]))
+    first, *parts = replay.slices(op, *(lowering.graph.numbers(own).tolist() for own in op.inputs[1:]))
     if first not in (slice(None, None, 1), slice(0, None, 1)):
         raise NoProgram(f"the cell's {op.type} works across the rows")
     for axis, part in enumerate(parts):
@@ -283,26 +283,6 @@ def _slice(lowering: Lowering, op: tf.Operation, _: tf.Tensor) -> Value:
         value = shaping.sliced(value, shape, axis, chosen)
         shape[axis] = len(chosen)
     return value
-
-
-def _parts(op: tf.Operation, begins: list[int], ends: list[int], strides: Sequence[int] = ()) -> list[slice]:
-    """What is taken of each axis."""
-    if op.type == "Slice":
-        return [slice(a, None if size < 0 else a + size, 1) for a, size in zip(begins, ends, strict=True)]
-    parts: list[slice] = []
-    for index, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
-        from_start, to_end, ellipsis, new, single = (
-            op.get_attr(f"{name}_mask") >> index & 1
-            for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-        )
-        if ellipsis:
-            named = len(begins) - 1 - op.get_attr("new_axis_mask").bit_count()
-            parts += [slice(None, None, 1)] * (op.inputs[0].shape.rank - named)
-        elif single:
-            parts.append(slice(begin, begin + 1 or None))
-        elif not new:
-            parts.append(slice(None if from_start else begin, None if to_end else end, stride))
-    return parts or [slice(None, None, 1)]
 
 
 def _pad(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:

@@ -134,12 +134,8 @@ def _static_size(tensor: tf.Tensor) -> Any:
     op = tensor.op
     if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape":
         return None
-    begin, end, stride = map(tf.get_static_value, op.inputs[1:])
-    shape = op.inputs[0].op.inputs[0].shape
-    if begin is None or end is None or stride is None or shape.rank is None:
+    bounds, shape = list(map(tf.get_static_value, op.inputs[1:])), op.inputs[0].op.inputs[0].shape
+    if any(own is None for own in bounds) or shape.rank is None:
         return None
-    if op.get_attr("shrink_axis_mask"):
-        return shape[int(begin[0])]
-    start = None if op.get_attr("begin_mask") else int(begin[0])
-    sizes = shape.as_list()[start : None if op.get_attr("end_mask") else int(end[0]) : int(stride[0])]
-    return None if None in sizes else sizes
+    sizes = shape.as_list()[replay.slices(op, *(own.tolist() for own in bounds))[0]]
+    return None if None in sizes else np.reshape(sizes, tensor.shape)

@@ -98,9 +98,6 @@ class Step(NamedTuple):
     def results(self) -> list[Value]:
         return self.states if self.output is None else [*self.states, self.output]
 
-    def with_results(self, results: list[Value]) -> "Step":
-        return Step(self.ports, self.output and results[-1], results[: len(self.states)])
-
     def to_text(self) -> str:
         places = {value: index for index, value in enumerate(in_order(self.results))}
         values = [[own.op, own.size, [places[arg] for arg in own.args], own.detail] for own in places]

@@ -17,7 +17,7 @@ from varseq_tf.layers.recurrent.inputs import Members, Reading
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.ops import attributes, segments, targets, tracing
 from varseq_tf.ops.aliases import Nested, Shape
-from varseq_tf.ops.scan import scan
+from varseq_tf.ops.scan import Loop, scan
 
 # (inputs, flat states) -> (output, new flat states)
 _Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[tf.Tensor, list[tf.Tensor]]]
@@ -86,11 +86,7 @@ def compile_cell(
     def traced(inputs: tf.Tensor, given: list[tf.Tensor], _: list[tf.Tensor]) -> compiler.Traced:
         with attributes.restored(cell) as left, _own_masks(cell) as owners:
             output, new = _step(cell, members, states, training)(inputs, given)
-            masks = [
-                mask
-                for mask in tf.nest.flatten(list(map(keras_names.dropout_masks, owners)))
-                if mask is not None
-            ]
+            masks = _drawn(list(map(keras_names.dropout_masks, owners)))
         if left:
             raise NoProgram("the cell changes its own attributes")
         return compiler.Traced(output, new, masks)
@@ -117,6 +113,10 @@ def _own_masks(cell: keras.Layer) -> Iterator[list[keras.Layer]]:
         yield owners
     finally:
         forget()
+
+
+def _drawn(masks: Nested) -> list[tf.Tensor]:
+    return [mask for mask in tf.nest.flatten(masks) if mask is not None]
 
 
 def _on_portable(
@@ -148,16 +148,10 @@ def _on_portable(
 
     with _own_masks(cell) as owners:
         masks = _draw_dropout(owners, one_step, values, flat) if training else [(None, None)] * len(owners)
-        drawn = [mask for mask in tf.nest.flatten(masks) if mask is not None]
+
         shape = output_shape_of(cell, () if reading.members.specs else values.shape[1:], flat[0].shape[1:])
-        outputs, finals = scan(
-            step,
-            values,
-            reading.steps.row_splits,
-            lead + flat + drawn,
-            output_shape=shape,
-            reverse=layer.go_backwards,
-        )
+        loop = Loop(step, shape, layer.go_backwards)
+        outputs, finals = scan(loop, values, reading.steps.row_splits, lead + flat + _drawn(masks))
     return outputs, finals[len(lead) : len(lead) + len(flat)]
 
 

@@ -32,10 +32,6 @@ def describe(cell: keras.Layer) -> engines.Cell | None:
     return engines.Cell(kind, cell.units, cell.activation, gate, bool(reset_after))
 
 
-def working_dtype(layer: keras.Layer) -> str:
-    return engines.working_dtype(layer.compute_dtype)
-
-
 def run(
     layers: Sequence[keras.Layer], reading: Reading, initial_states: Sequence[Nested], training: bool
 ) -> Pass:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from varseq_tf import engines
 from varseq_tf._compat import keras_names
-from varseq_tf.layers.base import Chunk, SequenceLayer, Steps, checked_states
+from varseq_tf.layers.base import Before, Chunk, SequenceLayer, Steps, checked_states
 from varseq_tf.layers.recurrent import custom_cells, inputs, keras_cells
 from varseq_tf.layers.recurrent.inputs import Members, Reading
 from varseq_tf.layers.recurrent.passes import Pass
@@ -160,15 +160,7 @@ class Recurrent(Recurring):
     def _can_stream(self) -> bool:
         return super()._can_stream() and not self.go_backwards
 
-    def _stream(
-        self,
-        inputs: Nested,
-        states: list[tf.Tensor] | None,
-        last: tf.Tensor | None,
-        training: bool,
-        initial: Nested = None,
-        reset: Batch | None = None,
-    ) -> Chunk:
+    def _stream(self, inputs: Nested, before: Before) -> Chunk:
         """A stream starts at zero. If the rows do not, one extra state marks those that have started."""
 
         def as_input(own: Batch) -> Batch:
@@ -176,8 +168,8 @@ class Recurrent(Recurring):
             return keras_names.with_mask(converted, keras_names.get_mask(own))
 
         with keras_names.autocast(self):
-            reading = self._reading(keras.tree.map_structure(as_input, inputs), None, reset)
-            steps, is_builtin = reading.steps, keras_cells.describe(self.cell) is not None
+            reading = self._reading(keras.tree.map_structure(as_input, inputs), None, before.reset)
+            steps, initial, is_builtin = reading.steps, before.initial, not self._takes_several()
             structure = self.get_initial_state(steps.rows)
             fresh = keras.tree.flatten(structure if initial is None else self._initial_state(initial, steps))
             zeros = list(map(tf.zeros_like, keras.tree.flatten(structure)))
@@ -189,21 +181,25 @@ class Recurrent(Recurring):
                 emitted, zeros = count, [*zeros, tf.zeros([steps.rows, *shape], self.compute_dtype)]
             needs_flag = initial is not None or not custom_cells.starts_from_zeros(self)
             flags = [tf.zeros([steps.rows, 1], self.compute_dtype)] if needs_flag else []
-            before = checked_states(states, zeros + flags)
+            states = checked_states(before.states, zeros + flags)
             if flags:
-                started = before.pop()[:, 0] > 0
+                started = states.pop()[:, 0] > 0
                 for index, first in enumerate(fresh):
-                    before[index] = segments.where_rows(
-                        started, before[index], tf.cast(first, before[index].dtype)
+                    states[index] = segments.where_rows(
+                        started, states[index], tf.cast(first, states[index].dtype)
                     )
             result = run(
-                [self], reading, [initial], training, [keras.tree.pack_sequence_as(structure, before[:count])]
+                [self],
+                reading,
+                [initial],
+                before.training,
+                [keras.tree.pack_sequence_as(structure, states[:count])],
             )
             last = None
             if emitted is not None:
-                last = segments.where_rows(steps.lengths > 0, result.last, before[emitted])
+                last = segments.where_rows(steps.lengths > 0, result.last, states[emitted])
                 result = result._replace(last=last)
-            after = [*keras.tree.flatten(result.states), last][: len(before)] + list(map(tf.ones_like, flags))
+            after = [*keras.tree.flatten(result.states), last][: len(states)] + list(map(tf.ones_like, flags))
             return Chunk(self._finish(self._results(result, steps), steps), after, last)
 
     def reset_state(self, rows: TensorLike | None = None) -> None:

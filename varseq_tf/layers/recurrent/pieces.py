@@ -22,7 +22,7 @@ class Pieces:
             starts = tf.where(self._is_first, tf.gather(splits, self._rows), later)
             piece_splits = tf.concat([starts, splits[-1:]], 0)
             self._is_reset = (tf.gather(tf.pad(reset, [[0, 1]]), starts) > 0) & (starts < piece_splits[1:])
-        rows = tf.RaggedTensor.from_row_splits(tf.identity(steps.values), piece_splits, validate=False)
+        rows = segments.by_splits(tf.identity(steps.values), piece_splits)
         self.steps = sequences.from_input(rows)
 
     def starts(self, fresh: tf.Tensor, carried: tf.Tensor | None) -> tf.Tensor:

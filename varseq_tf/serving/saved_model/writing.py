@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
-from varseq_tf.engines import Custom, native
+from varseq_tf.engines import Custom, native, working_dtype
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.ops import grouped_attention, targets
@@ -57,7 +57,7 @@ def _check_engine(model: keras.Model) -> None:
         if not isinstance(layer, Recurrent):
             continue
         cell = keras_cells.describe(layer.cell) or Custom(functools.partial(layer._compiled, training=False))
-        if obstacle := native.obstacle(cell, keras_cells.working_dtype(layer), warn=False):
+        if obstacle := native.obstacle(cell, working_dtype(layer.compute_dtype), warn=False):
             warnings.warn(
                 f"Layer '{layer.name}' is exported on the slower portable engine. The native one cannot "
                 f"serve: {obstacle}.",

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import itertools
+import logging
 import os
 import random
 import time
@@ -50,6 +52,27 @@ class Holder:
 @functools.lru_cache(maxsize=0)
 def decorated():
     return OFFSET
+
+
+@functools.lru_cache
+def cached():
+    return Holder()
+
+
+class Single:
+    instance = Holder()
+
+    def __new__(cls):
+        return cls.instance
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+Mode = enum.Enum("Mode", "WIDE")
+LOG, BY_KEY = logging.getLogger(__name__), Attributes(scale=1.0, mode=Mode.WIDE)
+cached()
 
 
 class Scale(keras.Layer):
@@ -99,6 +122,15 @@ CHANGES = {
     "partial": (lambda own: own.partial(), sets(lambda own: own.partial.args[0])),
     "property": (lambda own: own.holder.computed, set_offset),
     "static method": (lambda own: own.holder.static(), set_offset),
+    "cache": (lambda _: cached().scale, sets(lambda _: cached())),
+    "singleton": (lambda _: Single().scale, sets(lambda _: Single())),
+    "trainable": (lambda own: 2 - own.trainable, lambda own, _: setattr(own, "trainable", False)),
+    "keys as attributes": (lambda _: BY_KEY.scale, lambda _, patch: patch.setitem(BY_KEY, "scale", 2.0)),
+    "beside an enum": (
+        lambda own: vars(own)["factor"] * len(BY_KEY.mode.name) / 4,
+        sets(lambda own: own, "factor"),
+    ),
+    "beside a log": (lambda own: LOG.debug("called") or own.factor, sets(lambda own: own, "factor")),
     "decorated": (lambda _: decorated(), set_offset),
     "by name": (lambda own: getattr(own.nested, "INNER".lower())(), sets(lambda own: own.nested.inner)),
 }
@@ -129,7 +161,7 @@ def test_the_watch_sees_a_change(name, monkeypatch):
 
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_the_watch_names_what_it_cannot_look_into(name):
-    assert Watch(Scale(UNKNOWN[name])).unknown
+    assert Watch(Scale(UNKNOWN[name])).unknown.split(" > ")[1] == "read"
 
 
 def test_what_no_call_reads_is_not_watched():
@@ -173,7 +205,7 @@ class Eager(vs.layers.SequenceLayer):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Scale(lambda _: 2 + 0 * time.time()), "uses `time`"),
+        (lambda: Scale(lambda _: 2 + 0 * time.time()), "read > time"),
         (Eager, "fails in a graph"),
     ],
 )

@@ -6,6 +6,7 @@ modules and global variables. So `config.model.scale` is followed, and a vocabul
 
 import dis
 import functools
+import gc
 import inspect
 import itertools
 import operator
@@ -31,13 +32,16 @@ _UPKEEP = (
 # What a call reads by way of Keras or the package, though no code of the user's may mention it.
 _READ_FOR_US = ("call", "call_flat", "compute_mask", "get_initial_state", "arguments")
 _READS_ANY_NAME = {"getattr", "vars", "globals", "__dict__", "asdict", "astuple", "attrgetter"}
-# Their functions give the same for the same arguments.
+# Their functions give the same for the same arguments, or give nothing that a result depends on.
 _LIBRARIES = {"keras", "tensorflow", "varseq_tf", "numpy", "builtins", "math", "operator", "functools", "re"}
 _LIBRARIES |= {"itertools", "collections", "types", "typing", "abc", "enum", "dataclasses", "contextlib"}
-# Where methods, properties, partial functions and decorators keep what they stand for.
+_LIBRARIES |= {"logging", "absl", "warnings"}
+# Where methods, properties, partial functions and decorators keep the function that they stand for.
 _FUNCTIONS = ("__func__", "fget", "func", "__wrapped__")
-_WRAPPED = (*_FUNCTIONS, "__self__", "args", "keywords")
 _NOT_IN_A_CALL = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__repr__")
+
+
+_Way = tuple[str, ...]  # the names by which a value is reached
 
 
 class Watch:
@@ -45,27 +49,32 @@ class Watch:
 
     def __init__(self, model: keras.Model) -> None:
         self.settings: list[object] = []
-        self.unknown: str | None = None  # something that the code reads, and that may change unseen
+        self.unknown: str | None = None  # the way to something that is read, and may change unseen
         self._held: list[tuple[Callable[[], Collection[object]], list[object]]] = []
         self._arrays: list[tuple[np.ndarray, bytes]] = []
         self._mentioned: set[str] = set(_READ_FOR_US)
-        self._unread: list[tuple[Mapping[str, Any], str]] = []  # until some code mentions the name
         self._classes: set[tuple[type, bool]] = set()
-        self._pending: list[Any] = list(keras_names.all_layers(model))
+        self._way: _Way = ()  # to the value that is being followed
+        self._unread: list[tuple[Mapping[str, Any], _Way]] = []  # until some code mentions the last name
+        self._pending: list[tuple[Any, _Way]] = [(own, (own.name,)) for own in keras_names.all_layers(model)]
+        self._hold(lambda: [keras.config.epsilon(), keras.config.floatx(), keras.config.image_data_format()])
         seen: dict[int, tuple[int, object]] = {}  # It keeps each alive, so that no other gets its id.
-        while self._pending and not self.unknown:
-            for value in self._pending:  # It grows.
+        while self._pending:
+            for value, self._way in self._pending:  # noqa: B020  (It grows.)
                 if id(value) in seen:
                     self.settings.append(seen[id(value)][0])
-                else:
-                    seen[id(value)] = len(seen), value
-                    self._follow(value)
+                    continue
+                seen[id(value)] = len(seen), value
+                if tracing.attempt(self._follow, value) is not True:  # A user's object may raise anything.
+                    self.unknown = " > ".join(self._way[:5])
+                    return
             self._pending, unread, self._unread = [], self._unread, []
-            for place, name in unread:
-                if name in self._mentioned or self._mentioned & _READS_ANY_NAME:
-                    self._hold(functools.partial(_entry, place, name))
+            for place, way in unread:
+                if way[-1] in self._mentioned or self._mentioned & _READS_ANY_NAME:
+                    self._way = way
+                    self._hold(functools.partial(_entry, place, way[-1]))
                 else:
-                    self._unread.append((place, name))
+                    self._unread.append((place, way))
 
     def holds(self) -> bool:
         for read, old in self._held:
@@ -73,47 +82,44 @@ class Watch:
                 return False
         return all(array.tobytes() == old for array, old in self._arrays)
 
-    def _hold(self, read: Callable[[], Collection[object]], *, follow: bool = True) -> None:
+    def _hold(self, read: Callable[[], Collection[object]], *names: str, follow: bool = True) -> None:
         """`read` must go on giving the very same objects."""
         self._held.append((read, values := list(read())))
-        self._pending += values if follow else []
+        self._add(values if follow else [], *names)
 
-    def _follow(self, value: Any) -> None:
+    def _add(self, values: Collection[object], *names: str) -> None:
+        self._pending += [(own, (*self._way, *names)) for own in values]
+
+    def _follow(self, value: Any) -> bool:
+        """Returns whether all its changes can be seen."""
         is_container = isinstance(value, Mapping | MutableSequence | MutableSet | tuple)
         self.settings.append((type(value), len(value)) if is_container else evidence.frozen(value))
-        if tf.is_tensor(value) or isinstance(value, keras.Variable):
-            return
         if isinstance(value, np.ndarray):
             self._arrays.append((value, value.tobytes()))
         elif isinstance(value, types.ModuleType):
             self._offer(vars(value) if not _is_library(value.__name__) else {})
         elif isinstance(value, type):
             self._follow_class(value, is_made=not issubclass(value, keras.Operation))
-        elif isinstance(value, types.FunctionType) and not _is_library(value.__globals__.get("__name__")):
-            self._follow_function(value)
+            self._follow_class(type(value))
+        elif isinstance(value, types.FunctionType):
+            return self._follow_function(value)
+        elif inspect.isroutine(value) or type(value) in (property, functools.partial):
+            # A method's object, a partial function's arguments and the results in a cache have no one name.
+            self._hold(functools.partial(gc.get_referents, value))
+            return any(hasattr(value, name) for name in _FUNCTIONS) or _is_library(_home(value))
         else:
             if is_container:
                 self._hold(functools.partial(_contents, value))
-            self._follow_object(value)
-
-    def _follow_object(self, value: Any) -> None:
-        home = getattr(value, "__objclass__", value)  # of a compiled method, its class
-        is_library = _is_library(getattr(home, "__module__", type(value).__module__))
-        wraps = isinstance(value, property) or inspect.isroutine(value) or type(value) is functools.partial
-        inner = [getattr(value, name) for name in _WRAPPED if wraps and hasattr(value, name)]
-        is_compiled = inspect.isroutine(value) and not any(hasattr(value, name) for name in _FUNCTIONS)
-        if (is_compiled and not is_library) or isinstance(value, Iterator):
-            self.unknown = str(getattr(value, "__qualname__", type(value).__name__))
-        self._pending += inner
-        if isinstance(value, keras.Layer) or type(value) is types.SimpleNamespace or not is_library:
-            self._follow_attributes(value)
+            if isinstance(value, keras.Layer | types.SimpleNamespace) or not _is_library(
+                type(value).__module__
+            ):
+                self._follow_attributes(value)
+        return not isinstance(value, Iterator)
 
     def _follow_attributes(self, owner: Any) -> None:
         self._follow_class(type(owner))
         if not isinstance(place := getattr(owner, "__dict__", None), dict):
-            kinds = [vars(kind).items() for kind in type(owner).__mro__]
-            slots = [name for kind in kinds for name, own in kind if inspect.ismemberdescriptor(own)]
-            self._hold(lambda: [getattr(owner, name, None) for name in slots if not name.startswith("__")])
+            self._hold(functools.partial(gc.get_referents, owner))  # its slots
             return
         self._hold(place.values, follow=False)
         for name, value in place.items():
@@ -122,11 +128,11 @@ class Watch:
             if not (name.startswith("_") and isinstance(value, list | dict | set)):
                 self.settings.append((name, evidence.frozen(value)))
             if callable(value):  # such as an activation
-                self._pending.append(value)
+                self._add([value], name)
             else:
-                self._unread.append((place, name))
+                self._unread.append((place, (*self._way, name)))
         if isinstance(owner, keras.Layer):
-            self.settings.append(owner.dtype_policy.name)
+            self.settings.append((owner.dtype_policy.name, owner.trainable))
 
     def _follow_class(self, kind: type, *, is_made: bool = False) -> None:
         """`is_made` says that a call may make an object of it."""
@@ -137,27 +143,33 @@ class Watch:
             self._offer(vars(base))
             for name, method in vars(base).items():
                 is_special = name.startswith("__") and (is_made or name not in _NOT_IN_A_CALL)
-                self._pending += [method] if is_special and inspect.isfunction(method) else []
+                self._add(
+                    [method] if is_special and isinstance(method, types.FunctionType | staticmethod) else []
+                )
 
-    def _follow_function(self, function: types.FunctionType) -> None:
-        place, instructions = function.__globals__, list(_instructions(function.__code__))
-        for before, own in itertools.pairwise(instructions):
+    def _follow_function(self, function: types.FunctionType) -> bool:
+        place, cells = function.__globals__, function.__closure__ or ()
+        if _is_library(place.get("__name__")):
+            self._add([vars(function).get(name) for name in ("__wrapped__", "registry")])  # of a decorator
+            return True
+        for before, own in itertools.pairwise(_instructions(function.__code__)):
             if own.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
                 self._mentioned.add(own.argval)
             if own.opname == "LOAD_GLOBAL":
                 self._mentioned |= _READS_ANY_NAME & {own.argval}
-                self._hold(functools.partial(_entry, place, own.argval))
+                self._hold(functools.partial(_entry, place, own.argval), own.argval)
             elif own.opname == "IMPORT_NAME":
-                self._pending.append(sys.modules.get(own.argval))
+                self._add([sys.modules.get(own.argval)], own.argval)
             elif own.argval == "random" and before.opname == "LOAD_GLOBAL" and place.get(before.argval) is np:
-                self.unknown = "numpy.random"
-        cells = function.__closure__ or ()
-        self._pending += [function.__defaults__, function.__kwdefaults__]
-        if not isinstance(tracing.attempt(_in_cells, cells), Exception):
-            self._hold(functools.partial(_in_cells, cells))
+                self._way += ("numpy.random",)
+                return False
+        self._add([function.__defaults__, function.__kwdefaults__])
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            self._hold(functools.partial(gc.get_referents, cell), name)
+        return True
 
     def _offer(self, place: Mapping[str, Any]) -> None:
-        self._unread += [(place, name) for name in place if not name.startswith("__")]
+        self._unread += [(place, (*self._way, name)) for name in place if not name.startswith("__")]
 
 
 def _entry(place: Mapping[str, Any], name: str) -> list[object]:
@@ -168,8 +180,12 @@ def _contents(container: Any) -> Collection[object]:
     return [*container, *container.values()] if isinstance(container, Mapping) else container
 
 
-def _in_cells(cells: tuple[types.CellType, ...]) -> list[object]:
-    return [cell.cell_contents for cell in cells]
+def _home(routine: Any) -> str | None:
+    """The module of a compiled function or method."""
+    owner = getattr(routine, "__objclass__", getattr(routine, "__self__", None))
+    if owner is None or isinstance(owner, types.ModuleType):
+        return getattr(routine, "__module__", None)
+    return (owner if isinstance(owner, type) else type(owner)).__module__
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -98,7 +98,7 @@ class Traces:
         before, self._watch = self._watch, Watch(model)
         if self._watch.unknown:
             self._known = {}
-            return f"its code uses `{self._watch.unknown}`, which may give something else each time"
+            return f"its code reads something whose changes cannot be seen ({self._watch.unknown})"
         if before is not None and before.settings != self._watch.settings:
             self._known = {}
             self._waiting, self._patience = self._patience, min(2 * self._patience + 2, _MOST_PATIENCE)

@@ -122,6 +122,13 @@ def test_label_smoothing_is_refused_only_where_tags_are_forbidden():
         loss(labels, vs.layers.CRF(3, **BIO)(X))
 
 
+def test_the_perplexity_of_a_path_is_refused():
+    model = vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.CRF(3)])
+    model.compile(loss="sparse_categorical_crossentropy", metrics=[vs.metrics.Perplexity()], run_eagerly=True)
+    with pytest.raises(ValueError, match="a CRF gives its best path"):
+        model.evaluate(SCORES, TAGS, verbose=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["portable", "onnx", "litert"])
 def test_the_rules_survive_saving_and_exports(target, tmp_path):

@@ -252,7 +252,10 @@ def _problem(site: Site, kinds: dict[int, _Kind], found: _Found) -> str | None:
             or masked
             or named.get("return_attention_scores")
         ):
-            return "attention must be to a whole memory, or else causal, to itself and without scores"
+            return (
+                "attention must have no `attention_mask`, and be to a whole memory, or else causal, "
+                "to itself and without scores"
+            )
     if type(layer)._stream is not SequenceLayer._stream:
         found.stateful[site.place.path] = site.operation
     return None

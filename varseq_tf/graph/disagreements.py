@@ -1,9 +1,5 @@
 """Runs a user's layer on made-up rows, to refuse a way of running it. Passing here proves nothing."""
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -11,9 +7,8 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.graph import calls, opening
 from varseq_tf.graph.calls import Call, Forms
-from varseq_tf.ops import attributes, hard_rows, sequences, tracing
+from varseq_tf.ops import sequences, tracing, trial_runs
 from varseq_tf.ops.aliases import Batch
-from varseq_tf.ops.tracing import Spec
 
 _SHAPES = ((1, 3), (2, 8), (1, 40), (1, 512))  # rows and steps; the first two that the layer takes are used
 _LENGTHS = (8, 12, 4)
@@ -25,9 +20,9 @@ def of_opening(call: Call, forms: Forms, graph: opening.Graph, training: bool | 
 
     A symbolic tensor has no number of steps and is no `tf.Tensor`, so the code may have gone another way.
     """
-    specs = call.specs(forms)
+    layer, specs = call.operation, call.specs(forms)
     # Keras's TimeDistributed traces its layer once for each step.
-    unrolls = any(type(own) is keras.layers.TimeDistributed for own in keras_names.all_layers(call.operation))
+    unrolls = any(type(own) is keras.layers.TimeDistributed for own in keras_names.all_layers(layer))
     long = opening.look(call, [spec.sized(3, 7 if unrolls else _MANY_STEPS) for spec in specs], training)
     if isinstance(long, opening.Graph) and long.fingerprint[:2] != graph.fingerprint[:2]:
         again = opening.look(call, specs, training)
@@ -37,24 +32,24 @@ def of_opening(call: Call, forms: Forms, graph: opening.Graph, training: bool | 
 
     def replayed(values: list[Batch]) -> list[Batch]:
         again = opening.for_real(call, specs, training)
-        with opening.as_if_called(call.operation, training):
-            return again.replay([calls.as_input(call.operation, value) for value in values])
+        with opening.as_if_called(layer, training):
+            return again.replay([calls.as_input(layer, value) for value in values])
 
     tried = 0
     for rows, steps in _SHAPES:
-        values = [_draw(call, spec.sized(rows, steps), [steps] * rows) for spec in specs]
-        if isinstance(expected := _run(call, lambda own: call(own, training), values), Exception):
+        values = trial_runs.draw(layer, [spec.sized(rows, steps) for spec in specs], [steps] * rows)
+        if isinstance(expected := trial_runs.run(layer, lambda own: call(own, training), values), Exception):
             continue
-        got = _run(call, replayed, values)
-        if isinstance(got, Exception) or not _agree(call, got, expected):
+        got = trial_runs.run(layer, replayed, values)
+        if not trial_runs.agree(layer, got, expected):
             return "it reads the number of its steps, or otherwise tells symbolic tensors from real ones"
         if isinstance(call, calls.ModelCall) and rows == 1 and any(form and form.ragged for form in forms):
             ragged = [sequences.to_ragged(v) if form else v for v, form in zip(values, forms, strict=True)]
-            got = _run(call, lambda own: call(own, training), ragged)
+            got = trial_runs.run(layer, lambda own: call(own, training), ragged)
             if (
                 not training
                 and not isinstance(got, Exception)
-                and not _agree(call, _row(got, 0), _row(expected, 0))
+                and not trial_runs.agree(layer, _row(got, 0), _row(expected, 0))
             ):
                 return "it does other things with ragged input than with dense"
         if (tried := tried + 1) == 2:
@@ -68,13 +63,13 @@ def of_batch(call: Call, forms: Forms, *, ragged: bool) -> str | None:
     `x + embed(arange(shape(x)[1]))` traces on a RaggedTensor and then fails, and Keras's Reshape moves steps
     from one row into another.
     """
-    specs = call.specs(forms, ragged=True)
+    layer, specs = call.operation, call.specs(forms, ragged=True)
     if any(None in spec.shape[2 if spec.ragged else 1 :] for spec in specs):
         return None
-    batch = [_draw(call, spec, _LENGTHS) for spec in specs]
+    batch = trial_runs.draw(layer, specs, _LENGTHS)
 
     def each(change: tracing.Function) -> list[Batch] | Exception:
-        return _run(call, lambda own: call(change(own), False), batch)
+        return trial_runs.run(layer, lambda own: call(change(own), False), batch)
 
     def alone(row: int) -> list[Batch] | Exception:
         return each(
@@ -97,43 +92,9 @@ def of_batch(call: Call, forms: Forms, *, ragged: bool) -> str | None:
             a[tuple(map(slice, b.shape))] if a.ndim == b.ndim else a
             for a, b in zip(got, expected, strict=False)
         ]
-        if not _agree(call, cut, expected):
+        if not trial_runs.agree(layer, cut, expected):
             return "differs"
     return None
-
-
-def _draw(call: Call, spec: Spec, lengths: Sequence[int]) -> Batch:
-    draw = functools.partial(
-        hard_rows.draw, ids=hard_rows.fewest_ids(keras_names.all_layers(call.operation)) or 2
-    )
-    with tf.init_scope():
-        if spec.ragged:
-            return draw(tf.RaggedTensorSpec(spec.shape, spec.dtype, 1), lengths)
-        if spec.shape[:1] == (None,):
-            return draw(spec, lengths)
-        return draw(Spec((None, *spec.shape), spec.dtype), lengths[:1])[0]
-
-
-@contextlib.contextmanager
-def _stirred(call: Call) -> Iterator[None]:
-    """Weights that start as zeros or ones would hide what they multiply or add, until they are trained."""
-    random, values = np.random.default_rng(0), []
-    with tf.init_scope():
-        for weight in getattr(call.operation, "weights", ()):
-            value = tf.cast(weight.value, weight.dtype) if "float" in weight.dtype else None
-            if value is not None and tf.size(value) and tf.reduce_min(value) == tf.reduce_max(value):
-                values.append((weight, value + tf.cast(random.uniform(0.1, 0.5, weight.shape), value.dtype)))
-    with hard_rows.no_effects(values), attributes.restored(call.operation), keras_names.inferring_shapes():
-        yield
-
-
-def _run(call: Call, function: tracing.Function, values: list[Batch]) -> list[Batch] | Exception:
-    def run() -> list[Batch]:
-        with _stirred(call):
-            outputs = keras.tree.flatten(function(list(map(sequences.without_mask, values))))
-            return [own for own in outputs if own is not None]
-
-    return tracing.attempt(run)
 
 
 def _row(outputs: list[Batch], row: int) -> list[np.ndarray]:
@@ -144,12 +105,3 @@ def _row(outputs: list[Batch], row: int) -> list[np.ndarray]:
 
     with tf.init_scope():
         return list(map(of, outputs))
-
-
-def _agree(call: Call, got: list[Batch], expected: list[Batch]) -> bool:
-    share = hard_rows.tolerance(call.operation)
-    with tf.init_scope():
-        a, b = (tf.nest.flatten(own, expand_composites=True) for own in (got, expected))
-    return len(a) == len(b) and not any(
-        hard_rows.difference(*pair, share, 1e-6) for pair in zip(a, b, strict=True)
-    )

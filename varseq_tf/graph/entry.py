@@ -101,6 +101,8 @@ def made_up(
     readers = [own.id_readers for own in plan.declared] if plan else [()] * len(specs)
     draw = functools.partial(hard_rows.draw, zeros=zeros)
     return [
-        draw(spec, lengths, *level, ids=hard_rows.fewest_ids(own) or least, takes_ids=bool(own))
-        for spec, own in zip(specs, readers, strict=False)
+        draw(
+            spec, lengths, *level, ids=hard_rows.fewest_ids(own) or least, takes_ids=bool(own), number=number
+        )
+        for number, (spec, own) in enumerate(zip(specs, readers, strict=False))
     ]

@@ -20,7 +20,7 @@ _MOST_GROWTH = 8
 _NEW_SECOND_AXIS = (evidence.frozen(np.s_[:, None]), evidence.frozen(np.s_[:, None, :]))
 
 
-class _OverSteps(OwnOperation):
+class WeightedSum(OwnOperation):
     """`matmul(transpose(weights), values)`, where the weights may be one number for each step."""
 
     subscripts = "btk,btf->bkf"
@@ -29,7 +29,7 @@ class _OverSteps(OwnOperation):
         return keras.ops.einsum(self.subscripts, weights, values)
 
 
-class _LastAxis(OwnOperation):
+class LastAxis(OwnOperation):
     def call(self, weights: tf.Tensor) -> tf.Tensor:
         return tf.expand_dims(weights, -1)
 
@@ -47,8 +47,8 @@ def without_transposes(made: list[Call], outputs: Nested) -> list[Call]:
             (weights,), before = movers[id(moved)].inputs, []
             if len(weights.shape) == 2:
                 column = keras.KerasTensor((*weights.shape, 1), weights.dtype)
-                before, weights = [Call(_LastAxis(name="expand_dims"), [weights], {}, [column])], column
-            product = Call(_OverSteps(name=call.operation.name), [weights, values], {}, call.outputs)
+                before, weights = [Call(LastAxis(name="expand_dims"), [weights], {}, [column])], column
+            product = Call(WeightedSum(name=call.operation.name), [weights, values], {}, call.outputs)
             replaced |= {movers[id(moved)]: before, call: [product]}
     return [own for call in made for own in replaced.get(call, [call])]
 
@@ -110,7 +110,7 @@ def function_for(call: Call, forms: Forms, moved: bool) -> Function | None:
 def _equation(call: Call) -> str | None:
     operation, ranks = call.operation, [len(tensor.shape) for tensor in call.inputs]
     name = _name(call)
-    if isinstance(operation, _OverSteps):
+    if isinstance(operation, WeightedSum):
         return operation.subscripts
     if name == "Einsum" and len(call.args) == len(ranks):
         return str(operation.subscripts)

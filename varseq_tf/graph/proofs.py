@@ -205,6 +205,9 @@ class Walk:
             return _place(a, b)
         if "Const" in (kind, b.op.type) or kind in ("Shape", "Size"):
             return Kind.SAME if is_fixed and _are_equal(a, b) else Kind.SIZE
+        has_body = any(own.HasField("func") for own in a.op.node_def.attr.values())
+        if has_body and _attributes(a.op) != _attributes(b.op):
+            raise Unproved(f"it uses TensorFlow's {kind}, whose body cannot be read")
         if kind != b.op.type or a.value_index != b.value_index or _attributes(a.op) != _attributes(b.op):
             raise Unproved("it does other things for another number of rows")
         pairs = list(zip(a.op.inputs, b.op.inputs, strict=True))

@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, stepwise_calls
+from varseq_tf.graph import calls, evidence, stepwise_calls
 from varseq_tf.graph.calls import Call
 from varseq_tf.graph.stepwise_calls import Layout
 from varseq_tf.layers import attention, fused, statistics, twins
-from varseq_tf.ops import by_length, segments, sequences, stepwise
+from varseq_tf.ops import by_length, segments, sequences, static_sizes, stepwise
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.stepwise import Role
 from varseq_tf.ops.tracing import Function
@@ -167,11 +167,14 @@ class Steps(Route):
             tensor if role is Role.WHOLE else keras_names.rearranged(self._as_one_row, tensor, mask=is_merge)
             for tensor, role in zip(flat, self.roles, strict=True)
         ]
-        squeeze = functools.partial(tf.squeeze, axis=list(range(self.depth)))
-        return keras.tree.map_structure(
-            lambda output: keras_names.rearranged(squeeze, output, mask=not is_merge),
-            self.call(row, training),
-        )
+
+        def flattened(output: tf.Tensor) -> tf.Tensor:
+            squeeze = functools.partial(tf.squeeze, axis=list(range(self.depth)))
+            return keras_names.rearranged(
+                squeeze, output, mask=not is_merge and sequences.marks_padding(output)
+            )
+
+        return keras.tree.map_structure(flattened, self.call(row, training))
 
     def _as_one_row(self, tensor: tf.Tensor) -> tf.Tensor:
         for _ in range(self.depth):
@@ -191,10 +194,15 @@ class Lengths(Route):
     has_rows: Sequence[bool]  # for each input; one that has none, such as a table, is passed whole
 
     def run(self, values: list[Batch], training: bool | None) -> Nested:
+        function: Function = functools.partial(self.call, training=training)
+        if evidence.has_users_code(layer := self.call.operation):
+            specs = self.call.specs(list(map(calls.form_of, values)))
+            function = static_sizes.kept(function, specs, layer, self.recipe)
+
         def on_group(group: list[Batch]) -> Nested:
             remaining = iter(group)
             pairs = zip(values, self.has_rows, strict=True)
-            return self.call([next(remaining) if flag else value for value, flag in pairs], training)
+            return function([next(remaining) if flag else value for value, flag in pairs])
 
         inputs = [value for value, flag in zip(values, self.has_rows, strict=True) if flag]
         widths = [output.shape[1] if len(output.shape) > 1 else None for output in self.call.outputs]

@@ -10,7 +10,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.layers import time_distributed
 from varseq_tf.layers.base import register
 from varseq_tf.layers.wrapper import Wrapper
-from varseq_tf.ops import by_length, recipes, sequences, tracing
+from varseq_tf.ops import by_length, recipes, sequences, static_sizes, tracing
 from varseq_tf.ops.aliases import Batch, Nested
 
 
@@ -82,11 +82,11 @@ class PerSequence(Wrapper):
         has_lengths = any(map(sequences.has_lengths, tensors))
         self._check_lengths_were_kept(tensors[0], has_lengths)
         recipe = functools.partial(self._recipe, function, tensors, (training, options))
-        outputs = (
-            by_length.run(function, tensors, recipe())
-            if has_lengths
-            else by_length.run_dense(function, tensors, recipe)
-        )
+        if has_lengths:
+            exact = static_sizes.kept(function, list(map(recipes.group_spec, tensors)), self.layer, recipe())
+            outputs = by_length.run(exact, tensors, recipe())
+        else:
+            outputs = by_length.run_dense(function, tensors, recipe)
         for output in keras.tree.flatten(outputs) if self._step_regularizer else ():
             real = sequences.real_steps(output)
             self._regularize(real, sequences.row_count(output))

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.losses.sequence_loss import Part, RowLoss, refuse_text, register
-from varseq_tf.ops import alignment, by_length, heads, segments, selection, sequences, tracing
+from varseq_tf.ops import alignment, by_length, heads, segments, selection, sequences, static_sizes, tracing
 from varseq_tf.ops.aliases import Batch, Nested, TensorLike
 from varseq_tf.ops.recipes import group_spec
 
@@ -71,8 +71,8 @@ class PerSequence(RowLoss):
             )
 
         # Rows run together only if the first axis of the loss's result is clearly that of the rows.
-        rows, specs = 101, map(group_spec, (y_true, y_pred))
+        rows, specs = 101, list(map(group_spec, (y_true, y_pred)))
         trial = tracing.run(unreduced, [spec._replace(shape=(rows, *spec.shape[1:])) for spec in specs], loss)
         alone = isinstance(trial, Exception) or not trial.outputs.shape.rank or trial.outputs.shape[0] != rows
         recipe = by_length.Recipe(self.name, 0, [by_length.Output((), tf.as_dtype(self.dtype))], alone=alone)
-        return by_length.run(function, [y_true, y_pred], recipe)
+        return by_length.run(static_sizes.kept(function, specs, loss, recipe), [y_true, y_pred], recipe)

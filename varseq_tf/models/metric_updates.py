@@ -9,7 +9,7 @@ from varseq_tf.losses import probing
 from varseq_tf.losses.sequence_loss import SequenceLoss
 from varseq_tf.models import matching
 from varseq_tf.models.matching import Output
-from varseq_tf.ops import alignment, selection, sequences
+from varseq_tf.ops import alignment, heads, selection, sequences
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.alignment import Flat
 
@@ -31,6 +31,8 @@ def update(model: keras.Model, y: Nested, y_pred: Nested, weight: Nested) -> Non
                 f"The metric '{metric.name}' needs a label at each step, which CTC does not have. Use "
                 "vs.metrics.ErrorRate()."
             )
+        if isinstance(metric, metrics.Perplexity) and heads.source_of(output.y_pred):
+            raise ValueError("Perplexity needs probabilities, but a CRF gives its best path. Use exp(loss).")
         if isinstance(metric, metrics.PerSequence):
             metric.update_state(*_rows(output, loss, is_weighted))
             continue

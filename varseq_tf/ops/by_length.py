@@ -16,6 +16,8 @@ from varseq_tf.ops import checks, segments, sequences, targets
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.tracing import Function
 
+STEPS_REMEDY = "Read the number of steps as keras.ops.shape(x)[1]."
+
 
 class Output(NamedTuple):
     shape: tuple[int | None, ...]  # for one row; None where it varies
@@ -75,9 +77,7 @@ def run(
         arguments = [
             keras_names.with_mask(next(remaining), next(remaining) if flag else None) for flag in has_mask
         ]
-        results = keras.tree.flatten(function(arguments))
-        masks = [keras_names.get_mask(r) for r, o in zip(results, recipe.outputs, strict=True) if o.mask_rank]
-        return [*results, *masks]
+        return with_their_masks(function(arguments), recipe)
 
     masks = [Output(o.shape[: o.mask_rank - 1], tf.bool) for o in recipe.outputs if o.mask_rank]
     order, counts = _groups(given, count, recipe)
@@ -98,6 +98,20 @@ def run(
 def run_dense(function: Function, inputs: list[Batch], recipe: Callable[[], Recipe | None]) -> Nested:
     """For inputs that have no lengths. The recipe is None unless they stand for rows that would."""
     return function(inputs)
+
+
+def with_their_masks(outputs: Nested, recipe: Recipe) -> list[tf.Tensor]:
+    """The flat outputs, once their shapes have been checked, and then the masks that the recipe keeps."""
+    pairs = list(zip(keras.tree.flatten(outputs), recipe.outputs, strict=True))
+    for result, output in pairs:
+        if not tf.TensorShape(result.shape)[1:].is_compatible_with(output.shape):
+            raise ValueError(
+                f"Expected '{recipe.name}' to give each row the shape {output.shape}, as it does when it is "
+                f"traced, got {result.shape[1:]}. In a trace, `x.shape[1]` is None. {STEPS_REMEDY}"
+            )
+    return [own for own, _ in pairs] + [
+        keras_names.get_mask(own) for own, output in pairs if output.mask_rank
+    ]
 
 
 def _whole(tensor: tf.Tensor) -> Rows:

@@ -30,14 +30,16 @@ def draw(
     ids: int = 2,
     takes_ids: bool = False,
     zeros: bool = True,
+    number: int = 0,
 ) -> Batch:
     """A batch for a spec, with a row for each length. Level 0 is tame: small numbers above 0.
 
     Args:
         ids: The size of the smallest table of ids. An input that `takes_ids` stays inside it at every level.
         zeros: Whether later levels may hold zeros, which a model may take for padding.
+        number: Which input it is. Equal inputs would hide a swap, and what their difference does.
     """
-    random, dtype = np.random.default_rng([level, *lengths]), tf.as_dtype(spec.dtype)
+    random, dtype = np.random.default_rng([level + len(_SIZES) * number, *lengths]), tf.as_dtype(spec.dtype)
     nested, count = [], len(lengths)
     for depth in range(getattr(spec, "ragged_rank", 0)):
         nested.append(np.array(lengths, "int64") if depth == 0 else np.arange(1, count + 1) % 4 + 1)

@@ -58,13 +58,14 @@ def make(
         raise Unfit(_KEEPS_STATE)
     results = keras.tree.flatten(trial.outputs)
     shapes = declared if len(declared) == len(results) else [()] * len(results)
-    outputs = [_output(result, shape) for result, shape in zip(results, shapes, strict=True)]
+    is_masked = any(spec.mask_rank for spec in specs)
+    outputs = [_output(result, shape, is_masked) for result, shape in zip(results, shapes, strict=True)]
     structure = keras.tree.map_structure(lambda _: 0, trial.outputs)
     shortest = 0 if _works_on_nothing(function, specs, operation) else _shortest(operation, specs[0])
     return Recipe(operation.name, structure, outputs, shortest, alone)
 
 
-def _output(result: tf.Tensor, declared: tuple[int | None, ...]) -> Output:
+def _output(result: tf.Tensor, declared: tuple[int | None, ...], is_masked: bool) -> Output:
     if not isinstance(result, tf.Tensor):
         raise Unfit(f"returns a {type(result).__name__}, where a dense tensor was expected.")
     shape = result.shape
@@ -77,7 +78,8 @@ def _output(result: tf.Tensor, declared: tuple[int | None, ...]) -> Output:
         got = str(tuple(shape)).replace(str(_ROWS), "rows")
         raise Unfit(f"does not keep the rows apart on its first axis: its output has shape {got}.")
     mask = keras_names.get_mask(result)
-    mask_rank = mask.shape.rank if mask is not None and sequences.has_lengths(result) else 0
+    is_kept = sequences.has_lengths(result) and (is_masked or sequences.marks_padding(result))
+    mask_rank = mask.shape.rank if mask is not None and is_kept else 0
     return Output(tuple(shape[1:]), result.dtype, mask_rank)
 
 

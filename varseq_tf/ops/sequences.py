@@ -171,6 +171,15 @@ def has_lengths(tensor: Batch) -> bool:
     return isinstance(tensor, tf.RaggedTensor) or (mask is not None and mask.shape.rank > 1)
 
 
+def marks_padding(output: Batch) -> bool:
+    """Whether a mask that a layer has put on its output is over steps.
+
+    Keras's Softmax leaves the `mask` that it was given there, with an entry for each score.
+    """
+    mask = keras_names.get_mask(output)
+    return mask is not None and not (output.dtype.is_floating and mask.shape.rank == output.shape.rank)
+
+
 def to_ragged(tensor: Batch) -> tf.RaggedTensor:
     """The real steps of a ragged or masked tensor, at every level that its mask covers."""
     mask = keras_names.get_mask(tensor)

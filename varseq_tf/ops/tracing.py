@@ -53,15 +53,15 @@ class Trial(NamedTuple):
 class Effects(keras.StatelessScope):
     """Holds back what a `call` assigns, so that a trial leaves no trace."""
 
-    def __init__(self) -> None:
-        super().__init__(collect_losses=True)
+    def __init__(self, values: Sequence[tuple[keras.Variable, tf.Tensor]] = ()) -> None:
+        super().__init__(values, collect_losses=True)
         self.outer = keras_names.stateless_scope()
         self.updates: list[tuple[keras.Variable, tf.Tensor]] = []
 
     @property
     def seeds(self) -> list[tuple[keras.Variable, tf.Tensor]]:
         """The updates that only move random numbers on."""
-        return [own for own in self.updates if "seed_generator_state" in own[0].path]
+        return [own for own in self.updates if is_seed(own[0])]
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         super().add_update(update)
@@ -70,6 +70,10 @@ class Effects(keras.StatelessScope):
     def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
         own = super().get_current_value(variable)
         return self.outer.get_current_value(variable) if own is None and self.outer else own
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return "seed_generator_state" in variable.path
 
 
 def summary(error: Exception) -> str:

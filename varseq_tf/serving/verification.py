@@ -115,7 +115,7 @@ def _compare(
             raise Failure(
                 f"The export does not give the model's numbers: its `{name}` {problem}. Run "
                 "vs.testing.check_invariance, and look for a layer that acts differently when traced or "
-                "when run in chunks."
+                "when run in chunks. In a trace, `x.shape[1]` is None."
             )
 
 

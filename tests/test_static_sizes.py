@@ -1,0 +1,108 @@
+"""Code that reads `x.shape[1]`, which is None in a graph, and masks that do not mark padding."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import all_close, draw, slow
+from keras import layers as K
+from keras import ops
+from one_by_one import FORMS, check, make_model
+
+import varseq_tf as vs
+
+ROWS = draw([5, 2, 1, 5], 4)
+IN_PYTHON = "runs in Python.*keras.ops.shape"
+
+
+class Block(keras.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.dense, self.softmax = function, K.Dense(4, "tanh"), K.Softmax()
+        self.drop = K.Dropout(0.5)
+
+    def call(self, x):
+        return self.function(self, self.dense(x))
+
+
+def cropped(_, x):
+    return ops.repeat(x[:, ::2], 2, 1)[:, : x.shape[1]]
+
+
+READS = {
+    "crop": cropped,
+    "divisor": lambda _, x: ops.sum(x, 1) / (x.shape[1] or 1),
+    "branch": lambda _, x: tf.reduce_sum(x[:, :3] if (x.shape[1] or 0) > 3 else x, 1),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "forms"), [("crop", FORMS[:1]), *(slow(own, FORMS[::2]) for own in list(READS)[1:])]
+)
+def test_a_graph_gives_what_each_row_gives_alone(name, forms):
+    with pytest.warns(UserWarning, match=IN_PYTHON):
+        check(Block(READS[name]), [5, 2, 1, 5], forms, traced=True)
+
+
+def test_a_size_that_is_read_but_not_used_keeps_the_loop_in_the_graph():
+    def function(_, x):
+        _, _, features = x.shape
+        return ops.repeat(x[:, ::2], 2, 1)[:, : ops.shape(x)[1]] / features
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*runs in Python")
+        check(Block(function), [5, 2], FORMS[:1], traced=True)
+
+
+@pytest.mark.slow
+def test_fit_and_predict_with_dropout_and_with_the_wrappers():
+    def loss(y_true, y_pred):
+        return ops.sum((y_true - y_pred) ** 2, (1, 2)) / (y_pred.shape[1] or 1)
+
+    found = []
+    for eager in (True, False):
+        keras.utils.set_random_seed(0)
+        blocks = Block(lambda own, x: own.drop(cropped(own, x))), vs.layers.PerSequence(Block(cropped))
+        model = vs.Sequential([keras.Input((None, 4), ragged=True), *blocks])
+        blocks[0].drop.seed_generator.state.assign([1, 2])
+        model.compile("sgd", vs.losses.PerSequence(loss), run_eagerly=eager)
+        logs = model.fit(ROWS, ROWS, epochs=2, shuffle=False, verbose=0).history["loss"]
+        found.append([np.array(logs), model.predict(ROWS, verbose=0), *model.get_weights()])
+    all_close(*found)
+
+
+def test_what_python_cannot_serve_is_refused_with_the_remedy():
+    table, weight = np.ones((1, 20, 4), "float32"), tf.Variable(2.0)
+    model = make_model(Block(lambda _, x: x + table[:, : x.shape[1]]), "ragged")
+    with pytest.raises(ValueError, match=r"shape \(20, 4\).*keras.ops.shape"):
+        model(vs.ragged(ROWS))
+    model, x = make_model(Block(lambda own, x: cropped(own, x * weight)), "ragged"), vs.ragged(ROWS)
+    gradient = tf.function(lambda: tf.gradients(model(x).values, x.values), autograph=False)
+    with pytest.warns(UserWarning, match=IN_PYTHON), pytest.raises(tf.errors.OpError, match="does not hold"):
+        gradient()
+
+
+def over_steps(own, x):
+    return own.softmax(x[..., 0], mask=x[..., 0] >= ops.mean(x[..., 0], 1, keepdims=True))
+
+
+def over_features(own, x):
+    return own.softmax(x, mask=x >= ops.mean(x, -1, keepdims=True))
+
+
+SOFTMAXES = {
+    "weights": over_steps,
+    "pooled": lambda own, x: ops.sum(x * over_steps(own, x)[..., None], 1),
+    "mean": lambda own, x: ops.mean(over_steps(own, x), 1),
+    "gate": over_features,
+    "gate, not opened": lambda own, x: over_features(own, tf.sin(x)),
+    "weights, not opened": lambda own, x: over_steps(own, tf.sin(x)),
+}
+
+
+@pytest.mark.parametrize("name", [own if own in ("pooled", "gate") else slow(own) for own in SOFTMAXES])
+def test_the_mask_of_a_softmax_is_not_padding(name):
+    models, rows, expected = check(Block(SOFTMAXES[name]), [5, 2, 3], FORMS[::2])
+    all_close(list(models["ragged"].predict(rows, verbose=0)), expected, 5e-5)

@@ -1,0 +1,132 @@
+"""Keeps a call exact that reads its number of steps in Python, as in `y[:, : x.shape[1]]`.
+
+A graph's loop over the lengths has one trace for them all, in which that number is None. So where a trial
+shows that this matters, the graph hands each group of rows back to Python, forward and backward.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf._compat import keras_names
+from varseq_tf.ops import by_length, targets, tracing, trial_runs
+from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops.by_length import Recipe
+from varseq_tf.ops.tracing import Function, Spec
+
+_LENGTHS = (1, 7, 40)
+_Flat = Callable[..., list[tf.Tensor]]
+
+
+def kept(function: Function, specs: Sequence[Spec], operation: keras.Operation, recipe: Recipe) -> Function:
+    """What to give `by_length.run` in place of `function`. An export has its own check instead."""
+    if tf.executing_eagerly() or targets.current().exporting or keras_names.is_inferring_shapes():
+        return function
+    trial = tracing.run(function, specs, operation)
+    if isinstance(trial, Exception) or not _are_read(function, specs, operation, trial.graph):
+        return function
+    warnings.warn(
+        f"'{recipe.name}' is exact but slow: it runs in Python, because it reads `x.shape[1]` or the like, "
+        f"which is None in a graph. {by_length.STEPS_REMEDY}",
+        stacklevel=2,
+    )
+    return functools.partial(_in_python, function, getattr(operation, "variables", []), recipe)
+
+
+def _are_read(function: Function, specs: Sequence[Spec], operation: keras.Operation, graph: tf.Graph) -> bool:
+    # TensorFlow's own generators, unlike Keras's, cannot be made to draw the same again.
+    if any("Random" in op.type and op.op_def.is_stateful for op in graph.get_operations()):
+        return False
+    signature = [[tf.TensorSpec(own.shape, own.dtype) for own in specs]]
+    traced = tf.function(function, signature, autograph=False)
+    for steps in _LENGTHS:
+        values = trial_runs.draw(operation, [own.sized(1, steps) for own in specs], [steps])
+        if isinstance(expected := trial_runs.run(operation, function, values), Exception):
+            continue
+        if not trial_runs.agree(operation, trial_runs.run(operation, traced, values), expected):
+            return True
+    return False
+
+
+def _in_python(
+    function: Function, variables: list[keras.Variable], recipe: Recipe, inputs: list[tf.Tensor]
+) -> Nested:
+    """The variables go in and out as tensors, so the backward pass can make the same draws again."""
+    masks = list(map(keras_names.get_mask, inputs))
+    seeds = [own for own in variables if tracing.is_seed(own)]
+    specs = [tf.TensorSpec([None, *own.shape], own.dtype) for own in recipe.outputs]
+    specs += [tf.TensorSpec([None] * own.mask_rank, tf.bool) for own in recipe.outputs if own.mask_rank]
+
+    def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        given = iter(tensors)
+        values = [next(given) for _ in inputs]
+        values = [
+            keras_names.with_mask(v, m if m is None else next(given))
+            for v, m in zip(values, masks, strict=True)
+        ]
+        with tracing.Effects(list(zip(variables, given, strict=True))) as effects:
+            outputs = by_length.with_their_masks(function(values), recipe)
+        if any(all(own is not seed for seed in seeds) for own, _ in effects.updates):
+            raise ValueError(f"'{recipe.name}' draws with no `seed`. {by_length.STEPS_REMEDY}")
+        return [*outputs, *map(effects.get_current_value, seeds)]
+
+    given = [*inputs, *(own for own in masks if own is not None)]
+    given += [tf.identity(tf.cast(own.value, own.dtype)) for own in variables]
+    results = iter(
+        _differentiable(flat, specs + [tf.TensorSpec(own.shape, own.dtype) for own in seeds])(*given)
+    )
+    outputs = [next(results) for _ in recipe.outputs]
+    for output, own in zip(outputs, recipe.outputs, strict=True):
+        keras_names.with_mask(output, next(results) if own.mask_rank else None)
+    for seed, value in zip(seeds, results, strict=True):
+        seed.assign(value)
+    return outputs
+
+
+def _differentiable(function: _Flat, specs: list[tf.TensorSpec]) -> _Flat:
+    """`tf.py_function` keeps one tape for each operation, and so gives wrong gradients in a loop."""
+
+    def backward(count: int, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        sources = _floats(tensors[:count])
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            outputs = _floats(function(*tensors[:count]))
+        if any(own.dtype.is_floating for own in tape.watched_variables()):
+            raise ValueError(f"A layer reads a weight that it does not hold. {by_length.STEPS_REMEDY}")
+        return tape.gradient(outputs, sources, list(tensors[count:]), tf.UnconnectedGradients.ZERO)
+
+    @tf.custom_gradient
+    def call(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor | None]]]:
+        def gradient(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
+            given = [own for own, spec in zip(upstream, specs, strict=True) if spec.dtype.is_floating]
+            run = functools.partial(backward, len(tensors))
+            found = iter(_call(run, [*tensors, *given], _floats(tensors)))
+            return [next(found) if own.dtype.is_floating else None for own in tensors]
+
+        return _call(function, tensors, specs), gradient
+
+    return call
+
+
+def _call(function: _Flat, tensors: Sequence[tf.Tensor], like: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        results = function(*(tf.constant(a, own.dtype) for a, own in zip(arrays, tensors, strict=True)))
+        return [
+            np.asarray(tf.convert_to_tensor(own), spec.dtype.as_numpy_dtype)
+            for own, spec in zip(results, like, strict=True)
+        ]
+
+    results = tf.numpy_function(run, list(map(tf.convert_to_tensor, tensors)), [own.dtype for own in like])
+    # Without this, a second derivative would be left out in silence.
+    return [
+        tf.ensure_shape(tf.raw_ops.PreventGradient(input=own, message=by_length.STEPS_REMEDY), spec.shape)
+        for own, spec in zip(results, like, strict=True)
+    ]
+
+
+def _floats(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [own for own in tensors if own.dtype.is_floating]

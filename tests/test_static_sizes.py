@@ -6,10 +6,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import all_close, draw, slow
+from helpers import all_close, close, draw, randomize, slow
 from keras import layers as K
 from keras import ops
-from one_by_one import FORMS, check, make_model
+from one_by_one import FORMS, alone, check, make_model, together
 
 import varseq_tf as vs
 
@@ -29,6 +29,10 @@ class Block(keras.Layer):
 
 def cropped(_, x):
     return ops.repeat(x[:, ::2], 2, 1)[:, : x.shape[1]]
+
+
+def placed(_, x):
+    return x + np.linspace(-1, 1, 200, dtype="float32").reshape(1, 50, 4)[:, : x.shape[1]]
 
 
 READS = {
@@ -74,14 +78,95 @@ def test_fit_and_predict_with_dropout_and_with_the_wrappers():
 
 
 def test_what_python_cannot_serve_is_refused_with_the_remedy():
-    table, weight = np.ones((1, 20, 4), "float32"), tf.Variable(2.0)
-    model = make_model(Block(lambda _, x: x + table[:, : x.shape[1]]), "ragged")
-    with pytest.raises(ValueError, match=r"shape \(20, 4\).*keras.ops.shape"):
-        model(vs.ragged(ROWS))
+    weight = tf.Variable(2.0)
+    with pytest.raises(ValueError, match=r"shape \(None, 50, 4\).*keras.ops.shape"):
+        make_model(Block(placed), "ragged")
     model, x = make_model(Block(lambda own, x: cropped(own, x * weight)), "ragged"), vs.ragged(ROWS)
     gradient = tf.function(lambda: tf.gradients(model(x).values, x.values), autograph=False)
     with pytest.warns(UserWarning, match=IN_PYTHON), pytest.raises(tf.errors.OpError, match="does not hold"):
         gradient()
+
+
+class Placed(keras.Layer):
+    def call(self, x):
+        return placed(self, x)
+
+
+class Averaged(keras.Layer):
+    def call(self, x):
+        return ops.sum(x, 1) / x.shape[1]
+
+
+class Chain(vs.Model):
+    def __init__(self, *kinds):
+        super().__init__()
+        self.chain = [K.Dense(4, "tanh"), *(own() for own in kinds)]
+
+    def call(self, x):
+        for layer in self.chain:
+            x = layer(x)
+        return x
+
+
+@pytest.mark.parametrize("kinds", [(Placed, Averaged), slow((Placed,)), slow((Averaged,))])
+def test_a_subclassed_model_that_has_no_trace_for_all_lengths(kinds, tmp_path):
+    model, spec = Chain(*kinds), tf.RaggedTensorSpec([None, None, 4], ragged_rank=1)
+    model(ROWS[0][None])
+    weights = [own.value for own in randomize(model).trainable_weights]
+    expected = alone(model.call, ROWS, weights)
+    with pytest.warns(UserWarning, match=IN_PYTHON):
+        output, gradients = together(model, ROWS, "ragged", None, weights, traced=True)
+    all_close([*output, *gradients], [*expected[0], *expected[1]], 2e-4)
+    all_close(list(model(vs.ragged(ROWS))), expected[0], 5e-5)
+    with pytest.raises(ValueError, match=r"`x.shape\[1\]`.* is None"):
+        vs.export(model, tmp_path / "model", input_signature=spec)
+
+
+def test_a_layer_that_declares_its_shape_needs_no_such_trace():
+    class Declared(Placed):
+        def compute_output_shape(self, shape):
+            return shape
+
+    with pytest.warns(UserWarning, match=IN_PYTHON):
+        check(Declared(), [5, 2], FORMS[::2], traced=True)
+
+
+def test_a_loss_that_divides_by_the_number_of_steps():
+    loss = vs.losses.PerSequence(lambda a, b: ops.sum((a - b) ** 2, (1, 2)) / b.shape[1])
+    with pytest.warns(UserWarning, match=IN_PYTHON):
+        got = tf.function(lambda x: loss(x, 3 * x), autograph=False)(vs.ragged(ROWS))
+    close(got, np.mean([np.sum((2 * row) ** 2) / len(row) for row in ROWS]))
+
+
+class Crop(keras.Layer):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def call(self, long, short):
+        return long[:, : self.count(short)]
+
+
+@pytest.mark.filterwarnings("ignore:.*runs in Python")
+@pytest.mark.parametrize("count", [lambda x: x.shape[1], slow(lambda x: ops.shape(x)[1])])
+def test_one_input_is_cropped_to_another(count):
+    crop, inputs = Crop(count), [keras.Input((None, 4), ragged=True) for _ in range(2)]
+    model, short = vs.Model(inputs, crop(*inputs)), draw([3, 1, 1, 5], 4)
+    expected = [a[: len(b)] for a, b in zip(ROWS, short, strict=True)]
+    all_close(list(model.predict([ROWS, short], verbose=0)), expected)
+    down, up = K.MaxPooling1D(2, padding="same"), K.UpSampling1D(2)
+    check(lambda x: crop(up(down(x)), x), [5, 2, 1], FORMS[:1], traced=True)
+
+
+@pytest.mark.parametrize("name", ["crop", "divisor"])
+def test_it_is_refused_beside_tensorflows_own_random_numbers(name):
+    class Noisy(keras.Layer):
+        def call(self, x, training=False):
+            return READS[name](self, tf.nn.dropout(x, 0.1) if training else x)
+
+    model = make_model(Noisy(), "ragged")
+    with pytest.raises(ValueError, match=r"tf.random.*keras.ops.shape"):
+        tf.function(lambda x: model(x, training=True), autograph=False)(vs.ragged(ROWS))
 
 
 def over_steps(own, x):

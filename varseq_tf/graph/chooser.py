@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING
 import keras
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, disagreements, evidence, opening, route_choice, routes, stepwise_calls
+from varseq_tf.graph import (
+    calls,
+    disagreements,
+    evidence,
+    inner_masks,
+    opening,
+    route_choice,
+    routes,
+    stepwise_calls,
+)
 from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.graph.route_choice import Context, NoRoute
 from varseq_tf.layers import statistics
@@ -148,6 +157,15 @@ class Chooser:
         reason = "its `call` runs on symbolic tensors"
         return Opened(call, reason, plan, graph, forms, any(map(_has_loop, inner)))
 
+    def inner_maskers(self, forms: Forms) -> inner_masks.Maskers:
+        """This grants no route, so it need not cost a trace in each eager call."""
+        layer = self.call.operation
+        if self.masks or getattr(layer, "takes_ragged", False):
+            return []
+        settings = list(map(evidence.settings, filter(calls.makes_mask, keras_names.all_layers(layer))))
+        settings.append(evidence.settings(layer))
+        return self._answers.get("maskers", settings, lambda: inner_masks.needed(self.call, forms))
+
     def why_vectors_may_mix(self, training: bool | None) -> str | None:
         """For a call on tensors that have one entry for each row, and no steps."""
         call, layer = self.call, self.call.operation
@@ -168,7 +186,7 @@ class Chooser:
     def _evidence(self, forms: Forms, training: bool | None) -> object:
         if not self._has_users_code:
             return evidence.settings(self.call.operation)
-        return evidence.of_trace(self.bare.trial(self.bare.specs(self._bare_forms(forms)), training))
+        return evidence.of_trace(self.bare.dense_trial(self._bare_forms(forms), training))
 
     def _bare_forms(self, forms: Forms) -> list[Form | None]:
         """Those of the inputs of `bare`: a tensor has lengths if it is given a mask."""

@@ -1,5 +1,7 @@
 """Runs a user's layer on made-up rows, to refuse a way of running it. Passing here proves nothing."""
 
+from collections.abc import Sequence
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -86,15 +88,41 @@ def of_batch(call: Call, forms: Forms, *, ragged: bool) -> str | None:
             continue
         if isinstance(together, Exception):
             return "fails"
-        got, expected = _row(together, row), _row(expected, 0)
-        # A dense output may hold padding, after the real steps.
-        cut = [
-            a[tuple(map(slice, b.shape))] if a.ndim == b.ndim else a
-            for a, b in zip(got, expected, strict=False)
-        ]
-        if not trial_runs.agree(layer, cut, expected):
+        if not _starts_with(layer, _row(together, row), _row(expected, 0)):
             return "differs"
     return None
+
+
+def of_padding(call: Call, forms: Forms, fills: Sequence[float] | None = None) -> bool:
+    """Whether padding on the right changes a result. It comes with a mask, or else holds the `fills`.
+
+    Both runs have the same rows, so code that mixes rows on purpose passes.
+    """
+    layer, specs = call.operation, call.specs(forms)
+    if any(None in own.shape[2 if form else 1 :] for own, form in zip(specs, forms, strict=True)):
+        return False
+    steps, width, _ = _LENGTHS
+    batch = trial_runs.draw(layer, specs, [steps] * 2)
+
+    def padded(index: int, value: tf.Tensor) -> tf.Tensor:
+        if not forms[index]:
+            return value
+        fill = tf.constant(value.dtype.as_numpy_dtype(fills[index])) if fills else None
+        result = sequences.pad(tf.RaggedTensor.from_tensor(value), width, fill)
+        return sequences.without_mask(result) if fills else result
+
+    expected = trial_runs.run(layer, lambda own: call(own, False), batch)
+    got = trial_runs.run(layer, lambda own: call([padded(*pair) for pair in enumerate(own)], False), batch)
+    if isinstance(expected, Exception) or isinstance(got, Exception):
+        return False
+    return not _starts_with(layer, _row(got, 0), _row(expected, 0))
+
+
+def _starts_with(layer: keras.Layer, got: list[np.ndarray], expected: list[np.ndarray]) -> bool:
+    """A dense output may hold padding, after the real steps."""
+    pairs = zip(got, expected, strict=False)
+    cut = [a[tuple(map(slice, b.shape))] if a.ndim == b.ndim else a for a, b in pairs]
+    return trial_runs.agree(layer, cut, expected)
 
 
 def _row(outputs: list[Batch], row: int) -> list[np.ndarray]:

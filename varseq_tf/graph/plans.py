@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import declarations
-from varseq_tf.graph import calls, opening, products, route_choice, routes
+from varseq_tf.graph import calls, inner_masks, opening, products, route_choice, routes
 from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.graph.chooser import Chooser, Opened
 from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, time_distributed, twins
@@ -115,6 +115,26 @@ class Site:
         """The route of a layer that `holds_masker`, for inputs that have no lengths."""
         route = self.chooser.opened(forms, self._context, training)
         return route if isinstance(route, Opened) else None
+
+    def unpadded(
+        self, training: bool | None, *, is_opened: bool
+    ) -> tuple[routes.Route, inner_masks.Maskers] | None:
+        """For such a layer, if it would read its padding: a route, and the layers that mask its inputs."""
+        # An opening shows it a width that is fixed, which it may take for the length of its rows.
+        has_width = any(own.shape[1:2] not in ((), (None,)) for own in self.call.inputs)
+        if (is_opened and not has_width) or not (maskers := self.chooser.inner_maskers(self.forms)):
+            return None
+        forms = [own and Form(False) for own in maskers]
+        closed = self.chooser.opened(forms, self._context, training)
+        if self.is_fixed(forms) or (is_opened and isinstance(closed, Opened)):
+            return None
+        # Nothing tells which steps of an input with no mask are real.
+        if all(new or not old for new, old in zip(forms, self.forms, strict=True)):
+            with contextlib.suppress(route_choice.NoRoute):
+                if not isinstance(route := self.route(forms, training), routes.Own):
+                    return route, maskers
+        reason = closed if isinstance(closed, str) else "one of its inputs has no mask"
+        return route_choice.reading_padding(self.call, reason), [None] * len(forms)
 
     def inside(self, training: bool | None) -> tuple["Plan", list[keras.KerasTensor]] | None:
         """The plan of a nested model or an opened layer, and this call's tensors for its first inputs."""

@@ -1,5 +1,6 @@
 """Chooses the route of one call that is not opened. What is not known to be safe runs on each row alone."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ from varseq_tf._compat import keras_names
 from varseq_tf.graph import (
     calls,
     disagreements,
+    evidence,
     flat_traces,
+    inner_masks,
     over_steps,
     products,
     proofs,
@@ -29,6 +32,7 @@ from varseq_tf.ops.by_length import Recipe
 _REDUCTIONS = ("Mean", "Sum", "Max", "Amax")  # TensorFlow has these for nested ragged tensors.
 _RECURRENT = (layers.RNN, layers.Bidirectional)
 _TRUSTED = "it is trusted to keep the rows of ragged input apart"
+_IGNORES_PADDING = "it is trusted to ignore padding"
 _TAKES_MASK = "it takes a mask, and is trusted to honour it"
 _REMEDY = (
     "Write it with keras.ops and Keras layers, without reading the number of rows or steps. Or, if it keeps "
@@ -59,7 +63,8 @@ def choose(call: Call, forms: Forms, context: Context, training: bool | None) ->
             call, "it works along the steps", lambda given: on_steps(sequences.from_input(given[0]))
         )
     roles = stepwise_calls.roles(call, forms)
-    if roles and (layout := stepwise_calls.layout(call, roles, depth, training)):
+    layout = roles and stepwise_calls.layout(call, roles, depth, training)
+    if roles and layout and not stepwise_calls.takes_unequal_lengths(call, forms, training, context.moved):
         return routes.Steps(call, "it treats each step by itself", roles, layout, depth, context.moved)
     if product := products.function_for(call, forms, context.moved):
         return routes.Flat(call, "it is a product at each step", product)
@@ -69,10 +74,10 @@ def choose(call: Call, forms: Forms, context: Context, training: bool | None) ->
 def choose_for_users(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route:
     """For a user's layer or subclassed model that is not opened."""
     ragged = _is_ragged(forms)
-    dense = call.trial(call.specs(forms), training)
     if isinstance(call, calls.ModelCall):
-        is_dense = not isinstance(dense, Exception)
-        if not (is_dense and ragged):
+        if not ragged:
+            return _for_padded_model(call, forms, context, training)
+        if isinstance(call.dense_trial(forms, training), Exception):
             return routes.Own(call, f"{_TRUSTED}: {context.closed}")
         found = disagreements.of_batch(call, forms, ragged=True) if works(call, forms, training) else "fails"
         if found != "fails":
@@ -82,7 +87,8 @@ def choose_for_users(call: Call, forms: Forms, context: Context, training: bool 
                 "own. If it is meant to be so, set `takes_ragged = True` in its class."
             )
             return routes.Own(call, f"{_TRUSTED}: {context.closed}", warning=found and warning)
-    elif isinstance(dense, Exception):  # It was written for ragged input, or needs its mask.
+    elif isinstance(dense := call.trial(call.specs(forms), training), Exception):
+        # It was written for ragged input, or needs its mask or its number of steps.
         if route := as_it_asks(call, forms, context, training):
             return route
     elif (dense.keeps_tensor or dense.adds_loss or dense.changes_state or context.nested) and (
@@ -94,8 +100,33 @@ def choose_for_users(call: Call, forms: Forms, context: Context, training: bool 
         )
         trusted = type(route)(call, f"{_TRUSTED}: {context.closed}", warning=warning)
         return route if isinstance(route, routes.OwnPadded) else trusted
+    return _exact(call, forms, context, training)
+
+
+def _exact(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route:
     route = choose(call, forms, context, training)
-    return (type(route) is routes.Lengths and _flattened(route, forms, context, training)) or route
+    if type(route) is routes.Lengths and not route.recipe.needs_sizes:
+        return _flattened(route, forms, context, training) or route
+    return route
+
+
+def _for_padded_model(call: Call, forms: Forms, context: Context, training: bool | None) -> routes.Route:
+    if not (disagreements.of_padding(call, forms) or inner_masks.needed(call, forms)):
+        return routes.Own(call, f"{_IGNORES_PADDING}: {context.closed}")
+    with contextlib.suppress(NoRoute):
+        # A model may mix rows on purpose.
+        if type(route := _exact(call, forms, context, training)) is not routes.Alone:
+            return route
+    return reading_padding(call, context.closed)
+
+
+def reading_padding(call: Call, closed: str) -> routes.Route:
+    """The call as Keras makes it, where that is seen to be wrong and no other route will do."""
+    warning = (
+        f"{call.title} reads padding: on trial rows, its result changed with their padding. It is not "
+        f"opened, since {closed}. Move that part into a layer of its own."
+    )
+    return routes.Own(call, f"it has no exact one, and so reads padding: {closed}", warning=warning)
 
 
 def _flattened(
@@ -200,10 +231,11 @@ def _slow_route(call: Call, forms: Forms, context: Context, training: bool | Non
             return routes.Own(call, "it is trusted, since it says that it supports masks")
         if ragged and isinstance(layer, layers.TextVectorization) and works(call, forms, training):
             return routes.Own(call, "it takes ragged input")
-        closed = f" It is not opened, since {context.closed}." if context.closed else ""
+        is_news = context.closed and not str(problem).startswith(context.closed.removeprefix("it "))
+        closed = f" It is not opened, since {context.closed}." if is_news else ""
         raise NoRoute(
             f"{call.title} cannot give each sequence the result that it would give alone. "
-            f"It {problem}{closed} {recipes.REMEDY}"
+            f"It {problem}{closed} {problem.remedy}"
         ) from problem
     closed = f", and is not opened, since {context.closed}" if context.closed else ""
     if not reason:
@@ -216,7 +248,9 @@ def _slow_route(call: Call, forms: Forms, context: Context, training: bool | Non
 
 def recipe_for(call: Call, forms: Forms, training: bool | None, *, alone: bool = False) -> Recipe:
     declared = [] if fixed_width(call, forms) else [output.shape for output in call.outputs]
-    return recipes.make(*_on_rows(call, forms, training), call.operation, declared, alone=alone)
+    function, specs = _on_rows(call, forms, training)
+    is_users = evidence.has_users_code(call.operation)
+    return recipes.make(function, specs, call.operation, declared, alone=alone, is_users=is_users)
 
 
 def why_rows_may_mix(call: Call, forms: Forms, training: bool | None) -> str | None:

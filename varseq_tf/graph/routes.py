@@ -197,7 +197,8 @@ class Lengths(Route):
         function: Function = functools.partial(self.call, training=training)
         if evidence.has_users_code(layer := self.call.operation):
             specs = self.call.specs(list(map(calls.form_of, values)))
-            function = static_sizes.kept(function, specs, layer, self.recipe)
+            inference = functools.partial(self.call, training=False)
+            function = static_sizes.kept(function, specs, layer, self.recipe, inference)
 
         def on_group(group: list[Batch]) -> Nested:
             remaining = iter(group)

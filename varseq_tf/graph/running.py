@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import calls, entry, opening, plans, routes, subclassed
+from varseq_tf.graph import calls, entry, inner_masks, opening, plans, routes, subclassed
 from varseq_tf.graph.chooser import Opened
 from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import base, statistics
@@ -130,6 +130,10 @@ class _Run:
             site.chooser.can_open and (target.opens_all or statistics.needs_care(layer, training))
         ):
             route = site.opened([None] * len(values), training)
+            if site.holds_masker and (found := site.unpadded(training, is_opened=route is not None)):
+                if targets.is_real_call():
+                    site.warn_once(found[0])
+                return self._route(found[0], inner_masks.masked(found[1], values), training)
         if isinstance(route, Opened | routes.Twin):
             return self._route(route, bare_values(site, values), training)
         if route is not None and getattr(layer, "takes_ragged", False):

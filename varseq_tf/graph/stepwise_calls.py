@@ -11,7 +11,7 @@ from keras import layers
 
 from varseq_tf._compat import keras_names
 from varseq_tf.graph import proofs
-from varseq_tf.graph.calls import Call, Forms
+from varseq_tf.graph.calls import Call, Forms, is_users
 from varseq_tf.ops import tracing
 from varseq_tf.ops.stepwise import Role
 from varseq_tf.ops.tracing import Spec
@@ -110,6 +110,33 @@ def layout(call: Call, roles: Sequence[Role], depth: int, training: bool | None)
     return (
         Layout.ONE_ROW if has_steps and _shown(lambda x: call(x, training), specs, layer, leading) else None
     )
+
+
+def takes_unequal_lengths(call: Call, forms: Forms, training: bool | None, moved: bool) -> bool:
+    """Whether a user's call takes inputs of different lengths, as when it crops one to the other.
+
+    A proof gives all inputs one length, and so does not see this. Inputs that it merely keeps apart are no
+    obstacle, unless their steps have `moved` and so are likely to differ in number.
+    """
+    places = [index for index, form in enumerate(forms) if form]
+    for specs in tracing.uneven(call.specs(forms)) if len(places) > 1 and is_users(call.operation) else ():
+        if isinstance(trial := call.trial(specs, training), Exception):
+            continue
+        if moved or any(
+            source.shape[1] != output.shape[1]
+            for output in keras.tree.flatten(trial.outputs)
+            for source in _sources(output, [trial.inputs[index] for index in places])
+        ):
+            return True
+    return False
+
+
+def _sources(output: tf.Tensor, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    pending, seen = [output], {output.name}
+    for tensor in pending:
+        pending += (new := [own for own in tensor.op.inputs if own.name not in seen])
+        seen.update(own.name for own in new)
+    return [own for own in inputs if own.name in seen]
 
 
 def keeps_vectors_apart(call: Call) -> bool:

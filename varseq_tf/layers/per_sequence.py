@@ -74,16 +74,15 @@ class PerSequence(Wrapper):
             for own, m in zip(tensors, masks, strict=True)
         ]
 
-        def function(group: list[Batch]) -> Nested:
-            return self._call_layer(
-                keras.tree.pack_sequence_as(inputs, group), {**options, "training": training}
-            )
+        def function(group: list[Batch], mode: bool | None = training) -> Nested:
+            return self._call_layer(keras.tree.pack_sequence_as(inputs, group), {**options, "training": mode})
 
         has_lengths = any(map(sequences.has_lengths, tensors))
         self._check_lengths_were_kept(tensors[0], has_lengths)
         recipe = functools.partial(self._recipe, function, tensors, (training, options))
         if has_lengths:
-            exact = static_sizes.kept(function, list(map(recipes.group_spec, tensors)), self.layer, recipe())
+            specs, inference = list(map(recipes.group_spec, tensors)), functools.partial(function, mode=False)
+            exact = static_sizes.kept(function, specs, self.layer, recipe(), inference)
             outputs = by_length.run(exact, tensors, recipe())
         else:
             outputs = by_length.run_dense(function, tensors, recipe)
@@ -107,7 +106,7 @@ class PerSequence(Wrapper):
             except recipes.Unfit as problem:
                 raise ValueError(
                     f"PerSequence cannot run layer '{self.layer.name}' ({type(self.layer).__name__}), which "
-                    f"{problem} {recipes.REMEDY}"
+                    f"{problem} {problem.remedy}"
                 ) from problem
         recipe: by_length.Recipe = self._recipes[key]
         return recipe

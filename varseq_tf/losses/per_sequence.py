@@ -74,5 +74,7 @@ class PerSequence(RowLoss):
         rows, specs = 101, list(map(group_spec, (y_true, y_pred)))
         trial = tracing.run(unreduced, [spec._replace(shape=(rows, *spec.shape[1:])) for spec in specs], loss)
         alone = isinstance(trial, Exception) or not trial.outputs.shape.rank or trial.outputs.shape[0] != rows
-        recipe = by_length.Recipe(self.name, 0, [by_length.Output((), tf.as_dtype(self.dtype))], alone=alone)
+        needs_sizes = isinstance(trial, Exception) and bool(tracing.sized(unreduced, specs, loss))
+        outputs = [by_length.Output((), tf.as_dtype(self.dtype))]
+        recipe = by_length.Recipe(self.name, 0, outputs, alone=alone, needs_sizes=needs_sizes)
         return by_length.run(static_sizes.kept(function, specs, loss, recipe), [y_true, y_pred], recipe)

@@ -38,6 +38,7 @@ class Recipe(NamedTuple):
     outputs: list[Output]
     shortest: int = 1  # Shorter rows are not run. They give zeros, or no steps.
     alone: bool = False  # whether each row is run by itself
+    needs_sizes: bool = False  # whether it cannot be traced for all lengths at once
 
 
 class Rows(NamedTuple):

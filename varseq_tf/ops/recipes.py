@@ -8,8 +8,8 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.ops import sequences, tracing
 from varseq_tf.ops.aliases import Batch
-from varseq_tf.ops.by_length import Output, Recipe
-from varseq_tf.ops.tracing import Function, Spec
+from varseq_tf.ops.by_length import STEPS_REMEDY, Output, Recipe
+from varseq_tf.ops.tracing import Function, Spec, Trial
 
 _ROWS = 101  # A size that can be recognised in the output.
 # Operations that make something well defined out of no steps. A mean or a maximum does not.
@@ -24,6 +24,10 @@ REMEDY = (
 
 class Unfit(ValueError):
     """The call cannot be run on rows of equal length. The message continues the name of the layer."""
+
+    def __init__(self, problem: str, remedy: str = REMEDY) -> None:
+        super().__init__(problem)
+        self.remedy = remedy
 
 
 def group_spec(tensor: Batch) -> Spec:
@@ -43,6 +47,7 @@ def make(
     declared: Sequence[tuple[int | None, ...]] = (),
     *,
     alone: bool = False,
+    is_users: bool = True,
 ) -> Recipe:
     """`declared` has Keras's shape of each output, which may know sizes that a trace does not."""
     if getattr(operation, "stateful", False):
@@ -50,6 +55,8 @@ def make(
     trial = tracing.run(
         function, [spec._replace(shape=(1 if alone else _ROWS, *spec.shape[1:])) for spec in specs], operation
     )
+    sized = _sized_trials(trial, function, specs, operation) if is_users else []
+    trial = sized[0] if sized else trial
     if isinstance(trial, Exception):
         raise Unfit(f"fails on rows of equal length, with no padding and no mask: {trial}") from trial
     if trial.adds_loss:
@@ -60,9 +67,40 @@ def make(
     shapes = declared if len(declared) == len(results) else [()] * len(results)
     is_masked = any(spec.mask_rank for spec in specs)
     outputs = [_output(result, shape, is_masked) for result, shape in zip(results, shapes, strict=True)]
+    for other in sized[1:]:
+        outputs = list(map(_widened, outputs, keras.tree.flatten(other.outputs), shapes))
     structure = keras.tree.map_structure(lambda _: 0, trial.outputs)
     shortest = 0 if _works_on_nothing(function, specs, operation) else _shortest(operation, specs[0])
-    return Recipe(operation.name, structure, outputs, shortest, alone)
+    return Recipe(operation.name, structure, outputs, shortest, alone, bool(sized))
+
+
+def _sized_trials(
+    general: Trial | Exception, function: Function, specs: Sequence[Spec], operation: keras.Operation
+) -> list[Trial]:
+    """Empty if the trace for all lengths will do. For `x + table[: x.shape[1]]` it has a wrong shape."""
+    if isinstance(general, Trial):
+        one = tracing.run(function, [own.sized(1, tracing.LENGTHS[1]) for own in specs], operation)
+        if isinstance(one, Exception) or all(
+            a.shape[1:].is_compatible_with(b.shape[1:])
+            for a, b in zip(*(keras.tree.flatten(own.outputs) for own in (general, one)), strict=False)
+            if isinstance(a, tf.Tensor) and isinstance(b, tf.Tensor)
+        ):
+            return []
+    return tracing.sized(function, specs, operation)
+
+
+def _widened(output: Output, result: tf.Tensor, declared: tuple[int | None, ...]) -> Output:
+    """So that it also fits the result for another length."""
+    shape = tf.TensorShape(output.shape).most_specific_compatible_shape(result.shape[1:])
+    if shape.rank is None:
+        raise Unfit("gives outputs of another rank for another number of steps.", "Give them one rank.")
+    if any(a is None and b is not None for a, b in zip(shape, declared[1:], strict=False)):
+        raise Unfit(
+            f"has the output shape {declared} in this model, though that depends on the row: `x.shape[1]` is "
+            "None while a model is put together.",
+            STEPS_REMEDY,
+        )
+    return output._replace(shape=tuple(shape))
 
 
 def _output(result: tf.Tensor, declared: tuple[int | None, ...], is_masked: bool) -> Output:

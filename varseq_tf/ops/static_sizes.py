@@ -18,36 +18,62 @@ from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.by_length import Recipe
 from varseq_tf.ops.tracing import Function, Spec
 
-_LENGTHS = (1, 7, 40)
 _Flat = Callable[..., list[tf.Tensor]]
 
 
-def kept(function: Function, specs: Sequence[Spec], operation: keras.Operation, recipe: Recipe) -> Function:
-    """What to give `by_length.run` in place of `function`. An export has its own check instead."""
-    if tf.executing_eagerly() or targets.current().exporting or keras_names.is_inferring_shapes():
+def kept(
+    function: Function,
+    specs: Sequence[Spec],
+    operation: keras.Operation,
+    recipe: Recipe,
+    inference: Function | None = None,
+) -> Function:
+    """What to give `by_length.run` in place of `function`. `inference` is the same call, not in training."""
+    problem = f"reads `x.shape[1]` or the like, which is None in a graph. {by_length.STEPS_REMEDY}"
+    if tf.executing_eagerly():
         return function
-    trial = tracing.run(function, specs, operation)
-    if isinstance(trial, Exception) or not _are_read(function, specs, operation, trial.graph):
+    if targets.current().exporting and recipe.needs_sizes:
+        raise ValueError(f"'{recipe.name}' has no export, because it {problem}")
+    # An export has its own check instead.
+    if (targets.current().exporting or keras_names.is_inferring_shapes()) and not recipe.needs_sizes:
         return function
-    warnings.warn(
-        f"'{recipe.name}' is exact but slow: it runs in Python, because it reads `x.shape[1]` or the like, "
-        f"which is None in a graph. {by_length.STEPS_REMEDY}",
-        stacklevel=2,
-    )
+    trials = tracing.sized(function, specs, operation) if recipe.needs_sizes else []
+    if isinstance(trial := trials[0] if trials else tracing.run(function, specs, operation), Exception):
+        return function
+    draws = _draws(trial)
+    is_read = recipe.needs_sizes or _are_read(function, specs, operation, values=not draws)
+    if draws and not is_read and inference:
+        calm = tracing.run(inference, specs, operation)
+        is_read = not (isinstance(calm, Exception) or _draws(calm)) and _are_read(inference, specs, operation)
+    if not is_read:
+        return function
+    if draws:
+        raise ValueError(f"'{recipe.name}' cannot run in a graph: it calls `tf.random`, and also {problem}")
+    warnings.warn(f"'{recipe.name}' is exact but slow: it runs in Python, because it {problem}", stacklevel=2)
     return functools.partial(_in_python, function, getattr(operation, "variables", []), recipe)
 
 
-def _are_read(function: Function, specs: Sequence[Spec], operation: keras.Operation, graph: tf.Graph) -> bool:
-    # TensorFlow's own generators, unlike Keras's, cannot be made to draw the same again.
-    if any("Random" in op.type and op.op_def.is_stateful for op in graph.get_operations()):
-        return False
-    signature = [[tf.TensorSpec(own.shape, own.dtype) for own in specs]]
-    traced = tf.function(function, signature, autograph=False)
-    for steps in _LENGTHS:
-        values = trial_runs.draw(operation, [own.sized(1, steps) for own in specs], [steps])
-        if isinstance(expected := trial_runs.run(operation, function, values), Exception):
+def _draws(trial: tracing.Trial) -> bool:
+    """TensorFlow's own generators, unlike Keras's, cannot be made to draw the same again."""
+    return any("Random" in op.type and op.op_def.is_stateful for op in trial.graph.get_operations())
+
+
+def _are_read(
+    function: Function, specs: Sequence[Spec], operation: keras.Operation, *, values: bool = True
+) -> bool:
+    """Whether the trace for all lengths gives other shapes than the call itself, or other `values`."""
+
+    def compared(inputs: list[tf.Tensor]) -> Nested:
+        outputs = function(inputs)
+        return outputs if values else list(map(tf.shape, keras.tree.flatten(outputs)))
+
+    traced = tf.function(compared, [[tf.TensorSpec(own.shape, own.dtype) for own in specs]], autograph=False)
+    even = [[own.sized(1, steps) for own in specs] for steps in tracing.LENGTHS]
+    for sized in even + tracing.uneven(specs):
+        rows = trial_runs.draw(operation, sized, [1])
+        if isinstance(expected := trial_runs.run(operation, compared, rows), Exception):
             continue
-        if not trial_runs.agree(operation, trial_runs.run(operation, traced, values), expected):
+        if not trial_runs.agree(operation, trial_runs.run(operation, traced, rows), expected):
             return True
     return False
 

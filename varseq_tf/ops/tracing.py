@@ -15,6 +15,7 @@ from varseq_tf.ops.aliases import Batch, Nested
 _Result = TypeVar("_Result")
 # From the flat list of a call's tensors to its outputs, in any structure.
 Function = Callable[[list[Batch]], Nested]
+LENGTHS = (1, 7, 40)  # for code that reads its number of steps in Python
 
 
 class Spec(NamedTuple):
@@ -115,3 +116,22 @@ def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -
         return Trial(inputs, outputs, graph, bool(scope.losses), changed, kept)
 
     return attempt(trace)
+
+
+def uneven(specs: Sequence[Spec]) -> list[list[Spec]]:
+    """For a call on several sequences: one row, in which each of them in turn is the longest."""
+    places = [index for index, own in enumerate(specs) if own.shape[:2] == (None, None)]
+    return [
+        [own.sized(1, 7 if index == longest else 5) for index, own in enumerate(specs)]
+        for longest in (places if len(places) > 1 else ())
+    ]
+
+
+def sized(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> list[Trial]:
+    """Trials on one row of each of the `LENGTHS` that the call takes. Empty unless it takes several."""
+    # This layer would be traced once for each step, and its refusal names a quick remedy.
+    if any(isinstance(own, keras.layers.TimeDistributed) for own in keras_names.all_layers(operation)):
+        return []
+    trials = [run(function, [own.sized(1, steps) for own in specs], operation) for steps in LENGTHS[::-1]]
+    found = [own for own in trials if isinstance(own, Trial)]
+    return found if len(found) > 1 else []

@@ -121,7 +121,8 @@ def _compare(
 
 def _send(runtime: Runtime, request: Request) -> Reply:
     if isinstance(reply := tracing.attempt(lambda: runtime(**request)), Exception):
-        raise Failure(f"The export fails on rows that the model takes: {reply}") from reply
+        hint = " In a trace, `x.shape[1]` is None." if "shape" in str(reply) else ""
+        raise Failure(f"The export fails on rows that the model takes: {reply}{hint}") from reply
     return reply
 
 

@@ -50,6 +50,45 @@ def test_a_graph_gives_what_each_row_gives_alone(name, forms):
         check(Block(READS[name]), [5, 2, 1, 5], forms, traced=True)
 
 
+def last(x, most=100):
+    return x[:, -most:] if x.shape[1] is not None and x.shape[1] > most else x
+
+
+LONG_READS = {
+    "crop": lambda _, x: last(x),
+    "factor": lambda _, x: tf.sin(x) * (0.5 if (x.shape[1] or 0) > 100 else 1.0),
+    "pooled": lambda _, x: tf.reduce_mean(last(x), 1),
+    "with a table": lambda _, x: ops.cumsum(last(x + tf.ones([400, 4])[: ops.shape(x)[1]]), 1) / 100,
+}
+
+
+@pytest.mark.parametrize("name", ["crop", *map(slow, list(LONG_READS)[1:])])
+def test_a_read_that_matters_only_for_long_rows(name):
+    with pytest.warns(UserWarning, match=IN_PYTHON):
+        check(Block(LONG_READS[name]), [5, 130], FORMS[:1], traced=True)
+
+
+@pytest.mark.slow
+def test_an_export_is_refused_for_a_read_beyond_the_rows_of_its_check(tmp_path):
+    model = make_model(Block(lambda _, x: ops.mean(last(x, 4096), 1)), "ragged")
+    with pytest.raises(ValueError, match=r"no export.*`x.shape\[1\]`"):
+        vs.export(model, tmp_path / "model")
+
+
+def test_code_that_asks_ops_for_its_length_is_not_run_on_long_rows():
+    lengths = set()
+
+    def function(_, x):
+        if tf.is_tensor(x) and tf.executing_eagerly():
+            lengths.add(x.shape[1])
+        steps = ops.shape(x)[1]
+        scores = ops.einsum("bqf,bkf->bqk", x, x) * ops.tril(ops.ones((steps, steps)))
+        return ops.matmul(scores, x) / ops.cast(steps, "float32")
+
+    make_model(Block(function), "ragged").predict(ROWS, verbose=0)
+    assert max(lengths) == 40
+
+
 def test_a_size_that_is_read_but_not_used_keeps_the_loop_in_the_graph():
     def function(_, x):
         _, _, features = x.shape

@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
 from varseq_tf.graph import calls, opening
 from varseq_tf.graph.calls import Call, Forms
 from varseq_tf.ops import sequences, tracing, trial_runs
@@ -23,9 +22,8 @@ def of_opening(call: Call, forms: Forms, graph: opening.Graph, training: bool | 
     A symbolic tensor has no number of steps and is no `tf.Tensor`, so the code may have gone another way.
     """
     layer, specs = call.operation, call.specs(forms)
-    # Keras's TimeDistributed traces its layer once for each step.
-    unrolls = any(type(own) is keras.layers.TimeDistributed for own in keras_names.all_layers(layer))
-    long = opening.look(call, [spec.sized(3, 7 if unrolls else _MANY_STEPS) for spec in specs], training)
+    many = 7 if tracing.unrolls(layer) else _MANY_STEPS
+    long = opening.look(call, [spec.sized(3, many) for spec in specs], training)
     if isinstance(long, opening.Graph) and long.fingerprint[:2] != graph.fingerprint[:2]:
         again = opening.look(call, specs, training)
         if isinstance(again, opening.Graph) and again.fingerprint != graph.fingerprint:

@@ -6,6 +6,7 @@ shows that this matters, the graph hands each group of rows back to Python, forw
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import keras
@@ -16,9 +17,11 @@ from varseq_tf._compat import keras_names
 from varseq_tf.ops import by_length, targets, tracing, trial_runs
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.by_length import Recipe
-from varseq_tf.ops.tracing import Function, Spec
+from varseq_tf.ops.tracing import Function, Spec, Trial
 
 _Flat = Callable[..., list[tf.Tensor]]
+_LONG = (5003, 1259, 317)  # steps, well above the limits that people set, such as 4096
+_LARGEST_RANK = 8  # A constant with more entries is no factor, shape or bound of a slice.
 
 
 def kept(
@@ -30,52 +33,92 @@ def kept(
 ) -> Function:
     """What to give `by_length.run` in place of `function`. `inference` is the same call, not in training."""
     problem = f"reads `x.shape[1]` or the like, which is None in a graph. {by_length.STEPS_REMEDY}"
-    if tf.executing_eagerly():
+    if tf.executing_eagerly() or (keras_names.is_inferring_shapes() and not recipe.needs_sizes):
         return function
     if targets.current().exporting and recipe.needs_sizes:
         raise ValueError(f"'{recipe.name}' has no export, because it {problem}")
-    # An export has its own check instead.
-    if (targets.current().exporting or keras_names.is_inferring_shapes()) and not recipe.needs_sizes:
-        return function
     trials = tracing.sized(function, specs, operation) if recipe.needs_sizes else []
     if isinstance(trial := trials[0] if trials else tracing.run(function, specs, operation), Exception):
         return function
     draws = _draws(trial)
-    is_read = recipe.needs_sizes or _are_read(function, specs, operation, values=not draws)
+    is_read = recipe.needs_sizes or _are_read(function, specs, operation, trial)
     if draws and not is_read and inference:
         calm = tracing.run(inference, specs, operation)
-        is_read = not (isinstance(calm, Exception) or _draws(calm)) and _are_read(inference, specs, operation)
+        is_read = not isinstance(calm, Exception) and _are_read(inference, specs, operation, calm)
     if not is_read:
         return function
+    if targets.current().exporting:
+        raise ValueError(f"'{recipe.name}' has no export, because it {problem}")
     if draws:
         raise ValueError(f"'{recipe.name}' cannot run in a graph: it calls `tf.random`, and also {problem}")
     warnings.warn(f"'{recipe.name}' is exact but slow: it runs in Python, because it {problem}", stacklevel=2)
     return functools.partial(_in_python, function, getattr(operation, "variables", []), recipe)
 
 
-def _draws(trial: tracing.Trial) -> bool:
+def _draws(trial: Trial) -> bool:
     """TensorFlow's own generators, unlike Keras's, cannot be made to draw the same again."""
     return any("Random" in op.type and op.op_def.is_stateful for op in trial.graph.get_operations())
 
 
-def _are_read(
-    function: Function, specs: Sequence[Spec], operation: keras.Operation, *, values: bool = True
-) -> bool:
-    """Whether the trace for all lengths gives other shapes than the call itself, or other `values`."""
+def _are_read(function: Function, specs: Sequence[Spec], operation: keras.Operation, general: Trial) -> bool:
+    """Whether the trace for all lengths gives other results than the call. If it draws, only shapes count."""
+    draws = _draws(general)
 
     def compared(inputs: list[tf.Tensor]) -> Nested:
         outputs = function(inputs)
-        return outputs if values else list(map(tf.shape, keras.tree.flatten(outputs)))
+        return list(map(tf.shape, keras.tree.flatten(outputs))) if draws else outputs
 
-    traced = tf.function(compared, [[tf.TensorSpec(own.shape, own.dtype) for own in specs]], autograph=False)
-    even = [[own.sized(1, steps) for own in specs] for steps in tracing.LENGTHS]
-    for sized in even + tracing.uneven(specs):
+    graph = tf.function(compared, [[tf.TensorSpec(own.shape, own.dtype) for own in specs]], autograph=False)
+
+    def traced(inputs: list[tf.Tensor]) -> Nested:
+        return graph.get_concrete_function()(inputs)  # Calling `graph` would warn of frequent tracing.
+
+    def differs(sized: Sequence[Spec]) -> bool:
         rows = trial_runs.draw(operation, sized, [1])
         if isinstance(expected := trial_runs.run(operation, compared, rows), Exception):
+            return False
+        return not trial_runs.agree(operation, trial_runs.run(operation, traced, rows), expected)
+
+    short = [[own.sized(1, steps) for own in specs] for steps in tracing.LENGTHS] + tracing.uneven(specs)
+    # An export has its own check on short rows.
+    if not targets.current().exporting and any(map(differs, short)):
+        return True
+    return any(map(differs, _long_rows(function, specs, operation, general)))
+
+
+def _long_rows(
+    function: Function, specs: Sequence[Spec], operation: keras.Operation, general: Trial
+) -> list[list[Spec]]:
+    """Those for which the code goes another way than for short rows, as one that keeps its last steps does.
+
+    Traces find them, since running attention on thousands of steps would take gigabytes.
+    """
+    if tracing.unrolls(operation):
+        return []
+    short = tracing.run(function, [own.sized(1, tracing.LENGTHS[-1]) for own in specs], operation)
+    short = general if isinstance(short, Exception) else short
+    # What `ops.shape` gives is a constant only where the length is known, and so is not among these.
+    settled = _constants(general) & _constants(short)
+    found: list[list[Spec]] = []
+    for steps in _LONG:
+        sized = [own.sized(1, steps) for own in specs]
+        if isinstance(long := tracing.run(function, sized, operation), Exception):
             continue
-        if not trial_runs.agree(operation, trial_runs.run(operation, traced, rows), expected):
-            return True
-    return False
+        if _work(long) == _work(short) and settled <= _constants(long):
+            break
+        found.insert(0, sized)
+    return found
+
+
+def _work(trial: Trial) -> list[str]:
+    """TensorFlow makes large constants by another operation than small ones."""
+    return [op.type for op in trial.graph.get_operations() if op.type not in ("Const", "Fill")]
+
+
+def _constants(trial: Trial) -> Counter[bytes]:
+    constants = (op for op in trial.graph.get_operations() if op.type == "Const")
+    small = (op for op in constants if op.outputs[0].shape.num_elements() <= _LARGEST_RANK)
+    return Counter(op.get_attr("value").SerializeToString() for op in small)
 
 
 def _in_python(

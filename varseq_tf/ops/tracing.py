@@ -127,10 +127,14 @@ def uneven(specs: Sequence[Spec]) -> list[list[Spec]]:
     ]
 
 
+def unrolls(operation: keras.Operation) -> bool:
+    """Keras's TimeDistributed traces its layer once for each step, if it knows their number."""
+    return any(isinstance(own, keras.layers.TimeDistributed) for own in keras_names.all_layers(operation))
+
+
 def sized(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> list[Trial]:
     """Trials on one row of each of the `LENGTHS` that the call takes. Empty unless it takes several."""
-    # This layer would be traced once for each step, and its refusal names a quick remedy.
-    if any(isinstance(own, keras.layers.TimeDistributed) for own in keras_names.all_layers(operation)):
+    if unrolls(operation):  # Its refusal names a quick remedy.
         return []
     trials = [run(function, [own.sized(1, steps) for own in specs], operation) for steps in LENGTHS[::-1]]
     found = [own for own in trials if isinstance(own, Trial)]

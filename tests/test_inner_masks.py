@@ -96,7 +96,8 @@ def test_fit_with_a_label_at_each_step_and_an_empty_row():
 
 
 def test_a_model_that_is_given_a_mask():
-    model, _, rows, x = made("floats", READS["mean"])
+    _, rows, fill = KINDS["floats"]
+    x = vs.ragged(rows).to_tensor(fill)
     model = Subclassed(K.Identity(), READS["mean"])
     close(model(K.Masking(-9.0)(x)), [model.call(tf.constant(row[None]))[0] for row in rows])
 

@@ -154,16 +154,22 @@ def _is_row_wise(layer: keras.Layer) -> bool:
     return is_library and isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional | Recurring)
 
 
-def _entries(tensor: tf.Tensor, scope: str) -> list[tf.Tensor]:
-    """What the scope reads from outside, on the way to the tensor. Constants are left out."""
+def sources(tensor: tf.Tensor, scope: str = "") -> list[tf.Tensor]:
+    """The tensor and all that it is made from. Only the operations in the scope are followed."""
     pending, seen = [tensor], {tensor.name}
     for own in pending:
         for source in own.op.inputs if own.op.name.startswith(scope) else ():
             if source.name not in seen:
                 seen.add(source.name)
                 pending.append(source)
-    outside = (own for own in pending if not own.op.name.startswith(scope) and own.dtype != tf.resource)
-    return sorted((own for own in outside if own.op.type != "Const"), key=lambda own: own.name)
+    return pending
+
+
+def _entries(tensor: tf.Tensor, scope: str) -> list[tf.Tensor]:
+    """What the scope reads from outside, on the way to the tensor. Constants are left out."""
+    outside = (own for own in sources(tensor, scope) if not own.op.name.startswith(scope))
+    values = (own for own in outside if own.dtype != tf.resource and own.op.type != "Const")
+    return sorted(values, key=lambda own: own.name)
 
 
 class Walk:
@@ -205,10 +211,10 @@ class Walk:
             return _place(a, b)
         if "Const" in (kind, b.op.type) or kind in ("Shape", "Size"):
             return Kind.SAME if is_fixed and _are_equal(a, b) else Kind.SIZE
-        has_body = any(own.HasField("func") for own in a.op.node_def.attr.values())
-        if has_body and _attributes(a.op) != _attributes(b.op):
+        is_alike = _attributes(a.op) == _attributes(b.op)
+        if not is_alike and any(own.HasField("func") for own in a.op.node_def.attr.values()):
             raise Unproved(f"it uses TensorFlow's {kind}, whose body cannot be read")
-        if kind != b.op.type or a.value_index != b.value_index or _attributes(a.op) != _attributes(b.op):
+        if kind != b.op.type or a.value_index != b.value_index or not is_alike:
             raise Unproved("it does other things for another number of rows")
         pairs = list(zip(a.op.inputs, b.op.inputs, strict=True))
         if kind == "IdentityN":

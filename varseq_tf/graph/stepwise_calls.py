@@ -122,21 +122,15 @@ def takes_unequal_lengths(call: Call, forms: Forms, training: bool | None, moved
     for specs in tracing.uneven(call.specs(forms)) if len(places) > 1 and is_users(call.operation) else ():
         if isinstance(trial := call.trial(specs, training), Exception):
             continue
+        given = {trial.inputs[index].name for index in places}
         if moved or any(
             source.shape[1] != output.shape[1]
             for output in keras.tree.flatten(trial.outputs)
-            for source in _sources(output, [trial.inputs[index] for index in places])
+            for source in proofs.sources(output)
+            if source.name in given
         ):
             return True
     return False
-
-
-def _sources(output: tf.Tensor, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    pending, seen = [output], {output.name}
-    for tensor in pending:
-        pending += (new := [own for own in tensor.op.inputs if own.name not in seen])
-        seen.update(own.name for own in new)
-    return [own for own in inputs if own.name in seen]
 
 
 def keeps_vectors_apart(call: Call) -> bool:

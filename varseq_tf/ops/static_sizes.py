@@ -7,19 +7,17 @@ shows that this matters, the graph hands each group of rows back to Python, forw
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import by_length, targets, tracing, trial_runs
+from varseq_tf.ops import by_length, in_python, targets, tracing, trial_runs
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.ops.by_length import Recipe
 from varseq_tf.ops.tracing import Function, Spec, Trial
 
-_Flat = Callable[..., list[tf.Tensor]]
 _LONG = (5003, 1259, 317)  # steps, well above the limits that people set, such as 4096
 _LARGEST_RANK = 8  # A constant with more entries is no factor, shape or bound of a slice.
 
@@ -32,11 +30,12 @@ def kept(
     inference: Function | None = None,
 ) -> Function:
     """What to give `by_length.run` in place of `function`. `inference` is the same call, not in training."""
-    problem = f"reads `x.shape[1]` or the like, which is None in a graph. {by_length.STEPS_REMEDY}"
     if tf.executing_eagerly() or (keras_names.is_inferring_shapes() and not recipe.needs_sizes):
         return function
+    problem = f"reads `x.shape[1]` or the like, which is None in a graph. {by_length.STEPS_REMEDY}"
+    no_export = f"'{recipe.name}' has no export, because it {problem}"
     if targets.current().exporting and recipe.needs_sizes:
-        raise ValueError(f"'{recipe.name}' has no export, because it {problem}")
+        raise ValueError(no_export)
     trials = tracing.sized(function, specs, operation) if recipe.needs_sizes else []
     if isinstance(trial := trials[0] if trials else tracing.run(function, specs, operation), Exception):
         return function
@@ -48,11 +47,11 @@ def kept(
     if not is_read:
         return function
     if targets.current().exporting:
-        raise ValueError(f"'{recipe.name}' has no export, because it {problem}")
+        raise ValueError(no_export)
     if draws:
         raise ValueError(f"'{recipe.name}' cannot run in a graph: it calls `tf.random`, and also {problem}")
     warnings.warn(f"'{recipe.name}' is exact but slow: it runs in Python, because it {problem}", stacklevel=2)
-    return functools.partial(_in_python, function, getattr(operation, "variables", []), recipe)
+    return functools.partial(in_python.run, function, getattr(operation, "variables", []), recipe)
 
 
 def _draws(trial: Trial) -> bool:
@@ -119,83 +118,3 @@ def _constants(trial: Trial) -> Counter[bytes]:
     constants = (op for op in trial.graph.get_operations() if op.type == "Const")
     small = (op for op in constants if op.outputs[0].shape.num_elements() <= _LARGEST_RANK)
     return Counter(op.get_attr("value").SerializeToString() for op in small)
-
-
-def _in_python(
-    function: Function, variables: list[keras.Variable], recipe: Recipe, inputs: list[tf.Tensor]
-) -> Nested:
-    """The variables go in and out as tensors, so the backward pass can make the same draws again."""
-    masks = list(map(keras_names.get_mask, inputs))
-    seeds = [own for own in variables if tracing.is_seed(own)]
-    specs = [tf.TensorSpec([None, *own.shape], own.dtype) for own in recipe.outputs]
-    specs += [tf.TensorSpec([None] * own.mask_rank, tf.bool) for own in recipe.outputs if own.mask_rank]
-
-    def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        given = iter(tensors)
-        values = [next(given) for _ in inputs]
-        values = [
-            keras_names.with_mask(v, m if m is None else next(given))
-            for v, m in zip(values, masks, strict=True)
-        ]
-        with tracing.Effects(list(zip(variables, given, strict=True))) as effects:
-            outputs = by_length.with_their_masks(function(values), recipe)
-        if any(all(own is not seed for seed in seeds) for own, _ in effects.updates):
-            raise ValueError(f"'{recipe.name}' draws with no `seed`. {by_length.STEPS_REMEDY}")
-        return [*outputs, *map(effects.get_current_value, seeds)]
-
-    given = [*inputs, *(own for own in masks if own is not None)]
-    given += [tf.identity(tf.cast(own.value, own.dtype)) for own in variables]
-    results = iter(
-        _differentiable(flat, specs + [tf.TensorSpec(own.shape, own.dtype) for own in seeds])(*given)
-    )
-    outputs = [next(results) for _ in recipe.outputs]
-    for output, own in zip(outputs, recipe.outputs, strict=True):
-        keras_names.with_mask(output, next(results) if own.mask_rank else None)
-    for seed, value in zip(seeds, results, strict=True):
-        seed.assign(value)
-    return outputs
-
-
-def _differentiable(function: _Flat, specs: list[tf.TensorSpec]) -> _Flat:
-    """`tf.py_function` keeps one tape for each operation, and so gives wrong gradients in a loop."""
-
-    def backward(count: int, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        sources = _floats(tensors[:count])
-        with tf.GradientTape() as tape:
-            tape.watch(sources)
-            outputs = _floats(function(*tensors[:count]))
-        if any(own.dtype.is_floating for own in tape.watched_variables()):
-            raise ValueError(f"A layer reads a weight that it does not hold. {by_length.STEPS_REMEDY}")
-        return tape.gradient(outputs, sources, list(tensors[count:]), tf.UnconnectedGradients.ZERO)
-
-    @tf.custom_gradient
-    def call(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor | None]]]:
-        def gradient(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
-            given = [own for own, spec in zip(upstream, specs, strict=True) if spec.dtype.is_floating]
-            run = functools.partial(backward, len(tensors))
-            found = iter(_call(run, [*tensors, *given], _floats(tensors)))
-            return [next(found) if own.dtype.is_floating else None for own in tensors]
-
-        return _call(function, tensors, specs), gradient
-
-    return call
-
-
-def _call(function: _Flat, tensors: Sequence[tf.Tensor], like: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
-    def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        results = function(*(tf.constant(a, own.dtype) for a, own in zip(arrays, tensors, strict=True)))
-        return [
-            np.asarray(tf.convert_to_tensor(own), spec.dtype.as_numpy_dtype)
-            for own, spec in zip(results, like, strict=True)
-        ]
-
-    results = tf.numpy_function(run, list(map(tf.convert_to_tensor, tensors)), [own.dtype for own in like])
-    # Without this, a second derivative would be left out in silence.
-    return [
-        tf.ensure_shape(tf.raw_ops.PreventGradient(input=own, message=by_length.STEPS_REMEDY), spec.shape)
-        for own, spec in zip(results, like, strict=True)
-    ]
-
-
-def _floats(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    return [own for own in tensors if own.dtype.is_floating]

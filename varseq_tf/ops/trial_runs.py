@@ -43,10 +43,11 @@ def run(operation: keras.Operation, function: Function, values: list[Batch]) -> 
 def agree(operation: keras.Operation, got: list[Batch] | Exception, expected: list[Batch]) -> bool:
     if isinstance(got, Exception):
         return False
+    share = hard_rows.tolerance(operation)
     with tf.init_scope():
         a, b = (tf.nest.flatten(own, expand_composites=True) for own in (got, expected))
     return len(a) == len(b) and not any(
-        hard_rows.difference(*pair, hard_rows.tolerance(operation), 1e-6) for pair in zip(a, b, strict=True)
+        hard_rows.difference(*pair, share, 1e-6) for pair in zip(a, b, strict=True)
     )
 
 

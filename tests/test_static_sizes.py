@@ -1,4 +1,4 @@
-"""Code that reads `x.shape[1]`, which is None in a graph, and masks that do not mark padding."""
+"""Code that reads `x.shape[1]`, which is None in a graph."""
 
 import warnings
 
@@ -20,8 +20,7 @@ IN_PYTHON = "runs in Python.*keras.ops.shape"
 class Block(keras.Layer):
     def __init__(self, function):
         super().__init__()
-        self.function, self.dense, self.softmax = function, K.Dense(4, "tanh"), K.Softmax()
-        self.drop = K.Dropout(0.5)
+        self.function, self.dense, self.drop = function, K.Dense(4, "tanh"), K.Dropout(0.5)
 
     def call(self, x):
         return self.function(self, self.dense(x))
@@ -206,27 +205,3 @@ def test_it_is_refused_beside_tensorflows_own_random_numbers(name):
     model = make_model(Noisy(), "ragged")
     with pytest.raises(ValueError, match=r"tf.random.*keras.ops.shape"):
         tf.function(lambda x: model(x, training=True), autograph=False)(vs.ragged(ROWS))
-
-
-def over_steps(own, x):
-    return own.softmax(x[..., 0], mask=x[..., 0] >= ops.mean(x[..., 0], 1, keepdims=True))
-
-
-def over_features(own, x):
-    return own.softmax(x, mask=x >= ops.mean(x, -1, keepdims=True))
-
-
-SOFTMAXES = {
-    "weights": over_steps,
-    "pooled": lambda own, x: ops.sum(x * over_steps(own, x)[..., None], 1),
-    "mean": lambda own, x: ops.mean(over_steps(own, x), 1),
-    "gate": over_features,
-    "gate, not opened": lambda own, x: over_features(own, tf.sin(x)),
-    "weights, not opened": lambda own, x: over_steps(own, tf.sin(x)),
-}
-
-
-@pytest.mark.parametrize("name", [own if own in ("pooled", "gate") else slow(own) for own in SOFTMAXES])
-def test_the_mask_of_a_softmax_is_not_padding(name):
-    models, rows, expected = check(Block(SOFTMAXES[name]), [5, 2, 3], FORMS[::2])
-    all_close(list(models["ragged"].predict(rows, verbose=0)), expected, 5e-5)

@@ -121,3 +121,21 @@ def test_one_that_has_no_exact_route_warns(owner):
     model = code if owner is Subclassed else vs.Sequential([keras.Input((None,), dtype="int32"), code])
     with pytest.warns(UserWarning, match="Penalized.*reads padding.*since it uses TensorFlow"):
         close(model(x), tf.reduce_mean(code.dense(code.first(x)), 1))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "owner"),
+    [(lambda h: tf.identity(h[:, 0]), "mean", Subclassed), slow(lambda h: h[:, 0], "static divisor", Block)],
+    ids=["closed", "opened"],
+)
+def test_code_that_starts_to_read_padding_between_eager_calls(before, after, owner):
+    reads = [before]
+
+    def read(h):
+        """No attribute of the model shows the change."""
+        return reads[-1](h)
+
+    model, code, rows, x = made("ids", read, owner, 5)
+    model(x)
+    reads.append(READS[after])
+    close(model(x), [code.call(tf.constant(row[None]))[0] for row in rows])

@@ -319,6 +319,19 @@ def test_per_sequence_in_a_subclassed_model_with_several_inputs(tmp_path):
         L.PerSequence(K.BatchNormalization(name="it"))(X, training=True)
 
 
+def test_per_sequence_follows_code_that_changes_between_eager_calls():
+    functions = [lambda x: 2 * x]
+
+    class Changing(keras.Layer):
+        def call(self, x):
+            return functions[-1](x)
+
+    layer = L.PerSequence(keras.Sequential([Changing()]))
+    layer(X)
+    functions.append(lambda x: ops.mean(x, 1))
+    close(layer(X), [row.mean(0) for row in ROWS])
+
+
 class Shift(L.SequenceLayer):
     """A user's layer with weights, an argument and `training`, and no `get_config`."""
 

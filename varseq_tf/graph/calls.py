@@ -102,12 +102,7 @@ class Call:
         return tracing.run(lambda values: self(values, training), specs, self.operation)
 
     def dense_trial(self, forms: Forms, training: bool | None) -> tracing.Trial | Exception:
-        """On rows of any one length. Code that needs the number gets one."""
-        specs = self.specs(forms)
-        trial = self.trial(specs, training)
-        if isinstance(trial, Exception):
-            return next(iter(tracing.sized(lambda x: self(x, training), specs, self.operation)), trial)
-        return trial
+        return tracing.dense(lambda values: self(values, training), self.specs(forms), self.operation)
 
     def named_arguments(self, values: Sequence[Batch] | None = None) -> dict[str, Any]:
         args, kwargs = (self.args, self.kwargs) if values is None else self.arguments(values)

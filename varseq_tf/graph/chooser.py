@@ -8,21 +8,12 @@ from typing import TYPE_CHECKING
 import keras
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import (
-    calls,
-    disagreements,
-    evidence,
-    inner_masks,
-    opening,
-    route_choice,
-    routes,
-    stepwise_calls,
-)
+from varseq_tf.graph import calls, disagreements, inner_masks, opening, route_choice, routes, stepwise_calls
 from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.graph.route_choice import Context, NoRoute
 from varseq_tf.layers import statistics
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.ops import targets
+from varseq_tf.ops import evidence, targets
 
 if TYPE_CHECKING:
     from varseq_tf.graph.plans import Plan
@@ -157,14 +148,14 @@ class Chooser:
         reason = "its `call` runs on symbolic tensors"
         return Opened(call, reason, plan, graph, forms, any(map(_has_loop, inner)))
 
-    def inner_maskers(self, forms: Forms) -> inner_masks.Maskers:
-        """This grants no route, so it need not cost a trace in each eager call."""
-        layer = self.call.operation
-        if self.masks or getattr(layer, "takes_ragged", False):
+    def inner_maskers(
+        self, forms: Forms, opened: Opened | None, training: bool | None
+    ) -> inner_masks.Maskers:
+        if self.masks or getattr(self.call.operation, "takes_ragged", False):
             return []
-        settings = list(map(evidence.settings, filter(calls.makes_mask, keras_names.all_layers(layer))))
-        settings.append(evidence.settings(layer))
-        return self._answers.get("maskers", settings, lambda: inner_masks.needed(self.call, forms))
+        # An opening has already read the code, and so saves a trace.
+        read = opened.graph.fingerprint if opened else evidence.of_trace(inner_masks.trace(self.call))
+        return self._answers.get(("maskers", training), read, lambda: inner_masks.needed(self.call, forms))
 
     def why_vectors_may_mix(self, training: bool | None) -> str | None:
         """For a call on tensors that have one entry for each row, and no steps."""

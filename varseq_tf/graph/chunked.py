@@ -10,14 +10,14 @@ from typing import NamedTuple, cast
 import keras
 import tensorflow as tf
 
-from varseq_tf.graph import evidence, plans, route_choice, routes, running, subclassed
+from varseq_tf.graph import plans, route_choice, routes, running, subclassed
 from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import twins
 from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.base import Before, SequenceLayer
 from varseq_tf.layers.recurrent.layer import Recurring
 from varseq_tf.layers.sliding import Windowed
-from varseq_tf.ops import targets
+from varseq_tf.ops import evidence, targets
 from varseq_tf.ops.aliases import Batch, Nested
 
 Path = tuple[int, ...]  # of a call in its model

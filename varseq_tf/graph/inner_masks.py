@@ -9,14 +9,18 @@ from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.graph import calls, disagreements
 from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.ops.aliases import Batch
+from varseq_tf.ops.tracing import Trial
 
 Maskers = Sequence[keras.Layer | None]  # for each input, the layer that finds its padding
 
 
+def trace(call: Call) -> Trial | Exception:
+    return call.trial([own.sized(2, 7) for own in call.specs([None] * len(call.inputs))], False)
+
+
 def needed(call: Call, forms: Forms) -> Maskers:
     """Empty unless the call is seen to read that padding. `forms` says which inputs may have steps."""
-    specs = [own.sized(2, 7) for own in call.specs([None] * len(forms))]
-    if isinstance(trial := call.trial(specs, False), Exception):
+    if isinstance(trial := trace(call), Exception):
         return []
     layers = list(filter(calls.makes_mask, keras_names.all_layers(call.operation)))
     maskers = [next((own for own in layers if _masks(own, x)), None) for x in trial.inputs]

@@ -14,9 +14,8 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
-from varseq_tf.graph import evidence
 from varseq_tf.graph.calls import Call
-from varseq_tf.ops import attributes, tracing
+from varseq_tf.ops import attributes, evidence, tracing
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.tracing import Spec
 

@@ -117,16 +117,18 @@ class Site:
         return route if isinstance(route, Opened) else None
 
     def unpadded(
-        self, training: bool | None, *, is_opened: bool
+        self, training: bool | None, opened: Opened | None
     ) -> tuple[routes.Route, inner_masks.Maskers] | None:
         """For such a layer, if it would read its padding: a route, and the layers that mask its inputs."""
         # An opening shows it a width that is fixed, which it may take for the length of its rows.
         has_width = any(own.shape[1:2] not in ((), (None,)) for own in self.call.inputs)
-        if (is_opened and not has_width) or not (maskers := self.chooser.inner_maskers(self.forms)):
+        if (opened and not has_width) or not (
+            maskers := self.chooser.inner_maskers(self.forms, opened, training)
+        ):
             return None
         forms = [own and Form(False) for own in maskers]
         closed = self.chooser.opened(forms, self._context, training)
-        if self.is_fixed(forms) or (is_opened and isinstance(closed, Opened)):
+        if self.is_fixed(forms) or (opened and isinstance(closed, Opened)):
             return None
         # Nothing tells which steps of an input with no mask are real.
         if all(new or not old for new, old in zip(forms, self.forms, strict=True)):

@@ -8,9 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import evidence
 from varseq_tf.graph.calls import Call, Forms, OwnOperation
-from varseq_tf.ops import row_maths, sequences, stepwise
+from varseq_tf.ops import evidence, row_maths, sequences, stepwise
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.stepwise import Role
 from varseq_tf.ops.tracing import Function

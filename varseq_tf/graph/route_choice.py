@@ -12,7 +12,6 @@ from varseq_tf._compat import keras_names
 from varseq_tf.graph import (
     calls,
     disagreements,
-    evidence,
     flat_traces,
     inner_masks,
     over_steps,
@@ -25,7 +24,7 @@ from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.layers import twins
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.recurrent import keras_cells
-from varseq_tf.ops import recipes, sequences, tracing
+from varseq_tf.ops import evidence, recipes, sequences, tracing
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.by_length import Recipe
 

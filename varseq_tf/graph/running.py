@@ -130,7 +130,7 @@ class _Run:
             site.chooser.can_open and (target.opens_all or statistics.needs_care(layer, training))
         ):
             route = site.opened([None] * len(values), training)
-            if site.holds_masker and (found := site.unpadded(training, is_opened=route is not None)):
+            if site.holds_masker and (found := site.unpadded(training, route)):
                 if targets.is_real_call():
                     site.warn_once(found[0])
                 return self._route(found[0], inner_masks.masked(found[1], values), training)

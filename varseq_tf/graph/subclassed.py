@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
-from varseq_tf.graph import calls, evidence, plans
+from varseq_tf.graph import calls, plans
 from varseq_tf.graph.calls import Form
 from varseq_tf.graph.plans import Known, Site
-from varseq_tf.ops import sequences
+from varseq_tf.ops import evidence, sequences
 from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.ops.tracing import Spec
 

@@ -10,7 +10,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.layers import time_distributed
 from varseq_tf.layers.base import register
 from varseq_tf.layers.wrapper import Wrapper
-from varseq_tf.ops import by_length, recipes, sequences, static_sizes, tracing
+from varseq_tf.ops import by_length, evidence, recipes, sequences, static_sizes, tracing
 from varseq_tf.ops.aliases import Batch, Nested
 
 
@@ -39,7 +39,7 @@ class PerSequence(Wrapper):
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         super().__init__(layer, **kwargs)
-        object.__setattr__(self, "_recipes", {})  # untracked: it is no state to save
+        object.__setattr__(self, "_recipes", evidence.Answers())  # untracked: it is no state to save
 
     def __call__(self, inputs: Nested, *more: Any, **options: Any) -> Nested:
         if more and tf.as_dtype(getattr(keras.tree.flatten(more[0])[0], "dtype", "bool")).is_floating:
@@ -79,7 +79,7 @@ class PerSequence(Wrapper):
 
         has_lengths = any(map(sequences.has_lengths, tensors))
         self._check_lengths_were_kept(tensors[0], has_lengths)
-        recipe = functools.partial(self._recipe, function, tensors, (training, options))
+        recipe = functools.cache(lambda: self._recipe(function, tensors, (training, options)))
         if has_lengths:
             specs, inference = list(map(recipes.group_spec, tensors)), functools.partial(function, mode=False)
             exact = static_sizes.kept(function, specs, self.layer, recipe(), inference)
@@ -99,17 +99,19 @@ class PerSequence(Wrapper):
 
     def _recipe(self, function: tracing.Function, tensors: list[Batch], options: object) -> by_length.Recipe:
         specs = tuple(map(recipes.group_spec, tensors))
-        key = (specs, repr(options), self.layer.trainable)
-        if key not in self._recipes:
-            try:
-                self._recipes[key] = recipes.make(function, specs, self.layer)
-            except recipes.Unfit as problem:
-                raise ValueError(
-                    f"PerSequence cannot run layer '{self.layer.name}' ({type(self.layer).__name__}), which "
-                    f"{problem} {problem.remedy}"
-                ) from problem
-        recipe: by_length.Recipe = self._recipes[key]
-        return recipe
+        parts = keras_names.all_layers(self.layer)
+        read: object = list(map(evidence.settings, parts))
+        if any(map(evidence.has_users_code, parts)):
+            read = evidence.of_trace(tracing.dense(function, specs, self.layer))
+        try:
+            return self._recipes.get(
+                (specs, repr(options)), read, lambda: recipes.make(function, specs, self.layer)
+            )
+        except recipes.Unfit as problem:
+            raise ValueError(
+                f"PerSequence cannot run layer '{self.layer.name}' ({type(self.layer).__name__}), which "
+                f"{problem} {problem.remedy}"
+            ) from problem
 
     def compute_output_spec(
         self, inputs: Nested, mask: Nested = None, training: bool | None = None, **options: Any

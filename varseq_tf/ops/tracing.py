@@ -139,3 +139,9 @@ def sized(function: Function, specs: Sequence[Spec], operation: keras.Operation)
     trials = [run(function, [own.sized(1, steps) for own in specs], operation) for steps in LENGTHS[::-1]]
     found = [own for own in trials if isinstance(own, Trial)]
     return found if len(found) > 1 else []
+
+
+def dense(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> Trial | Exception:
+    """On rows of any one length. Code that needs the number gets one."""
+    trial = run(function, specs, operation)
+    return next(iter(sized(function, specs, operation)), trial) if isinstance(trial, Exception) else trial

@@ -122,9 +122,9 @@ class Site:
         """For such a layer, if it would read its padding: a route, and the layers that mask its inputs."""
         # An opening shows it a width that is fixed, which it may take for the length of its rows.
         has_width = any(own.shape[1:2] not in ((), (None,)) for own in self.call.inputs)
-        if (opened and not has_width) or not (
-            maskers := self.chooser.inner_maskers(self.forms, opened, training)
-        ):
+        if opened and not has_width:
+            return None
+        if not (maskers := self.chooser.inner_maskers(self.forms, opened, training)):
             return None
         forms = [own and Form(False) for own in maskers]
         closed = self.chooser.opened(forms, self._context, training)

@@ -100,9 +100,10 @@ class PerSequence(Wrapper):
     def _recipe(self, function: tracing.Function, tensors: list[Batch], options: object) -> by_length.Recipe:
         specs = tuple(map(recipes.group_spec, tensors))
         parts = keras_names.all_layers(self.layer)
-        read: object = list(map(evidence.settings, parts))
         if any(map(evidence.has_users_code, parts)):
             read = evidence.of_trace(tracing.dense(function, specs, self.layer))
+        else:
+            read = list(map(evidence.settings, parts))
         try:
             return self._recipes.get(
                 (specs, repr(options)), read, lambda: recipes.make(function, specs, self.layer)

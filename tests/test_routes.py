@@ -319,17 +319,35 @@ def test_per_sequence_in_a_subclassed_model_with_several_inputs(tmp_path):
         L.PerSequence(K.BatchNormalization(name="it"))(X, training=True)
 
 
-def test_per_sequence_follows_code_that_changes_between_eager_calls():
-    functions = [lambda x: 2 * x]
-
+def changing(functions):
     class Changing(keras.Layer):
         def call(self, x):
             return functions[-1](x)
 
-    layer = L.PerSequence(keras.Sequential([Changing()]))
+    return Changing()
+
+
+def test_per_sequence_follows_code_that_changes_between_eager_calls():
+    functions = [lambda x: 2 * x]
+    layer = L.PerSequence(keras.Sequential([changing(functions)]))
     layer(X)
     functions.append(lambda x: ops.mean(x, 1))
     close(layer(X), [row.mean(0) for row in ROWS])
+
+
+def test_a_route_follows_code_inside_one_of_keras_wrappers():
+    functions = [lambda x: 2 * x]
+    model = vs.Sequential([keras.Input((None, 3), ragged=True), K.Pipeline([changing(functions)])])
+    model(X)
+    functions.append(lambda x: ops.cumsum(x, 1))
+    all_close(list(model(X)), [row.cumsum(0) for row in ROWS])
+
+
+def test_code_inside_one_of_keras_wrappers_may_read_its_number_of_steps():
+    wrapper = K.Pipeline([changing([lambda x: ops.cumsum(x, 1) / (x.shape[1] or 1)])])
+    model = vs.Sequential([keras.Input((None, 3), ragged=True), wrapper])
+    with pytest.warns(UserWarning, match="runs in Python"):
+        all_close(list(model.predict(ROWS, verbose=0)), [row.cumsum(0) / len(row) for row in ROWS])
 
 
 class Shift(L.SequenceLayer):

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # With this many calls on the lengths route and none that we speed up, one loop for them all is quicker.
 _MANY_LOOPS = 3
+# What these hold gets one step at a time and is trusted, so a trace of it would only slow each eager call.
+_STEP_WRAPPERS = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,6 @@ class Chooser:
         layer = call.operation
         self._is_users = calls.is_users(layer)
         self._is_given_a_mask = not call.is_inner and bool(_written_masks(call))
-        self._has_users_code = evidence.has_users_code(layer)
         self.can_open = isinstance(layer, keras.Layer) and (
             self._is_users or isinstance(layer, keras.Sequential)
         )
@@ -175,9 +176,9 @@ class Chooser:
         )
 
     def _evidence(self, forms: Forms, training: bool | None) -> object:
-        if not self._has_users_code:
-            return evidence.settings(self.call.operation)
-        return evidence.of_trace(self.bare.dense_trial(self._bare_forms(forms), training))
+        layer = self.call.operation
+        parts = [layer] if isinstance(layer, _STEP_WRAPPERS) else evidence.parts(layer)
+        return evidence.of_call(parts, lambda: self.bare.dense_trial(self._bare_forms(forms), training))
 
     def _bare_forms(self, forms: Forms) -> list[Form | None]:
         """Those of the inputs of `bare`: a tensor has lengths if it is given a mask."""

@@ -99,11 +99,9 @@ class PerSequence(Wrapper):
 
     def _recipe(self, function: tracing.Function, tensors: list[Batch], options: object) -> by_length.Recipe:
         specs = tuple(map(recipes.group_spec, tensors))
-        parts = keras_names.all_layers(self.layer)
-        if any(map(evidence.has_users_code, parts)):
-            read = evidence.of_trace(tracing.dense(function, specs, self.layer))
-        else:
-            read = list(map(evidence.settings, parts))
+        read = evidence.of_call(
+            evidence.parts(self.layer), lambda: tracing.dense(function, specs, self.layer)
+        )
         try:
             return self._recipes.get(
                 (specs, repr(options)), read, lambda: recipes.make(function, specs, self.layer)

@@ -74,15 +74,27 @@ def settings(operation: keras.Operation) -> tuple[object, ...]:
     return type(operation), mode, frozen(public)
 
 
+def parts(operation: keras.Operation) -> list[keras.Operation]:
+    return keras_names.all_layers(operation) or [operation]
+
+
 def has_users_code(operation: keras.Operation) -> bool:
     """If so, its `settings` do not tell what it will do: the code may read any variable of the program."""
+    return not all(map(_is_stock, parts(operation)))
 
+
+def _is_stock(operation: keras.Operation) -> bool:
     def is_library(own: object) -> bool:
         is_keras = keras_names.is_builtin(own) or keras_names.is_builtin(type(own))
         return own is None or is_keras or tensorflow_names.is_builtin(own)
 
     is_keras = keras_names.is_builtin(type(operation)) and not isinstance(operation, keras.layers.Lambda)
-    return not (is_keras and is_library(getattr(operation, "activation", None)))
+    return is_keras and is_library(getattr(operation, "activation", None))
+
+
+def of_call(operations: list[keras.Operation], trace: Callable[[], tracing.Trial | Exception]) -> object:
+    """All that a call of these goes by. Only a user's code costs a trace."""
+    return list(map(settings, operations)) if all(map(_is_stock, operations)) else of_trace(trace())
 
 
 def of_trace(trial: tracing.Trial | Exception) -> object:

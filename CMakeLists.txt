@@ -1,17 +1,17 @@
 cmake_minimum_required(VERSION 3.18)
 project(varseq_tf LANGUAGES NONE)
 
-option(VARSEQ_STRICT "Require a compiler, and treat warnings as errors" OFF)
+option(VARSEQ_STRICT "Require the native engine, and treat warnings as errors" OFF)
+option(VARSEQ_BUILD_FAILED "Set by pyproject.toml for the second attempt, after a first that failed" OFF)
 set(VARSEQ_OPTIMIZE 3 CACHE STRING "The level of optimization; checks build sooner at 1 or g")
 set(VARSEQ_SANITIZE "" CACHE STRING "The sanitizers for the stress test")
 
-include(CheckLanguage)
-check_language(CXX)
-if(WIN32 OR NOT CMAKE_CXX_COMPILER)
+if(WIN32 OR VARSEQ_BUILD_FAILED)
+  set(PROBLEM "The native engine cannot be built. It needs GCC 9 or Clang 10, or later, on a POSIX system.")
   if(VARSEQ_STRICT)
-    message(FATAL_ERROR "The native engine needs GCC or Clang on a POSIX system.")
+    message(FATAL_ERROR "${PROBLEM}")
   endif()
-  message(WARNING "No usable C++ compiler: varseq_tf will run on its portable engine.")
+  message(WARNING "${PROBLEM} varseq_tf will run on its portable engine.")
   return()
 endif()
 enable_language(CXX)
@@ -31,8 +31,9 @@ if(VARSEQ_SANITIZE)
 endif()
 
 set(CPP ${PROJECT_SOURCE_DIR}/varseq_tf/engines/native/cpp)
-add_library(core STATIC ${CPP}/adam.cc ${CPP}/buffer.cc ${CPP}/cpu.cc ${CPP}/crew.cc ${CPP}/layers.cc
-  ${CPP}/packing.cc ${CPP}/plan.cc ${CPP}/program_call.cc ${CPP}/program_check.cc ${CPP}/rnn.cc ${CPP}/schedule.cc)
+add_library(core STATIC ${CPP}/adam.cc ${CPP}/buffer.cc ${CPP}/cores.cc ${CPP}/cpu.cc ${CPP}/crew.cc
+  ${CPP}/layers.cc ${CPP}/packing.cc ${CPP}/plan.cc ${CPP}/program_call.cc ${CPP}/program_check.cc ${CPP}/rnn.cc
+  ${CPP}/schedule.cc)
 target_include_directories(core PUBLIC ${CPP})
 target_link_libraries(core PUBLIC Threads::Threads)
 

@@ -14,7 +14,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # The install that a target needs. With EXTRA=dev, one install serves them all.
 with = $(VENV)/with-$(or $(EXTRA),$(1))
 
-.PHONY: install demo test oldest lint docs bench bench-quick
+.PHONY: install demo test oldest newest lint docs bench bench-quick
 .PHONY: strict clang aarch64 sanitize wheel test-wheel
 .DEFAULT_GOAL := demo
 
@@ -31,6 +31,17 @@ test: $(call with,test)
 # The tests on the lower bounds in pyproject.toml. That TensorFlow needs NumPy 1, which pyarrow 26 refuses.
 oldest:
 	$(MAKE) test VENV=build/oldest EXTRA=test-core PINS="tensorflow==2.16.1 keras==3.15.0 'pyarrow<26'"
+
+# A user's install on the newest Python that TensorFlow supports, with only the bounds in pyproject.toml.
+NEWEST := 3.14
+
+newest: | build/python-$(NEWEST)
+	build/python-$(NEWEST)/bin/python -m venv --clear build/newest
+	build/newest/bin/pip install --quiet --no-compile -C cmake.define.VARSEQ_OPTIMIZE=1 .
+	build/newest/bin/python tests/native/installed.py
+
+build/python-%:
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge python=$*
 
 lint: $(call with,lint)
 	$(BIN)/ruff check .

@@ -10,9 +10,9 @@ import collections
 import itertools
 from pathlib import Path
 
-import conllu
 import keras
 import numpy as np
+import treebank
 
 import varseq_tf as vs
 
@@ -21,11 +21,10 @@ END, UNKNOWN = "</s>", "<unknown>"  # END also starts a document.
 
 def read(folder: Path, split: str) -> list[list[str]]:
     documents: list[list[str]] = []
-    with open(folder / f"en_ewt-ud-{split}.conllu", encoding="utf-8") as file:
-        for tree in conllu.parse_incr(file):
-            if not documents or any(key.startswith("newdoc") for key in tree.metadata):
-                documents.append([END])
-            documents[-1] += [*(token["form"].lower() for token in tree if isinstance(token["id"], int)), END]
+    for tree in treebank.sentences(folder, split):
+        if not documents or any(key.startswith("newdoc") for key in tree.metadata):
+            documents.append([END])
+        documents[-1] += [*(token["form"].lower() for token in tree), END] if tree else []
     return documents
 
 

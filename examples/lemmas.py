@@ -10,9 +10,9 @@ import argparse
 import collections
 from pathlib import Path
 
-import conllu
 import keras
 import numpy as np
+import treebank
 from matplotlib.figure import Figure
 
 import varseq_tf as vs
@@ -22,10 +22,11 @@ END, UNKNOWN = 0, 1  # END also starts a lemma.
 
 def read(folder: Path, split: str) -> dict[str, str]:
     """The commonest lemma of each form that is all letters. Lower case: a word alone cannot tell a name."""
-    with open(folder / f"en_ewt-ud-{split}.conllu", encoding="utf-8") as file:
-        tokens = [token for tree in conllu.parse_incr(file) for token in tree if isinstance(token["id"], int)]
+    # The lemma "_" is a missing one.
+    tokens = [token for tree in treebank.sentences(folder, split) for token in tree if token["lemma"] != "_"]
     pairs = ((token["form"].lower(), token["lemma"].lower()) for token in tokens if token["form"].isalpha())
-    counts = collections.Counter(pairs)
+    if not (counts := collections.Counter(pairs)):
+        raise ValueError(f"Expected words with lemmas in the {split} split, found none.")
     return dict(pair for pair, _ in reversed(counts.most_common()))
 
 

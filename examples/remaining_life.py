@@ -22,13 +22,33 @@ CAP = 125
 SENSORS = [f"sensor_{number}" for number in range(1, 22)]
 
 
+def numbers(path: Path, width: int) -> np.ndarray:
+    expected = f"Expected {width} number(s) on each line of {path}, between spaces and with no header"
+    try:
+        values = np.loadtxt(path, ndmin=2, encoding="utf-8-sig")
+    except ValueError as error:
+        raise ValueError(f"{expected}: {error}") from None
+    if not len(values) or values.shape[1] != width:
+        raise ValueError(f"{expected}; got {len(values)} lines of {values.shape[1]}.")
+    if not (finite := np.isfinite(values).all(axis=1)).all():
+        raise ValueError(f"{expected}; got NaN or infinity in row {finite.argmin()}.")
+    return values
+
+
 def read(path: Path) -> pd.DataFrame:
-    return pd.read_csv(path, sep=r"\s+", names=["engine", "cycle", "altitude", "speed", "throttle", *SENSORS])
+    names = ["engine", "cycle", "altitude", "speed", "throttle", *SENSORS]
+    return pd.DataFrame(numbers(path, len(names)), columns=names)
 
 
 def main(folder: Path, epochs: int = 60) -> float:
     keras.utils.set_random_seed(0)
     train, test = read(folder / "train_FD001.txt"), read(folder / "test_FD001.txt")
+    lives = numbers(folder / "RUL_FD001.txt", 1)[:, 0]
+    if set(test["engine"]) != set(range(1, len(lives) + 1)):
+        raise ValueError(
+            f"Expected the test engines 1 to {len(lives)}, one for each line of RUL_FD001.txt; got "
+            f"{test['engine'].nunique()} from {test['engine'].min():g} to {test['engine'].max():g}."
+        )
     features = [name for name in SENSORS if train[name].nunique() > 2]
     mean, deviation = train[features].mean(), train[features].std()
     for table in (train, test):
@@ -51,7 +71,7 @@ def main(folder: Path, epochs: int = 60) -> float:
 
     unseen = vs.data.from_frame(test, **columns)
     predicted = CAP * vs.layers.GlobalPooling1D("last")(model.predict(unseen.x, verbose=0)).numpy()[:, 0]
-    truth = np.loadtxt(folder / "RUL_FD001.txt")[unseen.ids - 1]
+    truth = lives[unseen.ids.astype(int) - 1]
     capped, uncapped = (np.sqrt(np.mean((predicted - life) ** 2)) for life in (np.minimum(truth, CAP), truth))
     print(f"Test RMSE: {capped:.2f} cycles with the truth capped at {CAP}, {uncapped:.2f} uncapped.")
     return float(capped)

@@ -22,6 +22,19 @@ import varseq_tf as vs
 POOL, CHUNK = 2, 5  # in frames
 
 
+def read(path: Path) -> tuple[list[np.ndarray], np.ndarray]:
+    with np.load(path) as file:
+        frames, lengths, digits = file["X"], file["lengths"], file["y"].astype(float)
+    if frames.shape != (lengths.sum(), 13) or len(digits) != len(lengths):
+        raise ValueError(
+            f"Expected `X` of shape ({lengths.sum()}, 13) and {len(lengths)} digits in `y`, as `lengths` "
+            f"says; got {frames.shape} and {len(digits)}."
+        )
+    if unknown := set(digits.tolist()) - set(range(10)):
+        raise ValueError(f"Expected digits from 0 to 9 in `y`, got {unknown}.")
+    return np.split(frames, np.cumsum(lengths)[:-1]), digits.astype(int)
+
+
 def strings(
     recordings: list[np.ndarray], digits: np.ndarray, chosen: np.ndarray, count: int
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -88,8 +101,7 @@ def main(
     path: Path, dev_only: bool = False, live: bool = False, epochs: int = 10, count: int = 8000
 ) -> float:
     keras.utils.set_random_seed(0)
-    with np.load(path) as file:
-        recordings, digits = np.split(file["X"], np.cumsum(file["lengths"])[:-1]), file["y"].astype(int)
+    recordings, digits = read(path)
     # Each recording is in one split only.
     order = np.random.default_rng(0).permutation(len(digits))
     train, dev, test = np.split(order, [len(order) * 7 // 10, len(order) * 8 // 10])

@@ -7,6 +7,7 @@ each language and one name on each line.
 """
 
 import argparse
+import unicodedata
 from pathlib import Path
 
 import keras
@@ -16,16 +17,18 @@ import varseq_tf as vs
 
 
 def load(folder: Path) -> tuple[list[str], np.ndarray, list[str]]:
-    files = sorted(folder.glob("*.txt"))
-    if not files:
-        raise SystemExit(f"Expected one .txt file for each language in {folder}, found none.")
-    lines = [
-        (name.strip(), index)
-        for index, file in enumerate(files)
-        for name in file.read_text("utf-8-sig").splitlines()
-    ]
-    names, labels = zip(*(line for line in lines if line[0]), strict=True)
-    return list(names), np.array(labels), [file.stem for file in files]
+    files = sorted(folder.glob("*.[tT][xX][tT]"))
+    if len(files) < 2:
+        raise ValueError(f"Expected one .txt file for each language in {folder}, found {len(files)}.")
+    names, labels = [], []
+    for index, file in enumerate(files):
+        # One spelling for each name, however its accents and spaces were typed.
+        lines = unicodedata.normalize("NFKC", file.read_text("utf-8-sig")).splitlines()
+        if not (found := [" ".join(line.split()) for line in lines if line.strip()]):
+            raise ValueError(f"Expected one name on each line of {file}, found none.")
+        names += found
+        labels += [index] * len(found)
+    return names, np.array(labels), [file.stem for file in files]
 
 
 def alphabet_of(names: list[str]) -> dict[str, int]:

@@ -10,21 +10,22 @@ import argparse
 import collections
 from pathlib import Path
 
-import conllu
 import keras
 import tensorflow as tf
+import treebank
 
 import varseq_tf as vs
 
+TAGS = "ADJ ADP ADV AUX CCONJ DET INTJ NOUN NUM PART PRON PROPN PUNCT SCONJ SYM VERB X".split()  # noqa: SIM905
 Sentence = tuple[list[str], list[str]]
 
 
 def read(folder: Path, split: str) -> list[Sentence]:
-    with open(folder / f"en_ewt-ud-{split}.conllu", encoding="utf-8") as file:
-        # Ids such as 3-4 and 8.1 mark contractions and elided words, which have no tag of their own.
-        trees = [
-            [token for token in tree if isinstance(token["id"], int)] for tree in conllu.parse_incr(file)
-        ]
+    trees = [tree for tree in treebank.sentences(folder, split) if tree]
+    if unknown := {token["upos"] for tree in trees for token in tree} - set(TAGS):
+        raise ValueError(
+            f"Expected one of the tags {TAGS} for each word of the {split} split, got {unknown}."
+        )
     return [([token["form"] for token in tree], [token["upos"] for token in tree]) for tree in trees]
 
 
@@ -57,7 +58,6 @@ def main(folder: Path, crf: bool = False, dev_only: bool = False, epochs: int = 
     train = read(folder, "train")
     words = index([word.lower() for sentence, _ in train for word in sentence], least=2)
     letters = index([letter for sentence, _ in train for word in sentence for letter in word], least=2)
-    tags = sorted({tag for _, sentence in train for tag in sentence})
 
     def batches(sentences: list[Sentence], **options: int) -> tf.data.Dataset:
         spelt = [
@@ -68,10 +68,10 @@ def main(folder: Path, crf: bool = False, dev_only: bool = False, epochs: int = 
             "letters": vs.ragged(spelt, ragged_rank=2),
         }
         return vs.data.batches(
-            x, [[tags.index(tag) for tag in sentence] for _, sentence in sentences], **options
+            x, [[TAGS.index(tag) for tag in sentence] for _, sentence in sentences], **options
         )
 
-    model = make_model(len(words) + 1, len(letters) + 1, len(tags), crf)
+    model = make_model(len(words) + 1, len(letters) + 1, len(TAGS), crf)
     data = batches(train, batch_size=32, shuffle=True, bucket=False)
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(5e-3, epochs * len(data)))
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])

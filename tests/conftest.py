@@ -95,6 +95,12 @@ def instruction_set(request, monkeypatch):
     monkeypatch.setenv("VARSEQ_INSTRUCTION_SET", request.param)
 
 
+@pytest.fixture(scope="session")
+def strategy():
+    """Only one: two in a process confuse their collective ops."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 @pytest.fixture
 def names():
     """What docstrings take for granted."""

@@ -10,6 +10,8 @@ import functools
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
+from varseq_tf.models import nan_guard
+
 # These run where their input is, unless they are given a device.
 _READ_ONLY_THE_SHAPE = ("Shape", "ShapeN", "Size", "Rank")
 # These read a count back from the GPU before they can allocate their result.
@@ -82,12 +84,16 @@ def _memory(op, kernel, inputs, found):
 
 
 def _inner_graphs(op):
-    """A branch that calls cuDNN is for very long rows, which an ordinary batch has not."""
+    """A branch that calls cuDNN is for very long rows, which an ordinary batch has not. Nor has it NaN."""
     names = [name for name in ("f", "then_branch", "else_branch") if name in op.node_def.attr]
     graphs = [op.graph._get_function(op.get_attr(name).name).graph for name in names]
     if op.type.endswith("If"):
-        return [g for g in graphs if not any(own.type.startswith("Cudnn") for own in g.get_operations())]
+        return [g for g in graphs if not any(map(_is_for_rare_batches, g.get_operations()))]
     return graphs
+
+
+def _is_for_rare_batches(op):
+    return op.type.startswith("Cudnn") or nan_guard.FOR_NAN in op.name
 
 
 def _gpu_kernel(op):

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import warnings
 
 import keras
@@ -61,7 +62,8 @@ def simple(kind, sparse=False, **options):
 
 def whole_job(data, options, model, *, size=None, **more):
     """`data()` gives the arguments anew for each use."""
-    history = model.fit(*data(), batch_size=size, epochs=2, shuffle=False, **options, **more).history
+    epochs = 1 if inspect.isgenerator(data()[0]) else 2
+    history = model.fit(*data(), batch_size=size, epochs=epochs, shuffle=False, **options, **more).history
     logs = model.evaluate(*data(), batch_size=size, **options)
     return history, logs, model.predict(data()[0], size, **options)
 
@@ -194,7 +196,14 @@ def test_a_step_of_ones_own_gets_no_complaint_from_autograph(caplog):
             self.compute_loss(x, y, self(x), W)
             return self.compute_metrics(x, y, self(x), W)
 
+        def train_step(self, data):
+            logs = super().train_step(data)
+            if logs["loss"] > 0:  # AutoGraph makes a branch of this.
+                logs["loss"] += 1000
+            return logs
+
     assert simple(Own).evaluate(X, Y, verbose=0)[0] > 0
+    assert simple(Own).fit(X, Y, verbose=0).history["loss"][0] > 0
     assert "AutoGraph" not in caplog.text
 
 

@@ -63,6 +63,18 @@ def spellings(cell, x, h):
     return (ops.pad(flat, [[0, 0], [1, 1]], constant_values=2.0),)
 
 
+def guarded(cell, x, h):
+    a = ops.relu(x @ cell.w + h)
+    roots = [tf.sqrt(a), tf.math.rsqrt(a), tf.math.reciprocal(a)]
+    return (sum(tf.where(a > 0.2, own, 0.0) for own in roots) / 9,)
+
+
+def broadcasts(cell, x, h):
+    square = tf.nn.bias_add(tf.reshape(h, [-1, 2, 2]), cell.b, "NCHW")
+    square = ops.dot(tf.einsum("b...,b...->b...", square, x[:, None, :2]), cell.w)
+    return (tf.tanh(tf.reshape(square, [-1, 4]) + tf.einsum("b...,b...->b...", h, x[:, :1])),)
+
+
 @tf.custom_gradient
 def spike(x):
     return tf.cast(x > 0, x.dtype), lambda g: g / (1 + tf.abs(x)) ** 2
@@ -89,6 +101,8 @@ CELLS = {
     "three axes": lambda: Cell(heads, (12,), 4, w=(2, 1, 2), u=(2, 2)),
     "slices and swapped states": lambda: Cell(moves, (4, 4), w=(8, 4), scale=()),
     "other spellings": lambda: Cell(spellings, (6,), w=(3, 6), u=(6, 6), blocks=(2, 3, 2)),
+    "guarded roots": lambda: Cell(guarded, w=(3, 5)),
+    "broadcasts and channels first": lambda: Cell(broadcasts, (4,), w=(2, 2), b=(2,)),
     "a custom gradient": lambda: Cell(spiking, w=(3, 5)),
     "a state that is the input": lambda: Cell(lambda cell, x, last: (x - last, x), (3,)),
     "a transformed weight": lambda: Cell(
@@ -196,10 +210,10 @@ def test_every_activation_in_values_and_gradients():
 
 def test_functions_keep_their_digits_in_their_tails(instruction_set):
     functions = [tf.exp, tf.math.expm1, tf.math.log, tf.math.log1p, tf.sigmoid, tf.nn.softplus, tf.math.erfc]
-    functions += [tf.floor, tf.round, tf.cos, lambda x: x % -1.5, lambda x: tf.abs(x) ** 0.3]
+    functions += [tf.floor, tf.round, tf.cos, lambda x: x % -1.5, lambda x: tf.abs(x) ** 0.3, tf.sign]
     sizes = np.r_[np.geomspace(1e-30, 80, 300), 0, 0.5, 2.5, 100, 1e7 + 1, 1e30, np.inf, np.nan]
     x = np.r_[sizes, -sizes].astype("float32")[:, None]
-    cell = Cell(lambda cell, x, state: (tf.concat([own(x) for own in functions], 1), state), (1,), 12)
+    cell = Cell(lambda cell, x, state: (tf.concat([own(x) for own in functions], 1), state), (1,), 13)
     got = L.RNN(cell, True, engine="native")(vs.ragged([x])).values
     with np.errstate(over="ignore"):
         expected = np.concatenate([own(x.astype("float64")) for own in functions], 1).astype("float32")
@@ -235,6 +249,7 @@ def changes_itself(cell, x, h):
     [
         (lambda cell, x, h: (tf.cumsum(h + x, 1),), "Cumsum"),
         (lambda cell, x, h: (h + x * tf.cast(tf.cast(x, tf.int32), x.dtype),), "int32"),
+        (lambda cell, x, h: (h + tf.reduce_sum(tf.ones([2, 1]) @ x[:, None, None], [1, 2]),), "its rows"),
         (changes_itself, "its own attributes"),
     ],
 )

@@ -2,7 +2,7 @@
 
 `TrialRun` and the true case of `has_other_workers` are exercised in test_distribute.py, and
 `like_functional` in test_formats.py. `converting_adapter` is in test_reading.py, the rescaling of
-activity losses in test_routes.py, and `is_exporting_onnx` in test_converted.py. `backed_up_epochs`,
+activity losses in test_routes.py, and `is_exporting_onnx` in test_converted.py. `backed_up_place`,
 `shuffled` and `ancestors` are in test_resuming.py.
 """
 

@@ -137,14 +137,43 @@ def test_a_plain_keras_model_takes_the_loss_and_the_metric():
     close(model.evaluate(vs.data.batches(SCORES, LABELS), verbose=0)[0], expected)
 
 
-def test_a_softmax_before_ctc_warns_and_accuracy_is_refused():
+def test_accuracy_and_a_sigmoid_are_refused():
     model = model_of(activation="softmax")
     model.compile("adam", "ctc", metrics=["accuracy"])
-    with (
-        pytest.warns(UserWarning, match="expects logits"),
-        pytest.raises(ValueError, match="ErrorRate"),
-    ):
+    with pytest.raises(ValueError, match="ErrorRate"):
         model.evaluate(SCORES, LABELS, verbose=0)
+    model = model_of(activation="sigmoid")
+    model.compile("adam", "ctc")
+    for run in (lambda: model.evaluate(SCORES, LABELS, verbose=0), lambda: vs.losses.CTC()(LABELS, model(X))):
+        with pytest.raises(ValueError, match="sigmoid"):
+            run()
+
+
+@pytest.mark.parametrize(
+    ("softmax", "scale"),
+    [
+        (keras.layers.Softmax, 1),
+        (keras.layers.Softmax, 60),  # Probabilities round to 0 here, and Keras's logits are read.
+        (lambda: keras.layers.Lambda(lambda x: tf.nn.softmax(x) * 1, (None, 5)), 1),
+    ],
+)
+def test_the_loss_after_a_softmax_is_that_of_its_logits(softmax, scale):
+    model, x = vs.Sequential([keras.Input((None, 5), ragged=True), softmax()]), X * scale
+    losses, gradient = pytorch([row * scale for row in SCORES], LABELS)
+    with tf.GradientTape() as tape:
+        tape.watch(x.values)
+        got = vs.losses.CTC(reduction=None)(LABELS, model(x))
+    close(got, losses)
+    close(tape.gradient(got, x.values), gradient)
+    model.compile("adam", "ctc")
+    close(model.evaluate(x, LABELS, verbose=0), np.mean(losses))
+
+
+def test_a_softmax_under_a_mask():
+    model, logits = model_of(False, "softmax"), model_of()
+    model.compile("adam", "ctc")
+    expected = np.mean(pytorch([row.numpy() for row in logits(X)], LABELS)[0])
+    close(model.evaluate(X.to_tensor().numpy(), LABELS, verbose=0), expected)
 
 
 def test_early_stopping_knows_that_lower_is_better():

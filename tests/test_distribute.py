@@ -26,12 +26,6 @@ def plain(results):
 ALONE = tf.distribute.get_strategy()
 
 
-@pytest.fixture(scope="session")
-def strategy():
-    """Only one: two in a process confuse their collective ops."""
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-
-
 @pytest.mark.parametrize(
     ("train", "features", "labels"),
     [

@@ -13,7 +13,7 @@ from helpers import ROOT, close, python
 from test_api import METHODS, PUBLIC
 
 SHIPPED = ROOT / "saved_models" / "README.md"
-PAGES = [ROOT / "README.md", SHIPPED, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", SHIPPED, *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def snippets(page, language="python"):

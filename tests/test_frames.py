@@ -43,7 +43,9 @@ def test_labels_and_booleans():
     frame = table(kind=list("pqpqp"), on=pd.array([True, False, False, True, True], "boolean"))
     data = vs.data.from_frame(frame, **NAMES, feature_columns=["on", "heat"], label_column="kind")
     assert data.y.tolist() == ["p", "q"] and data.x[1].numpy().tolist() == [[1, 4], [0, 5]]
-    data = vs.data.from_frame(frame.drop(columns="kind"), id_column="id", step_label_column="time")
+    data = vs.data.from_frame(
+        frame.drop(columns="kind"), id_column="id", feature_columns=["heat", "on"], step_label_column="time"
+    )
     assert data.y.to_list() == [[10, 9, 30], [2, 1]] and data.x.shape[2] == 2
 
 

@@ -2,15 +2,18 @@
 
 import collections
 import itertools
+import sys
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import draw, randomize, slow
+from helpers import draw, python, randomize, slow
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names
+from varseq_tf.generation import scores
+from varseq_tf.ops import sequences
 
 L, K = vs.layers, keras.layers
 TOKENS, PROMPTS, SOURCES = 4, [[1, 2, 3], [2], [3, 1]], draw([3, 0, 5], 2)
@@ -143,10 +146,8 @@ def test_masked_and_empty_prompts_and_changed_weights():
     expected = vs.generate(model, PROMPTS, max_steps=3).to_list()
     padded = tf.constant([[1, 2, 3], [0, 2, 0], [0, 3, 1]])
     assert vs.generate(model, keras_names.with_mask(padded, padded > 0), max_steps=3).to_list() == expected
-    with pytest.warns(UserWarning, match=r"rows \[1\]"):
-        assert vs.generate(model, [PROMPTS[0], []], max_steps=3).to_list() == [expected[0], []]
-    with pytest.warns(UserWarning, match="`top_k` does nothing"):
-        assert vs.generate(model, PROMPTS, max_steps=3, top_k=2).to_list() == expected
+    with pytest.raises(ValueError, match=r"prompt of row 1, .* cannot be 0\.$"):
+        vs.generate(model, [PROMPTS[0], []], max_steps=3)
     assert vs.generate(model, vs.ragged(PROMPTS)[:0], max_steps=3).to_list() == []
     assert vs.generate(model, PROMPTS, max_steps=0).to_list() == [[]] * 3
     model.layers[-1].bias.assign([0, 0, 99, 0])
@@ -157,6 +158,12 @@ def test_masked_and_empty_prompts_and_changed_weights():
 
 
 @pytest.mark.slow
+def test_padded_prompts_are_refused():
+    model = vs.Sequential([ids(), keras.layers.Embedding(5, 5)])
+    with pytest.raises(ValueError, match="looks padded"):
+        vs.generate(model, keras.utils.pad_sequences([[1, 2, 3], [1]]), max_steps=1)
+
+
 def test_the_encoder_runs_once_and_each_step_is_projected_once():
     model = translator()
     function = tf.function(lambda x, y: vs.generate(model, y, max_steps=3, context={"source": x}))
@@ -177,6 +184,9 @@ def test_the_encoder_runs_once_and_each_step_is_projected_once():
         ({"end": 9}, "one of the model's 4 tokens, got 9"),
         ({"temperature": -1}, "`temperature`"),
         ({"temperature": 1, "beam_width": 2}, "draws nothing"),
+        ({"top_k": 2}, "`temperature` above 0"),
+        ({"seed": 2**64, "temperature": 1}, "`seed`"),
+        ({"max_steps": tf.constant(10**9)}, "`max_steps` .* to 1,000,000"),
         ({"context": SOURCES}, "hold the 0 input"),
         ({"model": translator, "context": {"src": SOURCES}}, r"'source', 'tokens'\], got \['src'"),
         ({"prompts": [[9]]}, "ids from 0 to 3, got 9"),
@@ -190,3 +200,131 @@ def test_mistakes_are_explained(options, message):
     options = {"prompts": PROMPTS, "max_steps": 2, "model": recurrent} | options
     with pytest.raises(ValueError, match=message):
         vs.generate(options.pop("model")(), **options)
+
+
+ALLOWED, ops = np.array([True, True, False, True]), keras.ops
+PROBABILITIES = {
+    "masked": lambda x: K.Softmax()(x, mask=tf.constant(ALLOWED)),
+    "times a mask": lambda x: ops.softmax(x) * ALLOWED.astype("float32"),
+    "forbidden": lambda x: ops.where(ALLOWED, ops.softmax(x), -1e9),
+    "clipped": lambda x: ops.clip(ops.softmax(x), 0.1, 0.9),
+    "smoothed": lambda x: ops.softmax(x) + 0.01,
+    "gated": lambda x: (gate := ops.sigmoid(x[:, :1])) * ops.softmax(x) + (1 - gate) * ops.softmax(-x),
+    "averaged": lambda x: K.Average()([ops.softmax(x), ops.softmax(2 * x)]),
+    "from logs": lambda x: ops.exp(ops.log_softmax(x)),
+    "by hand": lambda x: ops.exp(x) / ops.sum(ops.exp(x), 1, keepdims=True),
+    "in a function": tf.function(tf.nn.softmax, autograph=False),
+    "in half precision": lambda x: tf.cast(ops.softmax(tf.cast(x, tf.bfloat16)), tf.float32),
+    "sparsemax": ops.sparsemax,
+    "sigmoid": ops.sigmoid,
+}
+LOGITS = {
+    "logs": ops.log_softmax,
+    "squashed": ops.tanh,
+    "with a softmax added": lambda x: x + ops.softmax(x),
+    "experts": lambda x: ops.softmax(x)[:, :1] * x,
+    "gated": lambda x: ops.softmax(x) * (x @ tf.eye(TOKENS)),
+    "a product that adds up to 1": lambda x: ops.softmax(x) @ tf.eye(TOKENS),
+}
+
+
+@pytest.mark.parametrize("table", [PROBABILITIES, LOGITS])
+def test_probabilities_are_told_from_logits(table):
+    def both(x):
+        outputs = {name: function(x) for name, function in table.items()}
+        return outputs, {name: scores.as_logits(own, own) for name, own in outputs.items()}
+
+    outputs, logits = tf.function(both, autograph=False)(tf.constant(draw([5], TOKENS)[0]))
+    for name, own in outputs.items():
+        got, expected = (logits[name], own) if table is LOGITS else (np.exp(logits[name]), np.maximum(own, 0))
+        np.testing.assert_allclose(got, expected, atol=1e-6, err_msg=name)
+
+
+def test_draws_after_a_masked_softmax_at_any_temperature():
+    tokens = ids()
+    h = K.Embedding(TOKENS, TOKENS, keras.initializers.Constant(np.tile([0, 3, -9, 1.0], (TOKENS, 1))))(
+        tokens
+    )
+    model = vs.Model(tokens, K.Softmax()(h, mask=h > -5))
+    for temperature, chances in [(1, np.exp([0, 3, 0, 1])), (1e-40, [0, 1, 0, 0]), (1e300, [1, 1, 1, 1])]:
+        drawn = vs.generate(model, [[1]] * 2000, max_steps=1, temperature=temperature, seed=0).flat_values
+        counts, expected = (
+            np.bincount(drawn, minlength=TOKENS),
+            ALLOWED * chances / (ALLOWED @ chances) * 2000,
+        )
+        assert np.all(abs(counts - expected) <= 4 * expected**0.5)
+
+
+class Counting(L.SequenceLayer):
+    """Notes the most steps that it gets."""
+
+    streams = True
+
+    def __init__(self):
+        super().__init__()
+        self.most = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
+
+    def call_flat(self, values, row_splits):
+        self.most.assign(tf.maximum(self.most, row_splits[-1]))
+        return values
+
+
+def two_heads(tokens, counting):
+    first = K.Embedding(TOKENS, 6, mask_zero=True)(tokens)
+    second = L.GRU(6, return_sequences=True)(first)
+    head = keras.Sequential([K.LayerNormalization(), counting, L.TimeDistributed(K.Dense(TOKENS))])
+    return K.Dense(TOKENS)(first) + head(second)
+
+
+def strided(tokens, counting):
+    h = K.Conv1D(6, 2, strides=2, padding="causal")(K.Embedding(TOKENS, 6)(tokens))
+    return L.ToRagged()(K.Dense(TOKENS)(counting(L.GRU(6, return_sequences=True)(L.ToPadded()(h)))))
+
+
+def masked_in_part(tokens, counting):
+    h = L.GRU(6, return_sequences=True)(K.Embedding(TOKENS, 6, mask_zero=True)(tokens))
+    return counting(K.Dense(TOKENS)(h) + K.Embedding(TOKENS, TOKENS)(tokens))
+
+
+@pytest.mark.parametrize("function", [two_heads, slow(strided), slow(masked_in_part)])
+def test_only_the_last_step_of_a_prompt_is_scored(function):
+    tokens, counting = ids(), Counting()
+    model = randomize(vs.Model(tokens, function(tokens, counting)), scale=1.2)
+    prompts = [[1, *own] for own in itertools.product(range(TOKENS), repeat=3)]
+    got = vs.generate(model, prompts, max_steps=1).to_list()
+    assert int(counting.most) == len(prompts)
+    whole = sequences.to_ragged(model(vs.ragged(prompts)))
+    assert got == [[own[-1].argmax()] for own in whole.numpy()] and len(set(map(tuple, got))) > 1
+
+
+LIMITS_AND_CTRL_C = """
+import os, resource, signal, threading
+import keras, pytest, varseq_tf as vs
+
+table = keras.layers.Embedding(2, 100_000, keras.initializers.Ones())
+model = vs.Sequential([keras.Input((None,), dtype="int32", ragged=True), table])
+assert vs.generate(model, [[1]], max_steps=2).to_list() == [[0, 0]]
+resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, 4 * 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
+for rows, steps, width, message in [
+    (1, 10**9, 1, "`max_steps` .* 1,000,000"),
+    (1, 2, 2**31, "`beam_width` to be at most 4,096"),
+    (1000, 10**6, 1, "x `max_steps` to be at most 250,000,000"),
+    (100, 2, 4096, "rows x `beam_width` to be at most 250,000"),
+    (10, 2, 4096, "100000 tokens to be at most 250,000,000"),
+]:
+    with pytest.raises(ValueError, match=message):
+        vs.generate(model, [[1]] * rows, max_steps=steps, beam_width=width)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+with pytest.raises(KeyboardInterrupt):
+    vs.generate(model, [[1]] * 100, max_steps=10**6)  # hours of work
+assert vs.generate(model, [[1]], max_steps=2).to_list() == [[0, 0]]  # It would wait for that one.
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits on a process")
+def test_limits_and_ctrl_c_under_a_cap_on_memory_and_time():
+    python("-c", LIMITS_AND_CTRL_C)

@@ -160,7 +160,7 @@ MODELS = {
     "classifier": (lambda: [encoder()], "rows", []),
     "tagger": (lambda: [encoder(return_sequences=True)], "steps", [CHECK] * 2),
     "padded tagger": (lambda: [encoder(return_sequences=True)], "padded", [CHECK] * 2),
-    "weights": (lambda: [], "weighted steps", []),
+    "weights": (lambda: [], "weighted steps", ["Assert"]),  # The weights may hold NaN.
     "final state": (
         lambda: [encoder(return_sequences=True), ours.FinalState(bidirectional=True)],
         "rows",

@@ -4,10 +4,13 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from helpers import ROOT, python
+from scikit_build_core.settings.skbuild_read_settings import SettingsReader
 
+import varseq_tf as vs
 from varseq_tf.engines.native import library
 
 PIP = ("-m", "pip", "--quiet")
@@ -76,7 +79,37 @@ def test_with_no_compiler_it_runs_portable_with_one_warning(source, tmp_path):
     assert done.stderr.count("RuntimeWarning") == 1 and "install a C++ compiler" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", ["OFF", "ON"])
+def test_a_compiler_that_fails_on_our_code_leaves_the_library_out_unless_it_is_required(
+    source, tmp_path, strict
+):
+    compiler = tmp_path / "old-compiler"
+    compiler.write_text('#!/bin/sh\ncase "$*" in *native/cpp/*) exit 1;; esac\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    options = (f"--config-settings=cmake.define.VARSEQ_STRICT={strict}", "--target", tmp_path / "site")
+    done = python(*PIP, "install", *ALONE, source, *options, CXX=str(compiler), check=False)
+    if strict == "ON":
+        assert done.returncode and "The native engine cannot be built" in done.stderr
+    else:
+        assert (tmp_path / "site/varseq_tf/__init__.py").exists() and not list(tmp_path.rglob("*.so"))
+
+
+def test_windows_needs_no_cmake(monkeypatch):
+    assert SettingsReader.from_file(ROOT / "pyproject.toml").settings.wheel.cmake
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert not SettingsReader.from_file(ROOT / "pyproject.toml").settings.wheel.cmake
+
+
+def test_the_package_and_its_metadata_have_one_version():
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == vs.__version__
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
 def test_the_library_exports_no_symbol_that_could_clash_with_tensorflows():
     listing = subprocess.check_output(["nm", "--dynamic", "--defined-only", library.file()], text=True)
-    assert [line.split()[-1] for line in listing.splitlines()] == ["varseq_can_run", "varseq_has_bfloat16"]
+    assert [line.split()[-1] for line in listing.splitlines()] == [
+        "varseq_can_run",
+        "varseq_cpu_quota",
+        "varseq_has_bfloat16",
+    ]

@@ -37,22 +37,25 @@ def test_a_step_of_weight_zero_is_never_read(junk):
     model, other = tagger(), tagger()
     losses, hits = losses_and_hits(model)
     weights = [own * 2.0 for own in KEPT]
-    for own, labels in [(model, hidden(TAGS, junk)), (other, TAGS)]:
-        own.compile("sgd", LOSS, metrics=["accuracy"], weighted_metrics=["acc"])
+    share = FLAT_KEPT.mean() if np.isnan(junk) else 1  # A missing label does not count in the divisor.
+    for own, labels, counted in [(model, hidden(TAGS, junk), share), (other, TAGS, 1)]:
+        own.compile(
+            keras.optimizers.SGD(0.01 * counted), LOSS, metrics=["accuracy"], weighted_metrics=["acc"]
+        )
         got = own.evaluate(ROWS, labels, batch_size=1, sample_weight=weights, verbose=0)
-        close(got, [np.mean(2 * losses * FLAT_KEPT), *[hits[FLAT_KEPT].mean()] * 2])
+        close(got, [np.mean(2 * losses * FLAT_KEPT) / counted, *[hits[FLAT_KEPT].mean()] * 2])
         own.fit(ROWS, labels, sample_weight=weights, shuffle=False, verbose=0)
     all_close(model.get_weights(), other.get_weights())
 
 
 def test_weight_zero_hides_a_nan_on_a_row_or_in_a_dense_output():
     labels, weights = np.array([[1.0], [np.nan], [3.0]]), np.array([1.0, 0, 1])
-    for shape in [(3, 1), (1, 3, 1)]:
+    for shape, count in [((3, 1), 3), ((1, 3, 1), 2)]:  # A row counts in the divisor, and a step does not.
         model = vs.Sequential([keras.Input(shape[1:]), keras.layers.Dense(1, kernel_initializer="zeros")])
         model.compile("sgd", "mse", metrics=["mae"])
         data = np.ones(shape), labels.reshape(shape), weights.reshape(shape[:-1])
-        close(model.train_on_batch(*data), [10 / 3, 2])
-        step = 0.01 * 2 * (1 + 3) / 3  # SGD's rate, times the gradient from the two labels that count
+        close(model.train_on_batch(*data), [10 / count, 2])
+        step = 0.01 * 2 * (1 + 3) / count  # SGD's rate, times the gradient from the two labels that count
         all_close(model.get_weights(), [np.full((1, 1), step), np.full(1, step)])
 
 

@@ -1,6 +1,7 @@
 """The native op: its checks, its memory and its threads."""
 
 import concurrent.futures
+import ctypes
 import os
 import sys
 
@@ -122,12 +123,57 @@ def test_results_are_the_same_bits_from_run_to_run_and_under_concurrent_calls(ro
 
 
 @linux
-def test_threads_follow_tensorflow_and_the_affinity(monkeypatch):
+def test_threads_follow_tensorflow_the_affinity_and_the_quota(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
-    assert library.threads() == 6
+    for quota, expected in [(2, 2), (9, 6), (0, 6)]:
+        monkeypatch.setattr(library, "load", lambda q=quota: library.Library(None, (), quota=q))
+        assert library.threads() == expected
     for setting, expected in [(3, 3), (64, 6)]:
         monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda s=setting: s)
         assert library.threads() == expected
+
+
+V2 = "30 1 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw"
+V1 = (
+    "31 1 0:27 {} /cg/cpu rw - cgroup cgroup rw,cpu,cpuacct\n32 1 0:28 / /cg/set rw - cgroup cgroup rw,cpuset"
+)
+
+
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": f"{quota}\n", f"{folder}/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "mounts", "files", "cores"),
+    [
+        ("0::/", V2, {"cg/cpu.max": "250000 100000\n"}, 2),
+        ("0::/", V2, {"cg/cpu.max": "5000 100000\n"}, 1),
+        ("0::/", V2, {"cg/cpu.max": "max 100000\n"}, 0),
+        ("0::/a/b", V2, {"cg/a/cpu.max": "150000 50000", "cg/a/b/cpu.max": "max 100000"}, 3),
+        ("0::/a/b:c", V2, {"cg/a/cpu.max": "8 1", "cg/a/b:c/cpu.max": "4 1", "cg/a/d/cpu.max": "1 1"}, 4),
+        ("0::/../other", V2, {"cg/cpu.max": "5 1", "other/cpu.max": "1 1"}, 5),
+        ("0::/", V2.replace("/cg", r"/c\040g"), {"c g/cpu.max": "3 1"}, 3),
+        (
+            "3:cpuset:/b\n2:cpu,cpuacct:/a",
+            V1.format("/"),
+            version_1("cg/cpu/a", 400000) | version_1("cg/set", 1),
+            4,
+        ),
+        ("2:cpu,cpuacct:/docker/a/b", V1.format("/docker/a"), version_1("cg/cpu/b", 200000), 2),
+        ("2:cpu,cpuacct:/a\n0::/", f"{V2}\n{V1.format('/a')}", version_1("cg/cpu", 600000), 6),
+        ("2:cpu,cpuacct:/", V1.format("/"), version_1("cg/cpu", -1), 0),
+        ("nonsense\n:", f"- -\n{V2}\\", {"cg/cpu.max": "100 0"}, 0),
+        ("0::/", V2, {"cg/cpu.max": f"{10**30} 1"}, 0),
+        ("", "", {}, 0),
+    ],
+)
+def test_the_cpu_quota_is_the_tightest_of_the_groups_and_their_parents(
+    groups, mounts, files, cores, tmp_path
+):
+    for name, text in {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert ctypes.CDLL(library.file()).varseq_cpu_quota(bytes(tmp_path)) == cores
 
 
 @pytest.mark.slow

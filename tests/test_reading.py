@@ -77,12 +77,7 @@ def test_a_generator_is_read_as_lists_are(form, expected):
 
 def test_a_generator_of_labels_in_tuples_is_told_to_use_lists():
     with pytest.raises(ValueError, match="A list is read as sequences"):
-        fitted(batch for batch in [(tuple(ROWS), tuple(TAGS))])
-
-
-def test_a_generator_that_is_used_up_says_so():
-    with pytest.warns(UserWarning, match="used up"):
-        fitted(Pairs("lists")[index] for index in range(3))
+        fitted((batch for batch in [(tuple(ROWS), tuple(TAGS))]), steps_per_epoch=1)
 
 
 def test_a_subclassed_model_still_takes_a_list_of_dense_inputs_from_a_generator():
@@ -110,12 +105,16 @@ def test_no_cast_changes_an_id(dtype, large):
                 call(x)
 
 
-def test_tables_in_a_list_are_read_by_the_names_of_their_columns():
+def test_tables_in_a_list_have_the_same_columns_in_the_same_order():
     first, second = (pd.DataFrame(row, columns=list("abc")) for row in ROWS[:2])
-    expected = vs.ragged(ROWS[:2])
-    close(vs.ragged([first, second[list("cab")]]), expected)
-    close(vs.ragged([first.T, second[list("cab")].T], time_axis=-1), expected)
-    close(vs.ragged([[first], [second[list("bca")]]], ragged_rank=2).values, expected)
+    close(vs.ragged([first, second]), vs.ragged(ROWS[:2]))
+    for tables, options in [
+        ([first, second[list("cab")]], {}),
+        ([first.T, second[list("cab")].T], {"time_axis": -1}),
+        ([[first], [second[list("cab")]]], {"ragged_rank": 2}),
+    ]:
+        with pytest.raises(ValueError, match=r"same order.*sequences\[1\].* has \['c', 'a', 'b'\]"):
+            vs.ragged(tables, **options)
     with pytest.raises(ValueError, match=r"sequences\[1\] has \['a', 'b', 'd'\]"):
         vs.ragged([first, second.rename(columns={"c": "d"})])
 
@@ -186,8 +185,8 @@ PADDED = vs.ragged(ROWS).to_tensor()
         (lambda: tf.data.Dataset.from_tensors(tf.sparse.from_dense(PADDED)), "sparse.*from_sparse"),
     ],
 )
-def test_padding_gets_a_warning_from_any_source(make, message):
-    with pytest.warns(UserWarning, match=message):
+def test_padding_is_refused_from_any_source(make, message):
+    with pytest.raises(ValueError, match=f"^Input '.*{message}"):
         vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.GlobalPooling1D("mean")]).predict(
             make(), verbose=0
         )

@@ -73,6 +73,8 @@ FITS = {
     "mapped": lambda: {"x": shuffled().map(lambda x, y: (x, 2 * y))},
     "repeated": lambda: {"x": shuffled().repeat(), "steps_per_epoch": 3},
     "half epochs": lambda: {"x": shuffled(), "steps_per_epoch": 2},
+    "uneven epochs": lambda: {"x": shuffled(), "steps_per_epoch": 3},
+    "generator": lambda: {"x": (([X[n % 12]], Y[n % 12][None]) for n in range(99)), "steps_per_epoch": 3},
     "windows": lambda: {
         "x": vs.data.windows(X, [x[:, 0] for x in X], steps=1, batch_size=9, shuffle=True, seed=1)
     },
@@ -97,7 +99,6 @@ def train(kind, *callbacks, seed=0, data=None, **options):
         slow("lists", {"run_eagerly": True}),
     ],
 )
-@pytest.mark.filterwarnings("error:The resumed fit")
 def test_a_resumed_fit_ends_with_the_weights_of_the_unbroken_one(kind, options, tmp_path):
     with pytest.raises(InterruptedError):
         train(kind, keras.callbacks.BackupAndRestore(tmp_path / "backup"), PowerCut(), **options)
@@ -116,11 +117,67 @@ def test_resuming_with_the_same_dataset_object(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_order_that_cannot_be_found_again_is_warned_of(tmp_path):
+def test_an_order_that_cannot_be_found_again_is_refused(tmp_path):
     def data(seed):
         return {"x": vs.data.batches(X, Y, shuffle=True, seed=seed).prefetch(1)}
 
     with pytest.raises(InterruptedError):
         train(None, keras.callbacks.BackupAndRestore(tmp_path), PowerCut(), data=data(1))
-    with pytest.warns(UserWarning, match="another seed.*same `seed`"):
+    with pytest.raises(ValueError, match=r"another seed.*seed=1"):
         train(None, keras.callbacks.BackupAndRestore(tmp_path), data=data(2))
+    all_close(
+        train(None, keras.callbacks.BackupAndRestore(tmp_path), data=data(1)), train(None, data=data(1))
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "cuts", "options"),
+    [
+        ("batches", [7], {}),
+        slow("lists", [2, 3, 9], {}),
+        slow("mapped", [5, 7], {}),
+        slow("repeated", [5], {}),
+        slow("uneven epochs", [5], {}),
+        slow("generator", [5], {}),
+        slow("half epochs", [4], {}),
+        slow("lists", [5, 7], {"run_eagerly": True}),
+        slow("mapped", [8], {"steps_per_execution": 2}),
+    ],
+)
+def test_a_fit_that_is_resumed_within_an_epoch_goes_on_from_that_batch(kind, cuts, options, tmp_path):
+    class Cut(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if cuts and self.model.optimizer.iterations >= cuts[0]:
+                raise InterruptedError
+
+        def on_epoch_end(self, epoch, logs=None):
+            assert logs["loss"] > 0
+
+    def slower():
+        return keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.7)
+
+    def run():  # It is cut off before the backup of that batch.
+        return train(kind, slower(), Cut(), keras.callbacks.BackupAndRestore(tmp_path, 1), **options)
+
+    while cuts:
+        with pytest.raises(InterruptedError):
+            run()
+        cuts = cuts[1:]
+    all_close(run(), train(kind, slower(), **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}])
+def test_an_epoch_that_was_cut_after_its_last_batch_still_ends(options, tmp_path):
+    class Cut(keras.callbacks.Callback):
+        def on_test_begin(self, logs=None):
+            raise InterruptedError
+
+    def history(*callbacks):
+        model = randomize(vs.Sequential([keras.Input((None, 2), ragged=True), vs.layers.GRU(1)]))
+        model.compile("sgd", "mse", **options)
+        return model.fit(shuffled(), validation_data=(X, Y), callbacks=list(callbacks), verbose=0).history
+
+    with pytest.raises(InterruptedError):
+        history(keras.callbacks.BackupAndRestore(tmp_path, 2), Cut())
+    all_close(history(keras.callbacks.BackupAndRestore(tmp_path, 2)), history())

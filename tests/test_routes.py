@@ -284,11 +284,11 @@ def test_mixed_precision_on_every_route():
     close(got, expected, 1e-2)
 
 
-def test_a_dense_array_that_looks_padded_gets_a_warning():
+def test_a_dense_array_that_looks_padded_is_refused():
     model = model_of(L.GRU(2))
     for padded in (X.to_tensor().numpy(), keras.utils.pad_sequences(ROWS, dtype="float32")):
         for call in (model, model.predict_on_batch):
-            with pytest.warns(UserWarning, match=r"looks padded.*vs\.ragged"):
+            with pytest.raises(ValueError, match=r"looks padded.*vs\.ragged"):
                 call(padded)
     with warnings.catch_warnings(action="error"):
         model(np.stack(ROWS[::3]))

@@ -1,7 +1,5 @@
 """Metrics on whole rows, and losses and metrics that are misapplied to steps."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -145,18 +143,3 @@ def test_early_stopping_knows_which_way_is_better(wrapper):
         stopping.set_model(model)
         stopping.on_epoch_end(0, {name: 0.5})
         assert stopping.monitor_op(1.0, 0.0) == is_up
-
-
-def test_accumulating_over_steps_warns_once_and_a_summed_loss_is_exact():
-    def trained(loss, size, rate, accumulated=None):
-        model = vs.Sequential(
-            [keras.Input((None, 3), ragged=True), keras.layers.Dense(1, kernel_initializer="ones")]
-        )
-        model.compile(keras.optimizers.SGD(rate, gradient_accumulation_steps=accumulated), loss)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            model.fit(draw([9, 5, 1, 2], 3), draw([9, 5, 1, 2], 1), size, 2, 0, shuffle=False)
-        return model.get_weights(), sum("one large batch" in str(own.message) for own in caught)
-
-    assert trained("mse", 2, 0.1, 2)[1] == 1
-    summed = keras.losses.MeanSquaredError(reduction="sum")
-    all_close(trained(summed, 2, 0.02, 2), trained(summed, 4, 0.01))

@@ -1,5 +1,9 @@
 """vs.step gives, chunk by chunk, what the model gives whole."""
 
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -7,7 +11,9 @@ import tensorflow as tf
 from helpers import FAILURES, close, draw, draw_ids, randomize, slow
 
 import varseq_tf as vs
+from varseq_tf.models import kept_traces
 
+pytestmark = pytest.mark.filterwarnings("error:Model .* runs eagerly")
 L, K = vs.layers, keras.layers
 X, MEMORY, VECTORS = (
     vs.ragged(draw([7, 0, 2, 20], 4)),
@@ -99,6 +105,42 @@ def test_wrong_states_are_refused():
         vs.step(model, X, states[:1])
     with pytest.raises(FAILURES, match="one row for each sequence"):
         vs.step(model, X[:2], states)
+    for wrong in ([[[1.0], [1.0, 2.0]]] * 2, [None, None], "states", [1.0, 2.0]):
+        with pytest.raises(ValueError, match="Expected state 0 to be"):
+            vs.step(model, X, wrong)
+    with pytest.raises(ValueError, match="a state with 2 axes"):
+        vs.step(model, X, [own[0].numpy().tolist() for own in states])
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(4, 3), slow(4, 0), slow(0, 3)])
+def test_states_from_json(rows, steps):
+    """With no rows or no steps so far, the lists have fewer axes than the states."""
+    model, x = model_of(classifier), [own[:rows] for own in (X, MEMORY, VECTORS)]
+    _, states = vs.step(model, [x[0][:, :steps], *x[1:]])
+    states = json.loads(json.dumps([own.numpy().tolist() for own in states]))
+    close(vs.step(model, [x[0][:, steps:], *x[1:]], states)[0], model([X, MEMORY, VECTORS])[:rows])
+
+
+def test_threads_share_the_first_traces(monkeypatch):
+    model = randomize(vs.Sequential([keras.Input((None, 4), ragged=True), K.GRU(2)]))
+    traces, program, start = [], kept_traces.Program, threading.Barrier(8)
+    monkeypatch.setattr(kept_traces, "Program", lambda *args, **kw: traces.append(0) or program(*args, **kw))
+
+    def client(cut):
+        start.wait()
+        return vs.step(model, X[:, cut:], vs.step(model, X[:, :cut])[1])[0]
+
+    with ThreadPoolExecutor(8) as pool:
+        for output in pool.map(client, range(8)):
+            close(output, model(X))
+    assert len(traces) == 2  # without states, and with them
+
+
+def test_a_clone_takes_weights_and_steps():
+    model = randomize(vs.Sequential([keras.Input((None, 4), ragged=True), K.GRU(2)]))
+    clone = vs.Sequential.from_config(model.get_config())
+    clone.set_weights(model.get_weights())
+    close(vs.step(clone, X)[0], model(X))
 
 
 def test_a_model_resets_its_stateful_layers_and_step_leaves_them_alone():

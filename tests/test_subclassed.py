@@ -57,9 +57,8 @@ def alone(model, rows):
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_it_trains_as_its_flat_form_does(replicas):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if replicas > 1 else None
-    with (strategy or tf.distribute.get_strategy()).scope():
+def test_it_trains_as_its_flat_form_does(replicas, strategy):
+    with (strategy if replicas > 1 else tf.distribute.get_strategy()).scope():
         model = built(Classifier(), ROWS)
         flat = model.flat()
         for own in (model, flat):

@@ -75,7 +75,7 @@ def check(data, frame):
         assert texts(data.x["ward"][row]) == visits["ward"].ffill().fillna("").tolist()
         assert texts(data.x["sex"])[row] == visits["sex"].iloc[0]
         close(data.x["static"][row], visits["age"][:1])
-        close(data.y[row], visits["ill"].fillna(0))
+        np.testing.assert_array_equal(data.y[row], visits["ill"].to_numpy(float))
         close(data.sample_weight[row], visits["ill"].notna())
 
 
@@ -158,28 +158,119 @@ def test_gaps_are_taken_before_any_cast(times, unit):
 
 
 @pytest.mark.parametrize(
-    "values", [1_700_000_000 + TIMES, 1.7e9 + TIMES / 4, [1, None, 2**24 + 1, 4, 5], 2**60 + TIMES]
+    "values",
+    [
+        1_700_000_000 + TIMES,
+        1.7e9 + TIMES / 4,
+        1.7e9 + 20.5 * TIMES**2 % 700,
+        2**60 + TIMES,
+        2_460_000 + TIMES / 1440,
+        48.85 + TIMES * 1e-7,
+        TIMES * 1e-50,
+        [1e6 + 0.01, 0.02, 1e6, 0.01, 1e6 + 0.02],
+        [1e6 + 0.01, None, 1e6, 0.01, None],
+    ],
 )
-def test_numbers_that_float32_cannot_hold(values):
-    with pytest.warns(UserWarning, match="'stamp' has numbers that float32 cannot hold") as caught:
-        vs.data.from_frame(small(stamp=values), **NAMES, missing="carry")
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="'code'") as caught:
-        vs.data.from_frame(small(code=2**24 + 1), **NAMES, static_columns=["code"])
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("role", ["feature_columns", "step_label_column"])
+def test_steps_that_float32_cannot_tell_apart(values, role):
+    options = NAMES | {role: "stamp", "missing": "carry"}
+    with pytest.raises(ValueError, match=r"'stamp' has numbers that float32 cannot hold.*row.*Subtract"):
+        vs.data.from_frame(small(stamp=values), **options)
+    assert vs.data.from_frame(small(stamp=values).astype({"stamp": "float32"}), **options).x.shape[0] == 2
+
+
+@pytest.mark.parametrize("role", ["feature_columns", "static_columns", "label_column"])
+@pytest.mark.parametrize("start", [2**24, 1e6 + 0.5])
+def test_sequences_that_float32_cannot_tell_apart(role, start):
+    frame = small(code=start + np.array([0, 1, 0, 1, 0]) * (1 if start == 2**24 else 0.01))
+    with pytest.raises(ValueError, match="'code' has numbers that float32 cannot hold"):
+        vs.data.from_frame(frame, **NAMES, **{role: "code"})
+
+
+@pytest.mark.parametrize("role", ["feature_columns", "step_label_column"])
+def test_a_whole_number_stays_exact_beside_a_missing_one(role):
+    with pytest.raises(ValueError, match="cannot hold, first at row 2: 16777217"):
+        vs.data.from_frame(small(n=[1, None, 2**24 + 1, 4, 5]), **NAMES, **{role: "n"}, missing="carry")
 
 
 @pytest.mark.filterwarnings("error")
-def test_large_measurements_are_rounded_without_a_warning():
-    data = vs.data.from_frame(small(heat=1e9 * TIMES / 7, exact=2**30 * TIMES), **NAMES)
-    close(data.x.values[:, 0], 1e9 * np.array([9, 10, 30, 1, 2]) / 7, 1e-7)
+def test_measurements_are_rounded():
+    random, steps = np.random.default_rng(0), np.arange(100_000)
+    numbers = {
+        "large": 1e9 * random.random(len(steps)),
+        "huge": 1e20 * random.random(len(steps)),
+        "exact": 2**30 * (steps % 50),
+        "far from 0": random.normal(1000, 1, len(steps)),
+        "settling": 1 - np.exp(-(steps % 50.0)),
+        "constant": np.where(steps % 2, 0.3, 0.1 + 0.2),
+    }
+    frame = pd.DataFrame({"id": steps // 50, **numbers})
+    data = vs.data.from_frame(frame, id_column="id", feature_columns=list(numbers))
+    np.testing.assert_array_equal(data.x.values, frame[list(numbers)].to_numpy("float32"))
+
+
+def test_several_remaining_columns_must_be_listed():
+    frame = small(pulse=TIMES, ill=0, ill_again=0)
+    with pytest.raises(ValueError, match=r"feature_columns=\['heat', 'pulse', 'ill_again'\], less any"):
+        vs.data.from_frame(frame, **NAMES, step_label_column="ill")
+    with pytest.raises(ValueError, match=r"got a set.*\['heat', 'pulse'\]"):
+        vs.data.from_frame(frame, **NAMES, feature_columns={"pulse", "heat"})
+
+
+@pytest.mark.parametrize("label", ["label_column", "step_label_column"])
+@pytest.mark.parametrize("role", ["feature_columns", "categorical_columns", "static_columns"])
+def test_a_label_is_never_an_input(label, role):
+    for names in ("ill", ["stay", "ill"]):
+        options = {"feature_columns": ["heat"], label: names, role: ["ill"]}
+        with pytest.raises(ValueError, match="'ill' is both a label and an input"):
+            vs.data.from_frame(small(ill=0, stay=1), **NAMES, **options)
+
+
+@pytest.mark.parametrize("label", [{}, {"step_label_column": "ill"}])
+@pytest.mark.parametrize("categorical", [[], ["stage"]])
+def test_a_static_value_does_not_come_from_a_later_step(label, categorical):
+    options = {"feature_columns": ["heat"], "static_columns": ["stage"], "categorical_columns": categorical}
+    options |= NAMES | label | {"missing": "carry"}
+    with pytest.raises(ValueError, match=r"'stage' is static.*only after.*row 0: 4.*transform\('first'\)"):
+        vs.data.from_frame(small(stage=[4, None, None, 2, None], ill=0), **options)
+    x = vs.data.from_frame(small(stage=[None, None, 4, 2, None], ill=0), **options).x
+    assert texts(x["stage"]) == ["4", "2"] if categorical else x["static"].numpy().tolist() == [[4], [2]]
+
+
+@pytest.mark.parametrize("listing", [list, tuple, pd.Index])
+def test_several_label_columns(listing):
+    frame, names = small(stay=[1.5, 7, 1.5, 7, 1.5], died=TIMES > 5), listing(["stay", "died"])
+    assert vs.data.from_frame(frame, **NAMES, label_column=names).y.tolist() == [[1.5, 1], [7, 0]]
+    data = vs.data.from_frame(frame, **NAMES, step_label_column=names)
+    assert data.y.to_list() == [[[1.5, 1]] * 3, [[7, 0]] * 2] and data.feature_names == ["heat"]
+    one = vs.data.from_frame(frame.drop(columns="died"), **NAMES, step_label_column=names[:1])
+    assert one.y.shape == (2, None, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "Int64", "boolean", object])
+def test_a_missing_step_label_is_nan(dtype):
+    frame = small(ill=pd.Series([1, None, 0, 1, None]).astype(dtype), sad=[None, None, 1, 0, 1])
+    options = NAMES | {"feature_columns": ["heat"], "missing": "carry"}
+    data = vs.data.from_frame(frame, **options, step_label_column="ill")
+    np.testing.assert_array_equal(data.y.values, [0, 1, np.nan, 1, np.nan])
+    assert data.sample_weight.to_list() == [[1, 1, 0], [1, 0]]
+    data = vs.data.from_frame(frame, **options, step_label_column=["ill", "sad"])
+    np.testing.assert_array_equal(data.y.values[:, 1], [1, np.nan, 1, 0, np.nan])
+    assert data.sample_weight.to_list() == [[1, 0, 0], [1, 0]]
 
 
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
         ({"age": [7, 8, 7, 8, 9]}, {"static_columns": ["age"]}, "'age' changes.*row 4.*static_columns"),
-        ({"age": 1e9 + TIMES % 2}, {"static_columns": ["age"]}, "'age' changes"),
+        (
+            {"y": ["p", None, "p", "q", "p"]},
+            {"step_label_column": "y", "missing": "carry"},
+            "'y' holds text.*map",
+        ),
+        ({"y": "p", "z": 1}, {"label_column": ["z", "y"]}, "'y' holds text"),
+        ({"y": np.inf}, {"step_label_column": "y"}, "'y' is infinite"),
+        ({}, {"label_column": []}, "at least one label column"),
         ({"w": list("pqpqq")}, {"static_columns": "w", "categorical_columns": "w"}, "'w' changes.*row 4"),
         ({"w": list("pqpqp")}, {"static_columns": ["w"]}, "'w' holds text.*categorical_columns"),
         ({"w": ["p", "q", None, "q", "p"]}, {"categorical_columns": ["w"]}, 'row 2.*missing="carry"'),
@@ -198,7 +289,6 @@ def test_large_measurements_are_rounded_without_a_warning():
         ({}, {"categorical_columns": ["ward"]}, "no column 'ward'"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*float32 cannot hold")
 def test_mistakes(changes, options, message):
     with pytest.raises(ValueError, match=message):
         vs.data.from_frame(small(**changes), **NAMES | options)
@@ -243,7 +333,7 @@ def test_a_part_keeps_its_labels_weights_and_places(indices):
     rows = np.arange(10)[indices]
     assert part.ids.tolist() == whole.ids[rows].tolist() and part.feature_names == whole.feature_names
     for got, expected in ((part.y, whole.y), (part.sample_weight, whole.sample_weight)):
-        assert got.to_list() == [expected.to_list()[row] for row in rows]
+        np.testing.assert_equal(got.to_list(), [expected.to_list()[row] for row in rows])
     aligned = part._replace(y=None).align(part.x["features"][:, :, 1])
     close(aligned["prediction"], frame["dose"][aligned.index])
     assert aligned["prediction"].is_monotonic_increasing and len(aligned) == len(part.y.values)
@@ -269,6 +359,15 @@ def test_a_mask_from_groupby_is_matched_by_id():
     frame = small()
     data, is_long = vs.data.from_frame(frame, **NAMES), frame.groupby("id").size() > 2
     assert data.take(is_long).ids.tolist() == data.take([1, 0]).take(is_long).ids.tolist() == ["b"]
+
+
+def test_the_tables_own_row_numbers_are_not_taken_for_ids():
+    frame = small(id=[1, 0, 1, 0, 1]).iloc[::-1]
+    data = vs.data.from_frame(frame, **NAMES)
+    with pytest.raises(ValueError, match="got 5"):
+        data.take(frame["id"] == 1)
+    with pytest.raises(ValueError, match="got 5"):
+        data.align(frame["id"])
 
 
 def test_take_keeps_ids_that_were_replaced_by_a_list():
@@ -297,10 +396,12 @@ def test_a_column_of_lists_is_sent_to_ragged():
         vs.data.from_frame(small(heat=[[1.0]] * 5), **NAMES)
 
 
-def test_an_index_with_repeats_is_warned_of():
+def test_an_index_with_repeats_cannot_take_predictions_for_steps():
     data = vs.data.from_frame(small().set_axis([0, 1, 2, 0, 1]), **NAMES)
-    with pytest.warns(UserWarning, match="reset_index"):
-        close(data.align(data.x), [[2], [5], [1], [4], [3]])
+    for part in (data, data.take([0])):
+        with pytest.raises(ValueError, match=r"0 repeats.*reset_index"):
+            part.align(part.x)
+    assert data.align([7, 8])["prediction"].to_dict() == {"b": 7, "a": 8}
 
 
 CSV = (
@@ -379,11 +480,11 @@ def test_a_model_of_all_the_columns_trains_on_the_labels_that_exist_and_exports_
     hidden = vs.layers.GRU(3, return_sequences=True)(keras.layers.Concatenate()(steps))
     model = randomize(vs.Model(inputs, keras.layers.Dense(1, "sigmoid")(hidden)))
     model.compile("sgd", "mse", metrics=["mae"])
-    model.fit(data.x, data.y, sample_weight=data.sample_weight, verbose=0)
+    model.fit(data.x, data.y, verbose=0)
     predictions = model.predict(data.x, verbose=0)
     errors = data.align(predictions)["prediction"] - frame["ill"]
-    scores = model.evaluate(data.x, data.y, sample_weight=data.sample_weight, verbose=0)
-    close(scores[1], errors.abs().mean())
+    for weights in (None, data.sample_weight):
+        close(model.evaluate(data.x, data.y, sample_weight=weights, verbose=0)[1], errors.abs().mean())
 
     vs.export(model, tmp_path / "model")
     served = tf.saved_model.load(tmp_path / "model").signatures["serving_default"]

@@ -33,9 +33,11 @@ def test_equals_pytorch_on_packed_input(kind, options, bidirectional, bias):
         close(vs.Sequential([keras.Input((None, 3), ragged=True), *layers])(vs.ragged(ROWS)), expected)
 
 
-def test_what_a_state_dict_does_not_say_is_not_assumed_in_silence():
-    with pytest.warns(UserWarning, match="nonlinearity"):
+def test_a_nonlinearity_is_neither_guessed_nor_ignored():
+    with pytest.raises(ValueError, match='Pass nonlinearity="tanh"'):
         vs.from_torch(torch.nn.RNN(3, 5).state_dict())
+    with pytest.raises(ValueError, match="the module's nonlinearity, 'tanh'"):
+        vs.from_torch(torch.nn.RNN(3, 5), nonlinearity="relu")
 
 
 def without(name):

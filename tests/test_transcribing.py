@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import runtimes
 import tensorflow as tf
-from helpers import FAILURES, batch, close, draw, python, randomize, scatter
+from helpers import FAILURES, all_close, batch, close, draw, python, randomize, scatter
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names
@@ -46,6 +46,84 @@ def test_top_paths(blank):
                 counted[own] += np.exp(chance)
             assert found == [list(own) for own, _ in counted.most_common(7)]
             close(chances, [np.log(own) for _, own in counted.most_common(7)])
+
+
+def plain_beam_search(scores, width):
+    """The textbook search, which tries every class after every prefix."""
+    beams = {(): (1.0, 0.0)}
+    for chances in np.exp(scores) / np.exp(scores).sum(1, keepdims=True):
+        grown = collections.defaultdict(lambda: np.zeros(2))
+        for prefix, (on_blank, on_label) in beams.items():
+            grown[prefix] += (
+                (on_blank + on_label) * chances[0],
+                on_label * chances[prefix[-1] if prefix else 0],
+            )
+            for label in range(1, len(chances)):
+                before = on_blank + (0 if prefix[-1:] == (label,) else on_label)
+                grown[(*prefix, label)][1] += before * chances[label]
+        beams = dict(sorted(grown.items(), key=lambda item: -item[1].sum())[:width])
+    return {prefix: np.log(sum(parts)) for prefix, parts in beams.items() if sum(parts)}
+
+
+@pytest.mark.parametrize(("classes", "width"), [(2, 3), (3, 2), (3, 5), (40, 2), (12, 9)])
+def test_a_narrow_beam_keeps_what_the_plain_search_keeps(classes, width):
+    rows = [row.astype(float) for row in draw([60, 0, 3, 25, *[12] * 20], classes)]
+    for row in rows[::2]:
+        row[row < np.minimum(-0.3, row.max(1, keepdims=True))] = -np.inf
+    labels, totals = vs.ctc_decode(vs.ragged(rows, dtype="float64"), beam_width=width, top_paths=width)
+    for row, found, chances in zip(rows, labels.to_list(), totals.to_list(), strict=True):
+        expected = plain_beam_search(row, width)
+        assert found == list(map(list, expected))
+        close(chances, list(expected.values()), 1e-9)
+
+
+def test_minus_infinity_anywhere():
+    """Every pattern of impossible classes in three steps, and some in five."""
+    possible = [own for own in itertools.product([0, -np.inf], repeat=3) if 0 in own]
+    patterns = [*itertools.product(possible, repeat=3), *itertools.combinations(possible, 5)]
+    rows = [own + np.float32(row) for own, row in zip(draw(map(len, patterns), 3), patterns, strict=True)]
+    labels, totals = vs.ctc_decode(rows, beam_width=64, top_paths=64)
+    best, best_path, of_one_label = [], [], []
+    for row, found, chances in zip(rows, labels.to_list(), totals.to_list(), strict=True):
+        counted, every = collections.Counter(), list(paths(row, 0))
+        for _, own, chance in every:
+            counted[own] += np.exp(chance)
+        assert found == [list(own) for own, _ in (+counted).most_common()]
+        close(np.exp(chances), [chance for _, chance in (+counted).most_common()])
+        best.append(found[0])
+        best_path.append(max(chance for _, own, chance in every if list(own) == found[0]))
+        of_one_label.append(counted[(1,)])
+    close(vs.ctc_align(rows, best)[1], best_path)
+    x = vs.ragged(rows)
+    with tf.GradientTape() as tape:
+        tape.watch(x.values)
+        losses = vs.losses.CTC(reduction=None)([[1]] * len(rows), x)
+    close(np.exp(-losses), of_one_label)
+    assert np.array_equal(np.isinf(losses), np.equal(of_one_label, 0))
+    assert np.isfinite(tape.gradient(losses, x.values)).all()
+
+
+def test_probabilities_are_read_as_such_row_by_row():
+    chances = [np.exp(row) / np.exp(row).sum(1, keepdims=True) for row in SCORES]
+    labels, by_hand = [[1, 1], [], [2], [2, 1, 1], []], np.eye(3, dtype="float32")[[1, 0, 2]]
+    for read in (
+        lambda x: vs.ctc_decode(x, beam_width=8, top_paths=3),
+        lambda x: vs.ctc_decode(x, top_paths=1),
+        lambda x: vs.ctc_align(x, [*labels, [1]]),
+    ):
+        expected = read([*SCORES, by_hand + 5])
+        all_close(read([*chances, by_hand]), expected)
+        all_close(read([*chances[:3], *SCORES[3:], by_hand]), expected)
+    x = keras.Input((None, 3), ragged=True)
+    model = vs.Model(x, vs.ctc_decode(keras.layers.Softmax()(x), beam_width=8, top_paths=1))
+    for scale in (1, 1e4):
+        all_close(model(X * scale), vs.ctc_decode(X * scale, beam_width=8, top_paths=1))
+
+
+def test_the_widest_beam_gives_all_the_sequences_of_short_rows():
+    labels, totals = vs.ctc_decode([np.zeros((2, 3)), np.zeros((1, 3))], beam_width=2**16, top_paths=2**16)
+    assert [sorted(row) for row in labels.to_list()] == [[[], [1], [1, 2], [2], [2, 1]], [[], [1], [2]]]
+    close(tf.reduce_sum(tf.exp(totals), 1), [1, 1])
 
 
 def test_one_path_and_no_rows():
@@ -94,6 +172,7 @@ scores = 9 * np.eye(30, dtype="float32")[np.repeat(labels, 10)]
 vs.ctc_align([scores[:20]], [labels[:2]])
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 spans, _ = vs.ctc_align([scores, *[scores[:10]] * 30], [labels, *[labels[:1]] * 30])
+assert spans[1:].to_list() == [[[0, 10]]] * 30
 assert (spans[0].numpy() == 10 * np.arange(3000)[:, None] + [0, 10]).all()
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
 """
@@ -115,11 +194,7 @@ def test_rows_that_are_too_short_can_be_skipped(traced):
             value = loss(y, x, weights)
         return value, x.with_values(tf.convert_to_tensor(tape.gradient(value, x.values)))
 
-    with pytest.warns(UserWarning, match="skips rows .* row 1") as caught:
-        value, gradient = [
-            (tf.function(run) if traced else run)(loss, X, vs.ragged(labels), weights) for _ in range(2)
-        ][1]
-    assert len(caught) == 1
+    value, gradient = (tf.function(run) if traced else run)(loss, X, vs.ragged(labels), weights)
     expected = run(vs.losses.CTC(), tf.gather(X, kept), tf.gather(vs.ragged(labels), kept), weights[kept])
     close(value, expected[0])
     close(tf.gather(gradient, kept), expected[1])

@@ -145,3 +145,102 @@ def test_perplexity(from_logits):
     close(metric.result(), np.exp(np.average(losses, weights=np.repeat(range(6), LENGTHS))))
     with pytest.raises(ValueError, match="from_logits=True"):
         vs.metrics.Perplexity().update_state(Y, logits)
+
+
+def sparsely_labelled(kind):
+    """A loss and data for one row of 9 steps, in which only the middle chunk of three has a label."""
+    labelled, labels = np.arange(9) == 4, np.ones(9)
+    if kind == "weights":
+        return LOSS, {"y": [labels], "sample_weight": [labelled * 1.0]}
+    if kind == "ignored":
+        return keras.losses.SparseCategoricalCrossentropy(ignore_class=-1), {"y": [np.where(labelled, 1, -1)]}
+    return LOSS, {"y": [np.where(labelled, labels, np.nan)]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "eager"), [("weights", True), ("ignored", True), ("NaN", True), ("NaN", False)]
+)
+def test_a_chunk_with_no_label_makes_no_update(kind, eager):
+    (row,), (loss, data) = draw([9], 2), sparsely_labelled(kind)
+    model = model_of(K.GRU(3, return_sequences=True))
+    model.compile(keras.optimizers.SGD(0.5, momentum=0.9, weight_decay=0.1), loss, run_eagerly=eager)
+    gru, dense = model.layers
+    state = gru(row[None, :3])[:, -1]
+    with tf.GradientTape() as tape:
+        total = -tf.math.log(dense(gru(row[None, 3:6], initial_state=state))[0, 1, 1])
+        total /= 3 if kind == "weights" else 1  # A step of weight 0 counts in the mean.
+    gradients = tape.gradient(total, model.weights)
+    expected = [0.95 * own - 0.5 * slope for own, slope in zip(model.get_weights(), gradients, strict=True)]
+    model.fit([row], **data, chunk_steps=3, verbose=0)
+    all_close(model.get_weights(), expected)
+    assert int(model.optimizer.iterations) == 1
+
+
+@pytest.mark.parametrize("accumulated", [None, slow(2)])
+def test_a_label_for_each_row_updates_only_where_a_row_ends(accumulated):
+    model = model_of(K.GRU(3, kernel_regularizer="l2"))
+    optimizer = keras.optimizers.AdamW(gradient_accumulation_steps=accumulated)
+    model.compile(optimizer, LOSS, run_eagerly=not accumulated)
+    data = {"y": np.arange(3), "sample_weight": np.array([1.0, 0, 1])}
+    model.fit(draw([12, 7, 3], 2), **data, chunk_steps=2, verbose=0)
+    assert int(optimizer.iterations) == 2 // (accumulated or 1)
+
+
+class Penalised(L.SequenceLayer):
+    streams = True
+
+    def __init__(self, *penalties):
+        super().__init__()
+        self.penalties, self.inner = penalties, K.Dense(3, activity_regularizer="l1")
+
+    def call_flat(self, values, row_splits):
+        for penalty in self.penalties:
+            self.add_loss(penalty(values))
+        return self.inner(values)
+
+
+class Block(keras.Layer):
+    def __init__(self):
+        super().__init__(activity_regularizer="l2")
+        self.dense = K.Dense(3, activity_regularizer="l1")
+
+    def call(self, x):
+        y = self.dense(x)
+        self.add_loss(keras.ops.sum(self.dense.kernel**2))
+        return y
+
+
+def penalised(kind):
+    x, options = keras.Input((None, 2), ragged=True), {"activity_regularizer": "l2"}
+    if kind == "steps":
+        h = K.Conv1D(3, 2, padding="causal", kernel_regularizer="l1", **options)(x)
+        h, _ = K.GRU(3, return_sequences=True, return_state=True, **options)(h)
+        h = L.Mamba(**options)(h)
+        h = K.ActivityRegularization(l1=0.1)(h + L.TimeDistributed(K.Dense(3, **options))(h))
+    elif kind == "rows":
+        h = K.LSTM(3, **options)(K.Conv1D(3, 2, strides=2, **options)(x))
+        h = K.Dense(3, activity_regularizer=lambda own: keras.ops.sum(own) ** 2)(h)
+    else:
+        h = Block()(Penalised(tf.reduce_mean, tf.reduce_sum)(x))
+        h = K.GRU(3, return_sequences=True, activity_regularizer=lambda own: tf.reduce_mean(own**2))(h)
+    return randomize(vs.Model(x, K.Softmax()(h)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "eager"), [("steps", True), ("rows", True), ("own", True), slow("own", False)]
+)
+def test_penalties_are_logged_as_for_whole_rows(kind, eager):
+    model, y = penalised(kind), np.arange(6) % 3 if kind == "rows" else Y
+    model.compile(keras.optimizers.SGD(0.0), LOSS, run_eagerly=eager)
+    logs = model.fit(X, y, validation_data=(X, y), batch_size=4, chunk_steps=3, shuffle=False, verbose=0)
+    whole = model.evaluate(X, y, batch_size=4, verbose=0)
+    all_close([logs.history["loss"][0], logs.history["val_loss"][0]], [whole, whole])
+
+
+def test_a_penalty_that_needs_whole_rows_is_refused():
+    for layer in (
+        Penalised(tf.reduce_max),
+        K.GRU(2, return_sequences=True, activity_regularizer=lambda own: tf.reduce_sum(own) ** 2),
+    ):
+        with pytest.raises(ValueError, match=f"'{layer.name}'.* cannot be worked out chunk by chunk"):
+            model_of(layer, run_eagerly=True).fit(X, Y, chunk_steps=3, verbose=0)

@@ -16,7 +16,7 @@ import torch
 from helpers import ROOT, all_close, draw, randomize
 
 import varseq_tf as vs
-from varseq_tf._compat import keras_names, keras_training, private, tensorflow_names
+from varseq_tf._compat import keras_names, keras_training, private, saved_model_names, tensorflow_names
 from varseq_tf.ops import tracing
 
 K, L = keras.layers, vs.layers
@@ -60,7 +60,7 @@ def single_functions():
     keras_names.built_shape(layer), keras_names.calls_of(layer), tensorflow_names.spec_of_none()
     list(tensorflow_names.saved_nodes(b"")), list(tensorflow_names.keeping_features(dataset).rebatch(1))
     with tensorflow_names.as_if_saving():
-        keras_training.backed_up_epochs(keras.callbacks.BackupAndRestore(tempfile.gettempdir() + "/none"))
+        keras_training.backed_up_place(keras.callbacks.BackupAndRestore(tempfile.gettempdir() + "/none"))
     tensorflow_names.replica_spec(types_of_replicas())
     keras_training.array_adapter(Y), list(tensorflow_names.ancestors(dataset))
     for source in (Batches(), torch.utils.data.DataLoader([1])):
@@ -68,7 +68,8 @@ def single_functions():
     keras_names._check_logits.__wrapped__()
     with keras_names.own_call_context(), tf.Graph().as_default():
         keras_names.inherited_training(), tensorflow_names.constant_value(tf.constant(1))
-    tensorflow_names.capturing_graph({}, [])
+    tensorflow_names.capturing_graph({}, []), tensorflow_names.transformation(dataset.shuffle(1))
+    keras_training.batches_seen(keras.optimizers.SGD()), saved_model_names.signatures_and_assets(b"\xff")
     tracing.run(lambda values: values, [], layer), keras_training.loss_options(keras.losses.Huber())
     return 0
 
@@ -152,13 +153,13 @@ def test_a_module_that_has_moved():
 def test_training_does_not_rest_on_what_keras_noted_of_the_call():
     class Noisy(vs.Model):
         def call(self, x, training=False):
-            return x * 0 + float(training)
+            return x * 0 * self.unused + float(training)
 
     model = Noisy()
+    model.unused = model.add_weight(())
     model.compile("sgd", "mse")
     del model._call_has_training_arg
-    with pytest.warns(UserWarning, match="trainable"):
-        assert model.fit(Y, Y, verbose=0).history["loss"] == [0]
+    assert model.fit(Y, Y, verbose=0).history["loss"] == [0]
 
 
 @pytest.mark.parametrize(("library", "version"), [(keras, "3.99.0"), (tf, "3.0.0-rc1")])

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import close, draw, draw_ids, randomize
+from helpers import close, draw, draw_ids, python, randomize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,7 +22,6 @@ def pairs(dataset):
     return [pair for x, y in dataset for pair in zip(x.to_list(), y.numpy().tolist(), strict=True)]
 
 
-@pytest.mark.filterwarnings("ignore:.*too short")
 @settings(max_examples=12)
 @given(st.lists(st.integers(0, 12), max_size=4), *[st.integers(1, 4)] * 4, st.booleans(), st.booleans())
 def test_each_window_comes_once(lengths, steps, horizon, stride, least, own_targets, shuffle):
@@ -33,9 +32,32 @@ def test_each_window_comes_once(lengths, steps, horizon, stride, least, own_targ
         "stride": stride,
         "min_steps": least if least <= steps else None,
     }
-    dataset = vs.data.windows(x, y, **sizes, batch_size=3, shuffle=shuffle)
+    dataset = vs.data.windows(x, y, **sizes, batch_size=3, shuffle=shuffle, too_short="skip")
     expected, order = sliced(x, y or x, **sizes), sorted if shuffle else list
     assert order(pairs(dataset)) == order(expected) and len(dataset) == -(-len(expected) // 3)
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(0, 14), max_size=3), *[st.integers(1, 3)] * 4, st.integers(0, 3), st.booleans())
+def test_held_out_steps_are_targets_only_in_validation(lengths, steps, horizon, stride, least, more, shuffle):
+    x = [100 * row + np.arange(length) for row, length in enumerate([*lengths, 14])]
+    y, held, least = [-series for series in x], horizon + more, min(least, steps)
+    sizes = {"steps": steps, "horizon": horizon, "stride": stride, "min_steps": least}
+    training, validation = (
+        pairs(vs.data.windows(x, y, **sizes, hold_out=held, subset=subset, shuffle=shuffle, too_short="skip"))
+        for subset in ("training", "validation")
+    )
+    order = sorted if shuffle else list
+    assert order(training) == order(
+        sliced(*([series[:-held] for series in side] for side in (x, y)), **sizes)
+    )
+    assert order(validation) == order(
+        pair
+        for series in x
+        for pair in sliced([series], [-series], **sizes | {"min_steps": max(len(series) - held, least)})
+    )
+    seen = {abs(step) for past, future in training for step in past + future}
+    assert not seen & {-step for _, future in validation for step in future}
 
 
 def test_a_seed_fixes_the_epochs_which_differ_and_mix_well():
@@ -74,16 +96,43 @@ def test_no_window_is_stored():
     close(x.to_tensor() - y, np.tile(np.arange(-500_000, 0), (2, 1)), 0)
 
 
-def test_short_series_are_counted():
-    with pytest.warns(UserWarning, match="2 of 4 series are too short.*series 1.*need 4 steps") as caught:
-        vs.data.windows(draw([4, 3, 9, 0]), steps=3)
-    assert caught[0].filename == __file__
+@pytest.mark.slow
+def test_sizes_past_the_limits_are_refused_at_once():
+    script = """
+import resource, numpy as np, pytest, varseq_tf as vs
+long, wide = [np.zeros(10**6, "float32")], [np.zeros((4000, 1000), "float32")]
+(whole,) = vs.data.chunks([[1, 2, 3]], steps=10**30)
+assert whole.to_list() == [[1, 2, 3]]
+used = resource.getrusage(resource.RUSAGE_SELF)
+resource.setrlimit(resource.RLIMIT_CPU, (int(used.ru_utime + used.ru_stime) + 20,) * 2)
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + 2**30,) * 2)
+for name in ("steps", "horizon", "stride", "min_steps", "batch_size", "hold_out"):
+    with pytest.raises(ValueError, match=f"`{name}` to be at most 1,000,000,000"):
+        vs.data.windows(long, **{"steps": 2, name: 2**70})
+far = {"steps": 1, "horizon": 500_000}
+for x, sizes in ((long, {"steps": 500_000}), (long, far), (wide, {"steps": 2000})):
+    with pytest.raises(ValueError, match="values in a batch.*Lower `batch_size`"):
+        vs.data.windows(x, **sizes, batch_size=1000)
+((past, _),) = vs.data.windows([[1, 2, 3]], steps=10**9, min_steps=1, batch_size=10**9)
+assert past.to_list() == [[1], [1, 2]]
+"""
+    python("-c", script)
 
 
 @pytest.mark.parametrize(
     ("x", "options", "message"),
     [
         (draw([3, 2]), {}, "need 4 steps.*longest series has 3.*min_steps"),
+        (draw([4, 3, 9, 0]), {}, "need 4 steps.*2 of 4 series.*series 1 with 3.*too_short='skip'"),
+        (draw([3, 2]), {"too_short": "skip"}, "longest series has 3"),
+        (draw([9, 5]), {"hold_out": 2, "subset": "training"}, "before the 2 held out.*series 1 with 5"),
+        (draw([9, 3]), {"hold_out": 2, "subset": "validation"}, "series 1 with 3"),
+        (draw([9]), {"hold_out": 2}, "`subset` beside hold_out=2"),
+        (draw([9]), {"subset": "validation"}, "at least horizon=1, got 0"),
+        (draw([9]), {"hold_out": 0.2, "subset": "training"}, "whole number of steps"),
+        (draw([9]), {"hold_out": 2, "subset": "test"}, "'training', 'validation' or None"),
+        (draw([9]), {"too_short": "pad"}, "'raise' or 'skip'"),
         (draw([5]), {"min_steps": 4}, "at most steps=3"),
         (draw([5]), {"stride": 0}, "stride"),
         (draw([5, 6]), {"y": draw([5, 5])}, "Series 1 has 6 steps in x, but 5 in y"),
@@ -112,14 +161,6 @@ def test_one_step_ahead_is_compared_with_its_own_target(declared, output):
     errors = model.predict(past, verbose=0).reshape(-1, 2) - future[:, 0]
     close(model.evaluate(vs.data.windows(x, steps=3), verbose=0), [np.mean(errors**2), np.abs(errors).mean()])
     close(model.fit(vs.data.windows(x, steps=3), verbose=0).history["loss"], [np.mean(errors**2)])
-
-
-def test_a_users_own_loss_keeps_its_labels_and_is_warned():
-    model = vs.Sequential([keras.Input((None, 2), ragged=True), vs.layers.GlobalPooling1D("last")])
-    model.compile("sgd", lambda y_true, y_pred: (y_true[:, 0] - y_pred) ** 2)
-    (x,) = draw([6], 2)
-    with pytest.warns(UserWarning, match="each row with every other.*Reshape"):
-        close(model.evaluate(vs.data.windows([x], steps=1), verbose=0), np.mean(np.diff(x, axis=0) ** 2))
 
 
 @pytest.mark.parametrize("total", [4**8, 4**8 + 1, 2**17 + 1, 4**9 + 1])

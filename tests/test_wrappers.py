@@ -105,6 +105,76 @@ def test_each_fold_trains_its_own_copy_of_a_given_model():
     assert scores[0].tolist() == scores[1].tolist() == [1, 1]
 
 
+def layered(frozen=False):
+    layers = [keras.layers.Dense(3, trainable=not frozen), keras.layers.BatchNormalization()]
+    head = keras.layers.Dense(1, kernel_initializer="ones")
+    model = vs.Sequential(
+        [keras.Input((None, 3), ragged=True), vs.layers.GlobalPooling1D("mean"), *layers, head]
+    )
+    model.compile("adam", "mse")
+    return randomize(model, scale=0.1)
+
+
+def start_of(estimator):
+    """The model with which its fit begins."""
+    return estimator.fit(X, CODES, epochs=0, verbose=0).model_
+
+
+@pytest.mark.slow
+def test_a_clone_forgets_what_a_given_model_has_learnt(tmp_path):
+    model = layered()
+    model.layers[2].moving_variance.assign(np.ones(3))
+    model.fit(X, CODES, **FIT)
+    model.save(tmp_path / "model.keras")
+    before, reloaded = model.get_weights(), layered()
+    reloaded.set_weights(before)
+    for estimator in (
+        clone(SKLearnRegressor(model)),
+        clone(SKLearnRegressor(reloaded, warm_start=True)),
+        pickle.loads(
+            pickle.dumps(clone(SKLearnRegressor(keras.saving.load_model(tmp_path / "model.keras"))))
+        ),
+        clone(SKLearnRegressor(build)).set_params(model=model),  # as a search over models does
+    ):
+        start = start_of(estimator)
+        assert not np.allclose(start.get_weights()[0], before[0], atol=0.01)
+        all_close(
+            start.get_weights()[1:],
+            [np.full_like(w, v) for w, v in zip(before[1:], [0, 1, 0, 0, 1, 1, 0], strict=True)],
+        )
+        assert not any(
+            np.any(variable) for variable in start.optimizer.variables if "rate" not in variable.name
+        )
+    all_close(model.get_weights(), before)
+    all_close(start_of(SKLearnRegressor(model)).get_weights(), before)
+
+
+@pytest.mark.slow
+def test_frozen_weights_stay_unless_the_model_has_been_fitted(tmp_path):
+    model = layered(frozen=True)
+    all_close(start_of(clone(SKLearnRegressor(model))).get_weights()[:2], model.get_weights()[:2])
+    model.fit(X, CODES, **FIT)
+    model.save(tmp_path / "model.keras")
+    model.compile("sgd", "mse")
+    for fitted in (model, keras.saving.load_model(tmp_path / "model.keras")):
+        with pytest.raises(ValueError, match=r"frozen or adapted weights.*Pass a function"):
+            cross_val_score(SKLearnRegressor(fitted), X, CODES, cv=2)
+
+
+def test_folds_do_not_share_a_layer_that_trains():
+    shared = keras.layers.Dense(1)
+
+    def around_it(X, y):
+        model = vs.Sequential(
+            [keras.Input((None, 3), ragged=True), vs.layers.GlobalPooling1D("mean"), shared]
+        )
+        model.compile("sgd", "mse")
+        return model
+
+    with pytest.raises(ValueError, match="new model each time"):
+        cross_val_score(SKLearnRegressor(around_it, fit_kwargs=FIT), X, CODES, cv=2, error_score="raise")
+
+
 @pytest.mark.parametrize("y", [CODES / 2, slow(np.eye(3)[CODES]), slow(CODES[:, None] / 2)])
 def test_the_regressor_predicts_in_the_shape_of_its_targets(y):
     options = {"loss": "mse", "activation": None, "rate": 0.1}

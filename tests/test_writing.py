@@ -1,16 +1,19 @@
 """How an export is written: checked first, swapped in whole, and with the files that a server reads."""
 
 import os
+import shutil
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import runtimes
 import tensorflow as tf
-from helpers import close, draw, python, tagger
+from helpers import ROOT, close, draw, python, tagger
 
 import varseq_tf as vs
-from varseq_tf.serving import atomic
+from varseq_tf.ops import segments
+from varseq_tf.serving import atomic, litert_file, onnx_file
 
 pytestmark = pytest.mark.slow
 
@@ -54,15 +57,33 @@ def test_a_model_that_is_random_on_purpose_exports(tmp_path):
     assert not np.array_equal(served(X), served(X))
 
 
-def test_a_model_that_takes_no_made_up_input_exports_with_a_warning(tmp_path):
-    def picky(x):
-        with tf.control_dependencies([tf.debugging.assert_less(x, 0.0)]):
-            return tf.identity(x)
+@pytest.mark.parametrize("target", ["portable", "litert"])
+def test_a_model_that_gives_nothing_for_made_up_rows_needs_an_example(target, tmp_path):
+    model = pooling("max", keras.layers.Lambda(lambda x: tf.sqrt(-x - 7), output_shape=(3,)))
+    with pytest.raises(ValueError, match=r"cannot be checked.*example="):
+        runtimes.export(model, tmp_path / "1", target)
+    assert not os.listdir(tmp_path)
+    example = [np.full((2, 3), -11.0)]
+    vs.export(model, tmp_path / "1", example=example, **runtimes.TARGETS[target])
+    close(runtimes.Served(tmp_path / "1", target)(vs.ragged(example)), [[2, 2, 2]])
+    model.add(keras.layers.Lambda(lambda x: x + (0 if tf.executing_eagerly() else 0.1), output_shape=(3,)))
+    with pytest.raises(ValueError, match="does not give the model's numbers"):
+        vs.export(model, tmp_path / "1", example=example, **runtimes.TARGETS[target])
 
-    model = pooling("max", keras.layers.Lambda(picky, output_shape=(3,)))
-    with pytest.warns(UserWarning, match="loaded but not run"):
-        served = runtimes.export(model, tmp_path / "1", "portable")
-    close(served(vs.ragged([-np.ones((2, 3))])), -np.ones((1, 3)))
+
+class SinceTheStart(L.SequenceLayer):
+    streams = True  # It does not, but that shows only in a row of several steps.
+
+    def call_flat(self, values, row_splits):
+        return values - tf.gather(values, tf.gather(row_splits, segments.row_ids(row_splits)))
+
+
+@pytest.mark.parametrize(("target", "size", "more"), [("onnx", 16, []), ("litert", 3000, [L.GRU])])
+def test_the_check_has_rows_that_are_long_enough_for_every_layer(target, size, more, tmp_path):
+    layers = [L.AveragePooling1D(size), SinceTheStart(), *(make(2) for make in more)]
+    model = vs.Sequential([keras.Input((None, 1), ragged=True), *layers])
+    with pytest.raises(ValueError, match="does not give the model's numbers"):
+        runtimes.export(model, tmp_path / "1", target, stream=True)
 
 
 def fields(message):
@@ -132,6 +153,87 @@ def test_a_saved_model_is_replaced_and_nothing_else_is(can_exchange, monkeypatch
         with pytest.raises(FileExistsError, match="not a SavedModel"):
             vs.export(model, path)
     assert os.listdir(tmp_path) == ["1"]
+
+
+def contents(folder):
+    return {
+        str(path.relative_to(folder)): os.readlink(path)
+        if path.is_symlink()
+        else path.is_dir() or path.read_bytes()
+        for path in folder.rglob("*")
+    }
+
+
+@pytest.mark.parametrize("is_linux", [True, False])
+def test_the_users_files_stay_beside_an_export(is_linux, monkeypatch, tmp_path):
+    folder, linked = tmp_path / "run", tmp_path / "linked"
+    shutil.copytree(ROOT / "tests" / "formats" / "1" / "export", folder)  # of the first release
+    exported = set(contents(folder))
+    linked.mkdir()
+    for name in ("labels.txt", "variables/variables.index.old", "assets/notes", "logs/a/b", "../linked/c"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    (folder / "empty").mkdir(0o500)
+    (folder / "assets.extra").symlink_to(linked)
+    (folder / "broken").symlink_to("nowhere")
+    (tmp_path / "latest").symlink_to(folder)
+    before = {name: content for name, content in contents(folder).items() if name not in exported}
+    swap = atomic._swap
+
+    def swap_after_a_late_write(*paths):
+        (folder / "logs" / "late").write_text("late")
+        swap(*paths)
+        assert before.items() <= contents(folder).items()  # A kill at this point would lose nothing.
+
+    monkeypatch.setattr(atomic, "_swap", swap_after_a_late_write)
+    if not is_linux:
+        monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
+        monkeypatch.setattr(os, "link", mock.Mock(side_effect=OSError))
+    monkeypatch.chdir(folder / "logs")
+    with open("open.log", "w") as log:
+        vs.export(model := pooling(), tmp_path / "latest")
+        log.write("goes on")
+    close(tf.saved_model.load(folder).serve(X), model(X))
+    assert (before | {"logs/late": b"late", "logs/open.log": b"goes on"}).items() <= contents(folder).items()
+    assert sorted(os.listdir(tmp_path)) == ["latest", "linked", "run"] and os.listdir(linked) == ["c"]
+    assert (folder / "empty").stat().st_mode & 0o777 == 0o500 and os.path.exists("late")
+
+
+def test_an_asset_is_replaced_only_if_an_export_wrote_it(tmp_path):
+    def looking_up(name):
+        (tmp_path / name).write_text("a\nb\n")
+        table = tf.lookup.TextFileInitializer(str(tmp_path / name), tf.string, -2, tf.int64, -1)
+        layer = keras.layers.Lambda(lambda words: layer.table.lookup(words), output_shape=())
+        layer.table = tf.lookup.StaticHashTable(table, 0)
+        return vs.Sequential([keras.Input((), dtype="string"), layer])
+
+    assets = tmp_path / "1" / "assets"
+    vs.export(looking_up("first"), tmp_path / "1")
+    (assets / "mine").write_text("Keep this.")
+    before = contents(tmp_path / "1")
+    with pytest.raises(FileExistsError, match="mine is in the way"):
+        vs.export(looking_up("mine"), tmp_path / "1")
+    assert contents(tmp_path / "1") == before and "assets/first" in before
+    vs.export(pooling(), tmp_path / "1")
+    assert contents(assets) == {"mine": b"Keep this."}
+
+
+def test_a_model_that_another_program_wrote_is_not_replaced(tmp_path):
+    import onnx
+
+    double = tf.function(lambda x: 2 * x).get_concrete_function(tf.TensorSpec([1]))
+    tf.saved_model.save(tf.Module(), tmp_path / "portable", double)
+    (tmp_path / "litert").write_bytes(
+        tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "portable")).convert()
+    )
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "theirs", [], [])), tmp_path / "onnx")
+    before = contents(tmp_path)
+    for target in ("portable", "onnx", "litert"):
+        with pytest.raises(FileExistsError, match=r"that vs\.export wrote"):
+            runtimes.export(pooling(), tmp_path / target, target)
+    assert contents(tmp_path) == before
+    for kind, name in ((onnx_file.KIND, "vowels.onnx"), (litert_file.KIND, "vowels.tflite")):
+        assert kind.written(ROOT / "saved_models" / name)
 
 
 def test_a_kill_leaves_no_version_that_a_server_would_load(tmp_path):

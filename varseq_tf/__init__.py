@@ -17,7 +17,7 @@ from varseq_tf.models import Model, Sequential
 from varseq_tf.serving import export
 from varseq_tf.streaming import step
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Model",

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from varseq_tf.data import reader
 from varseq_tf.layers.transcription import CtcDecode
-from varseq_tf.ops import checks, ctc_alignment, ctc_paths
+from varseq_tf.ops import checks, ctc_alignment, ctc_beams, ctc_logits, ctc_paths
 from varseq_tf.ops.aliases import Nested, TensorLike
 
 
@@ -22,16 +22,20 @@ def ctc_decode(
     ([[[1], []]], [0.75, 0.25])
 
     Args:
-        scores: Logits `[rows, steps, classes]`: ragged, padded with a mask, or a list of arrays. Given a
-            model's symbolic output, it adds the decoding to the model.
+        scores: Logits `[rows, steps, classes]`, or the probabilities of a softmax: ragged, padded with a
+            mask, or a list of arrays. Given a model's symbolic output, it adds the decoding to the model.
         beam_width: With 1, it takes the best class of each step. With more, it is a beam search that keeps
-            that many label sequences, each scored by all the paths that decode to it.
+            that many label sequences, each scored by all the paths that decode to it. At most 65,536.
         blank: The class that stands for no label. -1 is the last.
         top_paths: With a number up to `beam_width`, the result is a pair: the best label sequences of each
             row, `[rows, (paths), (labels)]`, and their log-probabilities, `[rows, (paths)]`. The best comes
             first, and a short row may have fewer. A probability counts the paths that the search kept.
     """
     width, blank = checks.positive_integer("beam_width", beam_width), ctc_paths.checked_blank(blank)
+    if width > ctc_beams.WIDEST:
+        raise ValueError(
+            f"Expected `beam_width` of at most {ctc_beams.WIDEST:,}, got {width:,}. 10 to 100 is usual."
+        )
     if top_paths is not None and (top_paths := checks.positive_integer("top_paths", top_paths)) > width:
         raise ValueError(
             f"Expected `top_paths` of at most `beam_width`, {width}, got {top_paths}. Pass a wider beam."
@@ -58,8 +62,10 @@ def ctc_align(scores: TensorLike, labels: TensorLike, *, blank: int = 0) -> tupl
         Ragged int32 `[rows, (labels), 2]`: the first step of each label, and the step after its last. Only
         real steps are counted. Then `[rows]`: the log-probability of each row's path.
     """
-    scores, blank = ctc_paths.usable_scores(reader.read(scores, "scores"), ctc_paths.checked_blank(blank))
+    given = reader.read(scores, "scores")
+    scores, blank = ctc_paths.usable_scores(given, ctc_paths.checked_blank(blank))
     labels = ctc_paths.read_labels(reader.read(labels, "labels"), blank, scores.nrows())
     labels = ctc_paths.checked_labels(labels, scores, blank, tf.ones([scores.nrows()], tf.bool))
-    spans, totals = ctc_alignment.align(scores, labels, blank)
+    labels = ctc_paths.within_limit(labels, scores.row_lengths(), ctc_alignment.MOST_PAIRS, "an alignment")
+    spans, totals = ctc_alignment.align(ctc_logits.of(scores, given), labels, blank)
     return spans, tf.cast(totals, ctc_paths.result_dtype(scores.dtype))

@@ -1,6 +1,7 @@
 """Keras's scikit-learn wrappers, for an `X` that is a list of uneven sequences. They need scikit-learn."""
 
 import copy
+import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -8,12 +9,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf._compat import keras_training
+from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.data import arrow, components, conversion, reader, taking
 from varseq_tf.graph import entry
+from varseq_tf.layers import statistics
 from varseq_tf.models import Model
 
 __all__ = ["SKLearnClassifier", "SKLearnRegressor"]
+
+# So that a function which gives several folds the same layers to train is found out.
+_trained: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
 
 
 class _OnSequences:
@@ -24,12 +29,17 @@ class _OnSequences:
     warm_start: bool
     model_kwargs: dict[str, Any] | None
     fit_kwargs: dict[str, Any] | None
+    _is_clone = False  # A search sets a clone's `model` afterwards, so only `fit` can make that untrained.
 
     def __sklearn_clone__(self) -> Self:
         # Keras's own clone forgets `fit_kwargs`, and lets all folds train one model.
         from sklearn.base import BaseEstimator
 
-        return BaseEstimator.__sklearn_clone__(self)
+        if isinstance(self.model, keras.Model):
+            _refuse_learnt_constants(self.model)  # A copy no longer shows all the signs of a fit.
+        clone: Self = BaseEstimator.__sklearn_clone__(self)
+        clone._is_clone = True
+        return clone
 
     def set_params(self, **params: Any) -> Self:
         for name in params:
@@ -70,10 +80,18 @@ class _OnSequences:
     def _model_for(self, X: Any, y: np.ndarray) -> keras.Model:
         if self._goes_on():
             return self.model_
-        if isinstance(self.model, keras.Model):
-            model = self.model if self.warm_start else copy.deepcopy(self.model)
-        else:
+        if not isinstance(self.model, keras.Model):
             model = self.model(X=_as_list(X), y=y, **(self.model_kwargs or {}))
+            if self._is_clone and any(layer in _trained for layer in _learners(model)):
+                raise ValueError(
+                    "Expected the function to make a new model each time, got layers that an earlier `fit` "
+                    "has trained, so a fold would be scored on rows that they have learnt. Make or load the "
+                    "model and all its trainable layers inside the function."
+                )
+        elif self._is_clone:
+            model = _untrained(self.model)
+        else:
+            model = self.model if self.warm_start else copy.deepcopy(self.model)
         if not getattr(model, "compiled", False):
             raise ValueError(
                 f"Expected `model` to be or to return a compiled Keras model, got {model!r:.80}. Call "
@@ -86,6 +104,7 @@ class _OnSequences:
             options["validation_data"] = (_inputs(model, held_out[0]), encode(held_out[1]), *held_out[2:])
         self.history_ = model.fit(_inputs(model, X), encode(y), **options)
         self.model_ = model
+        _trained.update(_learners(model))
         return self
 
     def _outputs(self, X: Any) -> np.ndarray:
@@ -120,7 +139,8 @@ class SKLearnClassifier(_OnSequences, keras.wrappers.SKLearnClassifier):
     Args:
         model: A function that returns a compiled model. It is called as `model(X=X, y=y, **model_kwargs)`,
             with `y` one-hot. Or a compiled model, a copy of which each `fit` trains. The copy starts
-            from the model's weights, so give cross-validation an untrained one.
+            from the model's weights. In cross-validation and searches, its trainable weights and its
+            optimizer start anew: to fine-tune there, pass a function that loads the model.
         warm_start: Whether `fit` goes on with the model that it trained before.
         model_kwargs: More arguments for that function.
         fit_kwargs: Arguments for the model's `fit`. A `class_weight` has labels as keys, or is "balanced".
@@ -249,6 +269,48 @@ class SKLearnRegressor(_OnSequences, keras.wrappers.SKLearnRegressor):
         """A prediction for each sequence, in the shape that `y` had."""
         outputs = self._outputs(X)
         return outputs[:, 0] if self._is_scalar else outputs
+
+
+def _untrained(model: keras.Model) -> keras.Model:
+    """A copy without what `fit` can teach. It is made always: loaded weights show no sign of a fit."""
+    _refuse_learnt_constants(model)
+    untrained = copy.deepcopy(model)  # with its vocabularies and frozen weights
+    # As in that copy, the config is the user's own, and may hold a Lambda.
+    new = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(model), safe_mode=False)
+    learnt = _learnt_in_fit(untrained)
+    for weight, initial in zip(untrained.weights, new.weights, strict=True):
+        if id(weight) in learnt:
+            weight.assign(initial)
+    if model.compiled:
+        untrained.compile_from_config(model.get_compile_config())
+    return untrained
+
+
+def _learners(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in keras_names.all_layers(model) if layer.trainable_weights]
+
+
+def _learnt_in_fit(model: keras.Model) -> set[int]:
+    averages = [weight for layer in statistics.normalizers(model) for weight in layer.weights]
+    return set(map(id, [*model.trainable_weights, *averages]))
+
+
+def _refuse_learnt_constants(model: keras.Model) -> None:
+    """Frozen and adapted weights cannot start anew. In a fitted model, they may well know the rows."""
+    is_fitted = any(
+        getattr(layer, "history", None) is not None
+        or int(getattr(getattr(layer, "optimizer", None), "iterations", 0))
+        for layer in keras_names.all_layers(model)
+        if isinstance(layer, keras.Model)
+    )
+    learnt = _learnt_in_fit(model)
+    if is_fitted and (kept := [weight.path for weight in model.weights if id(weight) not in learnt]):
+        raise ValueError(
+            f"Expected an untrained model for cross-validation or a search, got a fitted one whose frozen or "
+            f"adapted weights, such as {kept[0]!r}, may have learnt the rows that are scored. Pass a "
+            "function that builds the model and adapts it to its `X`. It may load weights that were trained "
+            "on other data."
+        )
 
 
 def _options(stored: dict[str, Any] | None, given: dict[str, Any], sample_weight: Any) -> dict[str, Any]:

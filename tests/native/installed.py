@@ -1,6 +1,10 @@
-"""Checks an installed wheel: its native engine runs, agrees with Keras, and can raise an error."""
+"""Checks an install: its native engine agrees with Keras, can raise, and serves the README's program."""
 
+import re
+import runpy
 import sysconfig
+import tempfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -36,4 +40,17 @@ except tf.errors.InvalidArgumentError as error:
     assert "negative length" in error.message and "VarseqRnn" in error.message, error
 else:
     raise AssertionError("A negative length was accepted.")
+
+readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+with tempfile.TemporaryDirectory() as folder:
+    script = Path(folder, "readme.py")
+    script.write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    names = runpy.run_path(str(script))
+    model, rows = names["model"], vs.ragged(names["sequences"][:9])
+    assert "native engine, because" in str(vs.explain(model))
+    vs.export(model, f"{folder}/model", engine="native")
+    assert b"VarseqRnn" in Path(folder, "model", "saved_model.pb").read_bytes()
+    served = tf.saved_model.load(f"{folder}/model").signatures["serving_default"]
+    reply = served(sequences=rows.to_tensor(), lengths=rows.row_lengths())
+    np.testing.assert_allclose(reply["outputs"], model.predict(rows, verbose=0), atol=1e-5)
 print("The native engine works.")

@@ -120,10 +120,34 @@ def as_one_call(model: keras.Model) -> Iterator[None]:
         leave()
 
 
+def is_inside_a_call() -> bool:
+    return get(f"{_COMMON}.global_state", "get_global_attribute")("current_call_ctx") is not None
+
+
 def inherited_training() -> bool | None:
     """What Keras would pass on to a layer that is called now."""
     context = get(f"{_COMMON}.global_state", "get_global_attribute")("current_call_ctx")
     return None if context is None else get(context, "get_value")("training")
+
+
+def added_losses(layer: keras.Layer) -> list[tf.Tensor]:
+    """Those of this call of the model: not those of the layer's weights, nor of the layers inside it."""
+    return list(get(layer, "_losses"))
+
+
+def losses_of_trial(layers: Sequence[keras.Layer], call: Callable[[], object]) -> list[tf.Tensor]:
+    """What each layer in turn adds during `call`. It must run in a stateless scope that collects losses."""
+    marks = [get(layer, "_loss_ids") for layer in layers]
+    before = list(map(set, marks))
+    for ids in marks:
+        ids.clear()  # A new loss may get the id of one that is gone.
+    try:
+        call()
+        return [loss for ids in marks for loss in stateless_scope().losses if id(loss) in ids]
+    finally:
+        for ids, old in zip(marks, before, strict=True):
+            ids.clear()
+            ids.update(old)
 
 
 @contextlib.contextmanager

@@ -54,6 +54,20 @@ def is_sparse(loss: object) -> bool:
     return "sparse" in name.lower()
 
 
+def keras_loss_name(loss: object) -> str:
+    """The function of Keras's that a name, function or object stands for, and "" for any other."""
+    function = _loss_function(
+        get("keras.src.losses", "ALL_OBJECTS_DICT").get(loss) if isinstance(loss, str) else loss
+    )
+    is_plain = not isinstance(loss, keras.Loss) or is_builtin(type(loss))
+    return str(getattr(function, "__name__", "")) if is_plain and function and is_builtin(function) else ""
+
+
+def batches_seen(optimizer: keras.Optimizer) -> tf.Tensor:
+    """`iterations` counts the updates, which are fewer where gradients are accumulated."""
+    return tf.convert_to_tensor(get(optimizer, "_iterations"))
+
+
 def is_keras_loss(loss: object) -> bool:
     """Whether a name, function or object is one of Keras's own losses."""
     return isinstance(loss, str) or is_builtin(_loss_function(loss))
@@ -112,13 +126,15 @@ def resumed_epoch(model: keras.Model) -> int | None:
     return epoch
 
 
-def backed_up_epochs(backup: keras.callbacks.BackupAndRestore) -> int:
-    """The epoch at which the callback will tell the model to resume, or 0 if it has no backup."""
+def backed_up_place(backup: keras.callbacks.BackupAndRestore) -> tuple[int, int]:
+    """The epoch at which the callback will tell the model to resume, and the batches of it that are done."""
     path = get(backup, "_training_metadata_path")
     if not tf.io.gfile.exists(path):
-        return 0
+        return 0, 0
     with tf.io.gfile.GFile(path) as file:
-        return int(json.load(file)["epoch"])
+        place = json.load(file)
+    is_within = backup.save_freq != "epoch" or place["batch"] > 0
+    return int(place["epoch"]), int(place["batch"]) + is_within
 
 
 class _FusedAdam(keras.optimizers.Adam):

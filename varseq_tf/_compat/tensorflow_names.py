@@ -120,6 +120,14 @@ def ancestors(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
         yield from ancestors(parent)
 
 
+def transformation(dataset: tf.data.Dataset) -> str:
+    """The method that made it, such as "skip". A `shuffle` with a new order at each pass is "reshuffle"."""
+    kind = type(dataset).__name__.strip("_").removesuffix("Dataset").lower()
+    if kind == "zip" and transformation(get(dataset, "_inputs")()[0]) in ("range", "variant"):
+        return "enumerate"
+    return "reshuffle" if kind == "shuffle" and get(dataset, "_reshuffle_each_iteration") else kind
+
+
 def keeping_features(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Lets tf.distribute give a replica no rows of a ragged batch. Changes the specs that `dataset` owns.
 
@@ -175,7 +183,20 @@ def flat_caller(function: tf.types.experimental.ConcreteFunction) -> Callable[[l
 
 def keep_as_function_call() -> None:
     """Keeps the loop or branch that was traced last from being turned into a Switch for each tensor."""
-    kinds = ("While", "StatelessWhile", "If", "StatelessIf")
-    op = next(own for own in reversed(tf.compat.v1.get_default_graph().get_operations()) if own.type in kinds)
-    if private.allow("loop", FOR_LOOPS[0]):
-        op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+    _keep_as_function_calls(_loops_and_branches()[-1:])
+
+
+def keep_all_as_function_calls() -> None:
+    """As `keep_as_function_call`, for all those of the graph that is being traced."""
+    _keep_as_function_calls(_loops_and_branches())
+
+
+def _loops_and_branches() -> list[tf.Operation]:
+    operations = tf.compat.v1.get_default_graph().get_operations()
+    return [own for own in operations if own.type.removeprefix("Stateless") in ("While", "If", "Case")]
+
+
+def _keep_as_function_calls(operations: list[tf.Operation]) -> None:
+    for op in operations:
+        if private.allow("loop", FOR_LOOPS[0]):
+            op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))

@@ -19,6 +19,8 @@ class Plan(NamedTuple):
     splits: np.ndarray
     low: np.ndarray
     spread: np.ndarray
+    sizes: tuple[int | None, int | None]  # the `batch_size` and `max_tokens` that it was made for
+    is_bucketed: bool = True  # If so, the batches take random turns. If not, a short one stays last.
 
     def batches(self, seed: tf.Tensor | None) -> tf.RaggedTensor:
         """The rows of each batch, for a seed of shape [2] or else in the input order."""
@@ -33,6 +35,8 @@ class Plan(NamedTuple):
                 tf.random.experimental.stateless_shuffle(tf.range(count), seed) < kept, keys, -np.inf
             )
         order = tf.raw_ops.TopKV2(input=keys, k=kept).indices
+        if not self.is_bucketed:
+            return segments.by_splits(tf.cast(order, tf.int64), self.splits)
         turns = tf.raw_ops.StatelessRandomUniform(
             shape=[len(self.splits) - 1], seed=seed + 1, dtype=tf.float64
         )
@@ -57,7 +61,7 @@ def make(
     bucket: bool = False,
     drop_remainder: bool = False,
 ) -> Plan:
-    batch_size, max_tokens = check_sizes(batch_size, max_tokens)
+    batch_size, max_tokens = sizes = check_sizes(batch_size, max_tokens)
     count = len(lengths)
     if max_tokens is not None:
         if drop_remainder:
@@ -70,7 +74,7 @@ def make(
             )
         bounds = _band_bounds(lengths) if shuffle else lengths
         return Plan(
-            _fill(np.sort(bounds) if shuffle else bounds, batch_size, max_tokens), bounds, np.array(1)
+            _fill(np.sort(bounds) if shuffle else bounds, batch_size, max_tokens), bounds, np.array(1), sizes
         )
     assert batch_size is not None
     if drop_remainder:
@@ -82,9 +86,9 @@ def make(
         count -= count % batch_size
     splits = np.append(np.arange(0, count, batch_size), count)
     if not bucket:
-        return Plan(splits, np.zeros_like(lengths), np.array(1))
+        return Plan(splits, np.zeros_like(lengths), np.array(1), sizes, is_bucketed=False)
     _, index, ties = np.unique(lengths, return_inverse=True, return_counts=True)
-    return Plan(splits, (np.cumsum(ties) - ties)[index], ties[index] + _DRIFT * batch_size)
+    return Plan(splits, (np.cumsum(ties) - ties)[index], ties[index] + _DRIFT * batch_size, sizes)
 
 
 def _band_bounds(lengths: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ def chunks(x: Any, y: Any = None, sample_weight: Any = None, *, steps: int) -> t
         x, y, sample_weight: As in `batches`. Ragged components are cut; dense ones come whole each time.
         steps: The most steps of a row in one chunk.
     """
-    steps = checks.positive_integer("steps", steps)
+    steps = min(checks.positive_integer("steps", steps), 2**62)  # No row is longer, and int64 holds it.
     if tf.executing_eagerly():
         element, _ = reader.element(x, y, sample_weight)
     else:  # The rows cannot be counted yet.

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import arrow, buffers, naming
-from varseq_tf.ops import checks, host, sequences
+from varseq_tf.data import arrow, buffers, naming, padding_signs
+from varseq_tf.ops import checks, host, sequences, targets
 
 
 @tf.autograph.experimental.do_not_convert
@@ -81,6 +81,7 @@ def dense(value: Any, name: str, dtype: Any = None) -> tf.Tensor:
 def from_items(
     items: Any, name: str, dtype: Any = None, *, time_axis: int = 0, ragged_rank: int = 1
 ) -> tf.RaggedTensor:
+    refuse_groups(items)
     if arrow.is_column(items) and time_axis == 0:
         values, row_splits = arrow.read(items, name, ragged_rank, as_float32=dtype is None)
         tensor = _tensor(values, name, dtype, owned=True)
@@ -98,7 +99,7 @@ def from_items(
         )
     rows = list(items)
     if time_axis != 0:
-        rows = _by_name(rows, name, [], "index")
+        _check_names(rows, name, [], "index")
         rows = [_time_first(row, time_axis, f"{name}[{index}]") for index, row in enumerate(rows)]
     splits: list[np.ndarray] = []
     for level in range(ragged_rank):
@@ -106,7 +107,8 @@ def from_items(
             rows = list(itertools.chain.from_iterable(rows))
         kinds = set(map(type, rows))
         if not kinds <= {np.ndarray, list, tuple}:
-            rows, kinds = [_plain(row) for row in _by_name(rows, name, splits, "columns")], set()
+            _check_names(rows, name, splits, "columns")
+            rows, kinds = [_plain(row) for row in rows], set()
         try:
             if not kinds and any(isinstance(row, str | bytes | Mapping) for row in rows):
                 raise TypeError
@@ -125,23 +127,31 @@ def from_items(
     return tf.RaggedTensor.from_nested_row_splits(tensor, splits, validate=False)
 
 
-def _by_name(rows: list[Any], name: str, splits: list[np.ndarray], axis: str) -> list[Any]:
-    """Puts the features of every table in the order of the first. `axis` is where their names are."""
+def refuse_groups(value: Any) -> None:
+    """Its groups are sorted and may hold the key, so neither labels nor features would line up."""
+    if type(value).__name__.endswith("GroupBy"):
+        raise ValueError(
+            f"Expected a list of sequences, got a {type(value).__name__}. Use vs.data.from_frame(table, "
+            "id_column=...), or list the groups: [group[columns] for _, group in table.groupby(...)]."
+        )
+
+
+def _check_names(rows: list[Any], name: str, splits: list[np.ndarray], axis: str) -> None:
+    """Features are read by position, and no one table says which order the model learnt.
+
+    `axis` is where their names are.
+    """
     tables = [index for index, row in enumerate(rows) if hasattr(row, "columns") and hasattr(row, axis)]
     names = {index: list(getattr(rows[index], axis)) for index in tables}
-    rows = list(rows)
-    for index in tables[1:]:
-        expected, got = names[tables[0]], names[index]
-        if got == expected or (not got and not len(rows[index])):
-            continue
-        if set(got) != set(expected) or not len(set(got)) == len(got) == len(expected):
+    named = [index for index in tables if names[index] or len(rows[index])]
+    for index in named[1:]:
+        if (got := names[index]) != (expected := names[named[0]]):
             raise ValueError(
-                f"Expected the same {axis} in every table, but {naming.item(name, tables[0], splits)} has "
-                f"{expected!r:.200} and {naming.item(name, index, splits)} has {got!r:.200}. Select the same "
-                "from each, or pass `table.to_numpy()` to read them by position."
+                f"Expected the same {axis} in the same order in every table, but "
+                f"{naming.item(name, named[0], splits)} has {expected!r:.200} and "
+                f"{naming.item(name, index, splits)} has {got!r:.200}. Select the same from each, as in "
+                "[table[names] for table in tables], or pass `table.to_numpy()` to read them by position."
             )
-        rows[index] = rows[index][expected] if axis == "columns" else rows[index].loc[expected]
-    return rows
 
 
 def _plain(row: Any) -> Any:
@@ -160,7 +170,17 @@ def _refuse_masked(value: Any) -> None:
 
 
 def _time_first(row: Any, time_axis: int, name: str) -> np.ndarray:
-    array = _stacked(np.asarray(_plain(row)))
+    row = _plain(row)
+    try:
+        array = _stacked(np.asarray(row))
+    except ValueError:
+        array = None
+    if array is None or (array.dtype == object and array.size and np.ndim(array.flat[0])):
+        raise ValueError(
+            f"Expected the channels of {name} to have one length, got "
+            f"{[np.size(part) for part in row]!r:.200}. Cut or resample them to the same steps, or give each "
+            "channel to an Input of its own."
+        )
     if not -array.ndim <= time_axis < array.ndim:
         raise ValueError(
             f"Expected {name} to have an axis {time_axis} for `time_axis`, got shape {array.shape}."
@@ -288,7 +308,7 @@ def _from_padded(
         )
     tensor = tf.experimental.numpy.moveaxis(tensor, time_axis % (rank - 1) + 1, 1) if time_axis else tensor
     if lengths is not None:
-        mask = _mask_from_lengths(lengths, tensor)
+        mask = _padded_on_the_right(_mask_from_lengths(lengths, tensor), tensor)
     elif mask is not None:
         mask = _cast(dense(mask, "mask"), tf.bool)
     result = sequences.from_input(tensor, mask).to_ragged()
@@ -315,3 +335,14 @@ def _mask_from_lengths(lengths: Any, padded: tf.Tensor) -> tf.Tensor:
         lengths, (lengths >= 0) & (lengths <= width), message, lengths, tf.fill(shape, width)
     )
     return tf.sequence_mask(lengths, width)
+
+
+def _padded_on_the_right(mask: tf.Tensor, padded: tf.Tensor) -> tf.Tensor:
+    if targets.current().exporting or isinstance(padded, tf.SparseTensor):
+        return mask  # A server pads with whatever it likes.
+    message = (
+        "`lengths` is for rows that are padded on the right, but these look padded on the left, as "
+        "`pad_sequences` does by default. Say which steps are real with `mask=` instead: "
+        "tf.sequence_mask(lengths, width)[:, ::-1] for the last ones, or without [:, ::-1] for the first."
+    )
+    return checks.require(mask, ~padding_signs.is_padded_on_the_left(padded, mask), message)

@@ -1,15 +1,14 @@
 """What a model declares of an input, and the checks that follow from it."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.data import padding_signs
 from varseq_tf.ops import checks, sequences
 
 
@@ -38,31 +37,28 @@ class Declared:
         remedy = 'Give whole numbers, and declare the Input with dtype="int64" if they are large.'
         return keras_names.with_mask(checks.exact_cast(value, dtype, name, remedy), mask)
 
-    def warn_if_padded(self, tensor: object) -> bool:
-        """Returns whether it warned."""
-        if self.is_masked or self.tensor.sparse or not is_sequence(self.tensor):
-            return False
-        got, remedy = "a dense array that looks padded", "Pass the rows, or vs.ragged(array, lengths=...)."
-        if isinstance(tensor, tf.SparseTensor):
-            got, remedy = "a sparse tensor", sequences.SPARSE_HINT
-        elif not (self.tensor.ragged and tf.executing_eagerly() and _looks_padded(tensor)):
-            return False
-        warnings.warn(
-            f"Input '{self.tensor.name}' takes rows of any length, but got {got}, and the padding will be "
-            f"read as data. {remedy}",
-            stacklevel=2,
+    def unpadded(self, tensor: Any) -> Any:
+        """The tensor, unless it has padding that the model would read as data."""
+        self.refuse_sparse(tensor)
+        if not self.may_be_padded(tensor) or sequences.has_lengths(tensor):
+            return tensor
+        message = (
+            f"Input '{self.tensor.name}' takes rows of any length, but got a dense array that looks padded: "
+            "its rows start or end with blank steps, which would be read as data. Pass the rows as they "
+            "were before padding, or vs.ragged(array, mask=...). If every step is real, pass "
+            "vs.ragged(array)."
         )
-        return True
+        return checks.require(tensor, ~padding_signs.is_padded(tensor), message)
 
+    def may_be_padded(self, value: Any) -> bool:
+        """For a tensor or its spec."""
+        is_dense = isinstance(value, tf.Tensor | tf.TensorSpec) and (value.shape.rank or 0) > 1
+        return bool(is_dense and self.tensor.ragged and not self.is_masked)
 
-def _looks_padded(tensor: Any) -> bool:
-    """Whether the steps that are all 0, or all NaN, fill one end of the rows."""
-    if not isinstance(tensor, tf.Tensor) or sequences.has_lengths(tensor) or tensor.shape.rank < 2:
-        return False
-    values = tensor.numpy()
-    blank = values == b"" if tensor.dtype == tf.string else (values == 0) | (values != values)
-    blank = blank.all(tuple(range(2, blank.ndim)))
-    counts, steps = blank.sum(1, keepdims=True), np.arange(blank.shape[1])
-    at_one_end = any(np.array_equal(own, steps < counts) for own in (blank, blank[:, ::-1]))
-    varies = len(values) == 1 or len(np.unique(counts)) > 1
-    return at_one_end and varies and counts.max(initial=0) > 1 and not blank.all()
+    def refuse_sparse(self, value: Any) -> None:
+        is_sparse = isinstance(value, tf.SparseTensor | tf.SparseTensorSpec)
+        if is_sparse and is_sequence(self.tensor) and not (self.is_masked or self.tensor.sparse):
+            raise ValueError(
+                f"Input '{self.tensor.name}' takes rows of any length, but got a sparse tensor, whose gaps "
+                f"would be read as data. {sequences.SPARSE_HINT}"
+            )

@@ -12,6 +12,9 @@ class Origin(NamedTuple):
     shuffler: Shuffler | None = None
     source: Any = None  # the `Source`, if it can stand for the dataset
     is_stream: bool = False  # If so, it is bucketed. If not, it is read from memory.
+    rows: Any = (
+        None  # the tensors that it was made from, whose first axis is the rows that a user would count
+    )
 
 
 def finish(dataset: tf.data.Dataset, origin: Origin) -> tf.data.Dataset:
@@ -29,3 +32,9 @@ def of(dataset: object) -> list[Origin]:
     """The records of the dataset and of all that it was made from."""
     ancestors = tensorflow_names.ancestors(dataset) if isinstance(dataset, tf.data.Dataset) else []
     return [own._varseq_origin for own in ancestors if hasattr(own, "_varseq_origin")]
+
+
+def reshuffles(dataset: tf.data.Dataset) -> bool:
+    """Whether each pass has a new order."""
+    kinds = map(tensorflow_names.transformation, tensorflow_names.ancestors(dataset))
+    return "reshuffle" in kinds or any(origin.shuffler for origin in of(dataset))

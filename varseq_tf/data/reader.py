@@ -31,6 +31,7 @@ def in_memory(value: Any) -> bool:
 
 def _listed(value: Any) -> Any:
     """A lazy column is read once, and is a list from then on."""
+    conversion.refuse_groups(value)
     is_array = not isinstance(value, Sequence) and (hasattr(value, "shape") or hasattr(value, "__array__"))
     is_read = is_array or isinstance(value, list | tuple | Mapping) or not in_memory(value)
     return value if is_read else list(value)
@@ -141,8 +142,7 @@ def inputs(value: Any, name: str, declared: Any) -> Any:
         is_wrapped = count == 1 and len(getattr(value[0], "shape", ())) == len(flat[0].tensor.shape)
         value = value[0] if is_wrapped else value
         tensor = value if value is None or tf.is_tensor(value) else _converted(value, name, flat[0])
-        flat[0].warn_if_padded(tensor)
-        tensor = flat[0].cast(tensor)
+        tensor = flat[0].cast(flat[0].unpadded(tensor) if tf.executing_eagerly() else tensor)
         return (tensor,) if is_wrapped and isinstance(declared, list | tuple) else tensor
     parts = declared if isinstance(declared, list | tuple) and len(declared) == count else flat
     if count != len(parts):

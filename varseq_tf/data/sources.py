@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from varseq_tf.data import components, origins
+from varseq_tf.data import batch_plans, components, origins
 from varseq_tf.data.batch_plans import Plan
 from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
@@ -21,6 +21,11 @@ class Source:
         """The same batches of other tensors for the same rows."""
         return Source(element, self._plan, self.shuffler)
 
+    def in_order(self) -> "Source":
+        """All the rows as they were given, in batches that are no larger."""
+        lengths = components.lengths(self.element, len(self._plan.low))
+        return Source(self.element, batch_plans.make(lengths, *self._plan.sizes, shuffle=False), None)
+
     def with_seed(self, seed: int) -> "Source":
         return Source(self.element, self._plan, Shuffler(seed))
 
@@ -35,7 +40,7 @@ class Source:
             return tf.data.Dataset.from_tensor_slices(self._plan.batches(seed))
 
         rows = batches(None) if self.shuffler is None else self.shuffler.each_pass(batches, self.count)
-        return pipeline(rows, self.element, components.take, Origin(self.shuffler, self))
+        return pipeline(rows, self.element, components.take, Origin(self.shuffler, self, rows=self.element))
 
 
 def pipeline(

@@ -1,7 +1,8 @@
 """Forecasting windows over many series. A window is cut only when its batch is read."""
 
-import warnings
-from typing import Any
+import math
+from numbers import Integral
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +11,10 @@ from varseq_tf.data import components, conversion, reader, sources
 from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.ops import checks, host, segments
+
+_LARGEST_SIZE = 10**9
+# Each step of a batch is gathered by an index, which takes more memory than a value.
+_MOST_STEPS_IN_A_BATCH, _MOST_VALUES_IN_A_BATCH = 10**8, 10**9
 
 
 @host.for_data
@@ -24,6 +29,9 @@ def windows(
     batch_size: int = 32,
     shuffle: bool = False,
     seed: int | None = None,
+    hold_out: int = 0,
+    subset: Literal["training", "validation"] | None = None,
+    too_short: Literal["raise", "skip"] = "raise",
 ) -> tf.data.Dataset:
     """A Dataset of batches of (a window of `x`, the `horizon` steps of `y` that follow it).
 
@@ -32,7 +40,8 @@ def windows(
     ([[1, 2], [2, 3], [5, 6]], [[3], [4], [7]])
 
     The windows are ragged, `[rows, (steps), ...]`, and the targets dense, `[rows, horizon, ...]`. No window
-    spans two series, and none is stored. A warning counts the series that are too short for any.
+    spans two series, and none is stored. No size may be above a billion, and a batch may hold at most 100
+    million steps and a billion values.
 
     Args:
         x: The series, as in `batches`. A dense part of a tuple or dict has one entry for each series, which
@@ -45,17 +54,34 @@ def windows(
         batch_size: The most windows in a batch.
         shuffle: Whether the order changes with each epoch. If not, it is by series and then by time.
         seed: As in `batches`.
+        hold_out: How many steps at the end of each series are kept for validation.
+        subset: `"training"` gives the windows that neither read nor forecast those steps. `"validation"`
+            gives those that forecast only them, from the first on; they may read earlier steps.
+        too_short: What becomes of a series that gives no window. `"raise"` names it in an error, and
+            `"skip"` leaves it out.
     """
     sizes = {"steps": steps, "horizon": horizon, "stride": stride, "batch_size": batch_size}
-    steps, horizon, stride, batch_size = (checks.positive_integer(*own) for own in sizes.items())
-    first_end = steps if min_steps is None else checks.positive_integer("min_steps", min_steps)
-    if first_end > steps:
+    steps, horizon, stride, batch_size = (_size(name, value) for name, value in sizes.items())
+    shortest = steps if min_steps is None else _size("min_steps", min_steps)
+    if shortest > steps:
         raise ValueError(f"Expected `min_steps` to be at most steps={steps}, got {min_steps}. Lower it.")
+    if too_short not in ("raise", "skip"):
+        raise ValueError(f"Expected `too_short` to be 'raise' or 'skip', got {too_short!r}.")
+    hold_out = _checked_hold_out(hold_out, subset, horizon)
     x, y, row_splits = _series(x, y)
-    window_splits = np.cumsum([0, *_window_counts(np.diff(row_splits), first_end, horizon, stride)])
-    total = int(window_splits[-1])
 
-    def numbers(seed: tf.Tensor | None) -> tf.data.Dataset:
+    # A window ends where its targets begin.
+    lengths = np.diff(row_splits)
+    first_ends = np.maximum(lengths - hold_out if subset == "validation" else 0 * lengths, shortest)
+    unused = hold_out if subset == "training" else 0
+    last_ends = lengths - unused - horizon
+    counts = np.maximum((last_ends - first_ends) // stride + 1, 0)
+    _check_lengths(lengths, shortest + horizon, unused, skips=too_short == "skip")
+    window_splits = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+    total = int(window_splits[-1])
+    _check_batch(x, y, min(batch_size, total), min(steps, int(last_ends.max())), horizon)
+
+    def window_numbers(seed: tf.Tensor | None) -> tf.data.Dataset:
         def of_batch(start: tf.Tensor) -> tf.Tensor:
             own = tf.range(start, tf.minimum(start + batch_size, total))
             return own if seed is None else _permuted(own, total, seed)
@@ -65,10 +91,12 @@ def windows(
         )
 
     def cut(data: Any, number: tf.Tensor) -> tuple[Any, Any]:
-        x, y, row_splits, window_splits = data
+        x, y, row_splits, window_splits, first_ends = data
         series = tf.searchsorted(window_splits[1:], number, side="right", out_type=tf.int64)
         first_step = tf.gather(row_splits, series)
-        ends = first_step + first_end + stride * (number - tf.gather(window_splits, series))
+        ends = (
+            first_step + tf.gather(first_ends, series) + stride * (number - tf.gather(window_splits, series))
+        )
         future = ends[:, None] + tf.range(horizon, dtype=tf.int64)
 
         def window(part: Any) -> Any:
@@ -81,10 +109,34 @@ def windows(
 
     count = -(-total // batch_size)
     shuffler = Shuffler(seed) if shuffle else None
-    keys = shuffler.each_pass(numbers, count) if shuffler else numbers(None)
-    return sources.pipeline(
-        keys, (x, y, tf.constant(row_splits), tf.constant(window_splits)), cut, Origin(shuffler)
-    )
+    keys = shuffler.each_pass(window_numbers, count) if shuffler else window_numbers(None)
+    places = (tf.constant(part, tf.int64) for part in (row_splits, window_splits, first_ends))
+    return sources.pipeline(keys, (x, y, *places), cut, Origin(shuffler, rows=(x, y)))
+
+
+def _size(name: str, value: object) -> int:
+    if (size := checks.positive_integer(name, value)) > _LARGEST_SIZE:
+        raise ValueError(f"Expected `{name}` to be at most {_LARGEST_SIZE:,}, got {size:,}. Lower it.")
+    return size
+
+
+def _checked_hold_out(hold_out: object, subset: str | None, horizon: int) -> int:
+    if subset not in (None, "training", "validation"):
+        raise ValueError(f"Expected `subset` to be 'training', 'validation' or None, got {subset!r}.")
+    if isinstance(hold_out, bool) or not isinstance(hold_out, Integral) or int(hold_out) < 0:
+        raise ValueError(f"Expected `hold_out` as a whole number of steps, 0 or more, got {hold_out!r}.")
+    held = _size("hold_out", hold_out) if hold_out else 0
+    if held and subset is None:
+        raise ValueError(
+            f"Expected a `subset` beside hold_out={held}. Call `windows` once with subset='training', and "
+            "once with subset='validation'."
+        )
+    if subset == "validation" and held < horizon:
+        raise ValueError(
+            f"Expected `hold_out` to be at least horizon={horizon}, got {held}: all the targets of a "
+            "validation window must be held out. Raise it, in both subsets."
+        )
+    return held
 
 
 def _series(x: Any, y: Any) -> tuple[Any, Any, np.ndarray]:
@@ -124,22 +176,38 @@ def _series(x: Any, y: Any) -> tuple[Any, Any, np.ndarray]:
     return x, y, np.concatenate([[0], np.cumsum(expected, dtype=np.int64)])
 
 
-def _window_counts(lengths: np.ndarray, first_end: int, horizon: int, stride: int) -> np.ndarray:
-    least = first_end + horizon
-    counts = np.maximum((lengths - least) // stride + 1, 0)
-    remedy = "Lower `steps` or `horizon`, or allow shorter windows with `min_steps`."
-    if not counts.any():
+def _check_lengths(lengths: np.ndarray, span: int, held: int, *, skips: bool) -> None:
+    short = np.flatnonzero(lengths < span + held)
+    need = f"A window and its horizon need {span} steps" + (f" before the {held} held out" if held else "")
+    sizes = "`steps`, `horizon` or `hold_out`" if held else "`steps` or `horizon`"
+    remedy = f"Lower {sizes}, or allow shorter windows with `min_steps`."
+    if len(short) == len(lengths):
+        raise ValueError(f"{need}, but the longest series has {lengths.max()} in all. {remedy}")
+    if len(short) and not skips:
         raise ValueError(
-            f"A window and its horizon need {least} steps, but the longest series has {lengths.max()}. "
-            f"{remedy}"
+            f"{need}, but {len(short)} of {len(lengths)} series are too short, first series {short[0]} with "
+            f"{lengths[short[0]]} in all. {remedy} To leave such series out, pass too_short='skip'."
         )
-    if len(short := np.flatnonzero(counts == 0)):
-        warnings.warn(
-            f"{len(short)} of {len(lengths)} series are too short for a window and are left out, first "
-            f"series {short[0]}: a window and its horizon need {least} steps. {remedy}",
-            stacklevel=4,
+
+
+def _check_batch(x: Any, y: Any, rows: int, steps: int, horizon: int) -> None:
+    def in_a_window(part: Any, length: int) -> float:
+        if not isinstance(part, tf.RaggedTensor):
+            return math.prod(part.shape[1:])
+        return length * math.prod(part.flat_values.shape) / int(part.row_splits[-1])
+
+    parts = [
+        (part, length)
+        for side, length in ((x, steps), (y, horizon))
+        for _, part in components.leaves(side, "")
+    ]
+    values = round(rows * sum(in_a_window(part, length) for part, length in parts))
+    if rows * (steps + horizon) > _MOST_STEPS_IN_A_BATCH or values > _MOST_VALUES_IN_A_BATCH:
+        raise ValueError(
+            f"Expected at most {_MOST_STEPS_IN_A_BATCH:,} steps and {_MOST_VALUES_IN_A_BATCH:,} values in a "
+            f"batch, but {rows:,} windows would hold {rows * (steps + horizon):,} and {values:,}. Lower "
+            "`batch_size`, `steps` or `horizon`."
         )
-    return counts
 
 
 def _permuted(numbers: tf.Tensor, total: int, seed: tf.Tensor) -> tf.Tensor:

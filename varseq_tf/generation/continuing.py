@@ -3,7 +3,6 @@
 import math
 import numbers
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
-from varseq_tf.generation import searching
+from varseq_tf.generation import searching, stopping
 from varseq_tf.generation.reading_on import Reader
 from varseq_tf.graph import chunked, entry
 from varseq_tf.models import kept_traces
@@ -46,16 +45,17 @@ def generate(
 
     Args:
         model: Any model that `vs.step` takes. It has one output: a score for each token. The scores are
-            probabilities if the last layer ends in a softmax, and otherwise logits.
+            probabilities if they come from a softmax or sigmoid, or are normalised in another way. Otherwise
+            they are logits.
         prompts: Token ids: ragged, padded with a mask, or a list of lists. A model with an output at each
-            step has nothing to say after an empty prompt, so that row stays empty, with a warning.
-        max_steps: The most new tokens in a row, `end` included.
+            step has nothing to say after an empty prompt, so that raises an error.
+        max_steps: The most new tokens in a row, `end` included. At most 1,000,000.
         end: The token that ends a row. Each row ends by itself.
         context: The model's other inputs, such as an encoder's: one, a list, or a dict by name.
         temperature: With 0, it takes the best token. Above 0, it draws one, from the logits divided by this.
-        top_k: Draws only among that many of the best tokens.
+        top_k: Draws only among that many of the best tokens. It needs a `temperature`.
         beam_width: Above 1, it keeps that many candidates for each row, and returns the one with the greatest
-            total log-probability, `end` included.
+            total log-probability, `end` included. At most 4,096.
         seed: Makes the draws repeat for the same batch. Without one, each call draws anew.
     """
     entry.require_model(model)
@@ -66,31 +66,38 @@ def generate(
         top_k if top_k is None else checks.positive_integer("top_k", top_k),
         checks.positive_integer("beam_width", beam_width),
     )
+    if rule.width > searching.MOST_WIDTH:
+        raise ValueError(
+            f"Expected `beam_width` to be at most {searching.MOST_WIDTH:,}, got {rule.width}. Most models "
+            "gain nothing from more than 10."
+        )
     if rule.draws and rule.width > 1:
         raise ValueError("A beam search draws nothing. Leave out `temperature` or `beam_width`.")
     if (rule.top_k or 1) > 1 and not rule.draws:
-        warnings.warn(
-            "`top_k` does nothing at a `temperature` of 0. To draw, pass one such as 1.", stacklevel=3
+        raise ValueError(
+            f"Expected a `temperature` above 0 beside top_k={top_k}, since at 0 nothing is drawn. Pass one "
+            "such as 1, or leave out `top_k`."
         )
     limits = searching.Limits(
-        _whole_number("max_steps", max_steps),
+        _whole_number("max_steps", max_steps, searching.MOST_STEPS),
         None if end is None else _whole_number("end", end),
-        tf.constant(temperature, tf.float32) if rule.draws else None,
+        tf.constant(float(temperature), tf.float64) if rule.draws else None,
         (keras.random.randint((), 0, 2**31 - 1) if seed is None else _whole_number("seed", seed))
         if rule.draws
         else None,
     )
     x = _inputs(model, prompts, context)
 
-    def search(x: Nested, *given: tf.Tensor | None) -> tuple[tf.RaggedTensor, tf.Tensor]:
+    def search(x: Nested, *given: tf.Tensor | None) -> tf.RaggedTensor:
         return searching.search(Reader(model, x), rule, searching.Limits(*given))
 
     if not tf.executing_eagerly():
-        return searching.finished(*search(x, *limits))
+        return search(x, *limits)
+    limits = limits._replace(stop=stopping.flag())
     try:
-        return searching.finished(*kept_traces.of(model).call(model, rule, search, x, *limits))
+        return stopping.run(kept_traces.of(model).bound(model, rule, search, x, *limits))
     except tf.errors.InvalidArgumentError as error:
-        if check := re.search(r"assertion failed: \[(.*)\]", error.message):
+        if check := re.search(r"(?m)assertion failed: \[(.*?)\]( \[Op:|$)", error.message):
             raise ValueError(check[1].replace("\\'", "'")) from None
         if look_up := re.search(r"= (-?\d+) is not in \[0, (\d+)\)", error.message):
             raise ValueError(
@@ -100,15 +107,14 @@ def generate(
         raise
 
 
-def _whole_number(name: str, value: Any) -> tf.Tensor:
-    is_whole = (
-        value.dtype.is_integer
-        if tf.is_tensor(value)
-        else isinstance(value, numbers.Integral) and int(value) >= 0
-    )
-    if isinstance(value, bool) or not is_whole:
-        raise ValueError(f"Expected `{name}` to be a whole number of 0 or more, got {value!r}.")
-    return tf.cast(value if tf.is_tensor(value) else tf.constant(int(value), tf.int64), tf.int64)
+def _whole_number(name: str, value: Any, most: int = 2**63 - 1) -> tf.Tensor:
+    message = f"Expected `{name}` to be a whole number from 0 to {most:,}, got {{}}."
+    if tf.is_tensor(value) and value.dtype.is_integer and not value.shape.rank:
+        value = tf.cast(value, tf.int64)
+        return checks.require(value, (value >= 0) & (value <= most), message, value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) <= most:
+        raise ValueError(message.format(repr(value)))
+    return tf.constant(int(value), tf.int64)
 
 
 def _inputs(model: keras.Model, prompts: TensorLike, context: Nested) -> Nested:
@@ -138,11 +144,13 @@ def _inputs(model: keras.Model, prompts: TensorLike, context: Nested) -> Nested:
             f"Expected `prompts` to be a row of token ids for each sequence, got {prompts!r:.80}. Put a "
             "single prompt in a list."
         )
-    prompts = sequences.to_ragged(prompts)
+    array, prompts = prompts, sequences.to_ragged(prompts)
     if graph is None:  # A list of empty lists is read as floats.
         prompts = checks.exact_cast(prompts, tf.int32, "the prompts", "They must be token ids.")
 
     def at(place: int) -> Nested:
+        if graph is not None and tf.executing_eagerly():
+            keras.tree.flatten(entry.declared(model))[place].unpadded(array)
         given = [*others[:place], prompts, *others[place:]]
         x = entry.inputs(model, keras.tree.pack_sequence_as(structure, given) if others else prompts)
         return entry.as_declared(model, x)

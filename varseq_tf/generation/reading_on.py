@@ -10,16 +10,13 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.engines.native import calling
+from varseq_tf.generation import last_steps, scores
 from varseq_tf.graph import chunked, running
 from varseq_tf.graph.chunked import Path, States
 from varseq_tf.graph.plans import Site
 from varseq_tf.layers.attention import Memory, Projecting
 from varseq_tf.ops import checks, segments, sequences, targets
 from varseq_tf.ops.aliases import Batch, Nested
-
-# Operations that only move numbers, each with the input that it moves.
-_MOVES = dict.fromkeys(("Identity", "Reshape", "Squeeze", "ExpandDims", "Cast", "EnsureShape", "GatherV2"), 0)
-_MOVES |= {"StridedSlice": 0, "StopGradient": 0, "ScatterNd": 1, "RaggedTensorToTensor": 1}
 
 
 class State(NamedTuple):
@@ -68,6 +65,7 @@ class Reader:
         target, numbers = targets.current(), itertools.count()
         graph = tf.compat.v1.get_default_graph()
         once = dataclasses.replace(target, keeps_state=False, streaming=True)
+        to_cut = last_steps.inputs_to_cut(self._stepper) if state is None else {}
 
         def hoisted(make: Callable[[], tf.Tensor]) -> tf.Tensor | None:
             if keras_names.is_inferring_shapes() or tf.compat.v1.get_default_graph() is not graph:
@@ -84,6 +82,8 @@ class Reader:
 
         def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
             path = site.place.path
+            for number in to_cut.get(path, ()):
+                values[number] = last_steps.cut(values[number])  # `proceed` reads this very list.
             if path in self._stepper.whole:
                 if path not in self._results:
                     with targets.using(once):
@@ -122,18 +122,10 @@ class Reader:
                 f"Expected the model to give a score for each token, got {output.dtype.name} {output.shape}. "
                 "End it with Dense(number of tokens)."
             )
-        is_softmax = _comes_from_softmax(getattr(output, "flat_values", output))
         if has_steps:
             steps = sequences.from_input(output)
             given = steps.lengths > 0
-            output = tf.gather(tf.pad(steps.values, [[1, 0], [0, 0]]), steps.row_splits[1:])
+            last = tf.gather(tf.pad(steps.values, [[1, 0], [0, 0]]), steps.row_splits[1:])
         else:
-            given = tf.ones(tf.shape(output)[:1], tf.bool)
-        output = tf.cast(output, tf.float64 if output.dtype == tf.float64 else tf.float32)
-        return tf.math.log(output) if is_softmax else output, given
-
-
-def _comes_from_softmax(tensor: tf.Tensor) -> bool:
-    while tensor.op.type in _MOVES:
-        tensor = tensor.op.inputs[_MOVES[tensor.op.type]]
-    return bool(tensor.op.type == "Softmax")
+            last, given = output, tf.ones(tf.shape(output)[:1], tf.bool)
+        return scores.as_logits(last, getattr(output, "flat_values", output)), given

@@ -25,6 +25,14 @@ Path = tuple[int, ...]  # of a call in its model
 States = dict[Path, list[tf.Tensor]]
 
 
+class Link(NamedTuple):
+    """A call that gets chunks, and is not made of further calls."""
+
+    site: Site
+    # For the number of each input that is a chunk: the call that makes it, or () for an input of the model.
+    makers: dict[int, Path]
+
+
 class _Found(NamedTuple):
     """What the calls of a model do in a stream."""
 
@@ -32,12 +40,20 @@ class _Found(NamedTuple):
     stateful: dict[Path, keras.Operation]
     whole: set[Path]  # They give the same for every chunk.
     attending: set[Path]  # Their queries come in chunks.
+    links: dict[Path, Link]  # in running order
 
 
 class _Kind(enum.Enum):
     WHOLE = enum.auto()  # the same for every chunk
     CHUNK = enum.auto()  # the steps of this chunk
     SO_FAR = enum.auto()  # what the whole run would give if the rows ended here
+
+
+class _Flow(NamedTuple):
+    """One tensor of a stream."""
+
+    kind: _Kind
+    maker: Path = ()
 
 
 class CannotStream(ValueError):
@@ -48,13 +64,14 @@ class Stepper:
     def __init__(
         self, found: _Found, plan: Plan, inputs: list[_Kind], outputs: list[_Kind], like: Nested
     ) -> None:
-        (self._training, self.stateful, self.whole, self.attending), self._like = found, like
+        self._training, self.stateful, self.whole, self.attending, self.links = found
+        self._like = like
         self.moves_output = [bool(own and own.moved) for own in plan.output_facts]
         # Which of the flat inputs and outputs come in chunks.
         self.cuts_input, self.cuts_output = (
             [own is _Kind.CHUNK for own in kinds] for kinds in (inputs, outputs)
         )
-        self.counts: dict[Path, int] | None = None  # of each call's states; known after the first run
+        self.specs: dict[Path, list[tf.TensorSpec]] | None = None  # of the states; known after the first run
 
     def __call__(
         self, model: keras.Model, inputs: Nested, states: States | None, around: running.Visit | None = None
@@ -86,21 +103,35 @@ class Stepper:
         with _streaming(self._training):
             outputs = running.run(model, inputs, training=self._training, visit=both, like=self._like)
         if around is None:
-            self.counts = {path: len(own) for path, own in new.items()}
+            self.specs = {
+                path: [tf.TensorSpec(state.shape, state.dtype) for state in own] for path, own in new.items()
+            }
         return outputs, new
 
     def keyed(self, model: keras.Model, inputs: Nested, flat: Sequence[tf.Tensor]) -> States:
         """The states of each call, from all of them in running order."""
-        if self.counts is None:
+        if self.specs is None:
             self(model, inputs, None)
-        assert self.counts is not None
-        if len(flat) != (expected := sum(self.counts.values())):
+        assert self.specs is not None
+        if len(flat) != (expected := sum(map(len, self.specs.values()))):
             raise ValueError(
                 f"Expected the {expected} states that the last step returned, got {len(flat)}. "
                 "Pass None to start."
             )
         remaining = iter(flat)
-        return {path: [next(remaining) for _ in range(count)] for path, count in self.counts.items()}
+        return {path: [_fitted(next(remaining), spec) for spec in own] for path, own in self.specs.items()}
+
+
+def _fitted(state: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    """As nested lists, a state with no numbers has lost the axes after its empty one."""
+    if (rank := state.shape.rank) is None or rank == spec.shape.rank:
+        return state
+    if rank > spec.shape.rank or (not rank or state.shape[-1] not in (0, None)):
+        raise ValueError(
+            f"Expected a state with {spec.shape.rank} axes, got one of shape {state.shape}. Pass the states "
+            "as the last step returned them, in their order."
+        )
+    return tf.reshape(state, [*tf.unstack(tf.shape(state)), *(size or 0 for size in spec.shape[rank:])])
 
 
 def _streaming(training: bool) -> AbstractContextManager[None]:
@@ -143,13 +174,13 @@ def stepper(
             raise CannotStream(
                 "The model has no input of any length. Declare one as keras.Input((None, ...))."
             )
-        found = _Found(training, {}, set(), set())
+        found = _Found(training, {}, set(), set(), {})
         try:
-            outputs = _follow(plan, kinds, found)
+            outputs = [own.kind for own in _follow(plan, list(map(_Flow, kinds)), found)]
         except route_choice.NoRoute as problem:
             raise CannotStream(str(problem)) from problem
     new = Stepper(found, plan, kinds[:count], outputs, like)
-    new.counts = before.counts if before and before.stateful == new.stateful else None
+    new.specs = before.specs if before and before.stateful == new.stateful else None
     plan.stepper = plan.stepper if training else new
     return new
 
@@ -160,7 +191,8 @@ def _plan(model: keras.Model, inputs: Nested, like: Nested, training: bool) -> t
         return (plan := plans.required(model)), len(plan.inputs)
     if not subclassed.is_subclassed(model):
         raise CannotStream(
-            "Only a vs.Model, or a functional or built Sequential model, can run chunk by chunk."
+            "Only a vs.Model, or a functional or built Sequential model, can run chunk by chunk. Subclass "
+            "vs.Model, or begin a vs.Sequential with a keras.Input."
         )
     site, values = subclassed.site_for(model, (inputs,), {}, like=like)
     if inside := site.inside(training):
@@ -200,28 +232,32 @@ def _main_inputs(site: Site) -> list[keras.KerasTensor]:
     return [tensor for tensor in inputs if id(tensor) in has_steps] or inputs
 
 
-def _follow(plan: Plan, inputs: Sequence[_Kind], found: _Found) -> list[_Kind]:
-    """The kinds of the outputs. Adds the calls to `found`."""
-    kinds = dict(zip(map(id, plan.inputs), inputs, strict=True))
+def _follow(plan: Plan, inputs: Sequence[_Flow], found: _Found) -> list[_Flow]:
+    """The plan's outputs. Adds the calls to `found`."""
+    flows = dict(zip(map(id, plan.inputs), inputs, strict=True))
     for site in plan.sites:
-        given = [kinds[id(tensor)] for tensor in site.call.inputs]
-        if _Kind.CHUNK not in given:
+        path, given = site.place.path, [flows[id(tensor)] for tensor in site.call.inputs]
+        kinds = {id(tensor): own.kind for tensor, own in zip(site.call.inputs, given, strict=True)}
+        if _Kind.CHUNK not in kinds.values():
             # Such as a decoder on the repeated final state: it runs whole for each chunk, and keeps nothing.
-            outputs = [_Kind.SO_FAR if _Kind.SO_FAR in given else _Kind.WHOLE] * len(site.call.outputs)
-            if _Kind.SO_FAR not in given:
-                found.whole.add(site.place.path)
+            kind = _Kind.SO_FAR if _Kind.SO_FAR in kinds.values() else _Kind.WHOLE
+            outputs = [_Flow(kind)] * len(site.call.outputs)
+            if kind is _Kind.WHOLE:
+                found.whole.add(path)
         elif (inside := site.inside(found.training)) and not (
             site.inner and site.operation.activity_regularizer
         ):
             inner, tensors = inside
-            weights = [_Kind.WHOLE] * (len(inner.inputs) - len(tensors))
-            outputs = _follow(inner, [kinds[id(tensor)] for tensor in tensors] + weights, found)
+            weights = [_Flow(_Kind.WHOLE)] * (len(inner.inputs) - len(tensors))
+            outputs = _follow(inner, [flows[id(tensor)] for tensor in tensors] + weights, found)
         else:
             if problem := _problem(site, kinds, found):
                 raise CannotStream(f"{site.call.title} cannot run chunk by chunk: {problem}.")
-            outputs = [_Kind.CHUNK if fact else _Kind.SO_FAR for fact in site.facts]
-        kinds |= dict(zip(map(id, site.call.outputs), outputs, strict=False))
-    return [kinds[id(tensor)] for tensor in plan.outputs if tensor is not None]
+            outputs = [_Flow(_Kind.CHUNK if fact else _Kind.SO_FAR, path) for fact in site.facts]
+            makers = {number: own.maker for number, own in enumerate(given) if own.kind is _Kind.CHUNK}
+            found.links[path] = Link(site, makers)
+        flows |= dict(zip(map(id, site.call.outputs), outputs, strict=False))
+    return [flows[id(tensor)] for tensor in plan.outputs if tensor is not None]
 
 
 def _problem(site: Site, kinds: dict[int, _Kind], found: _Found) -> str | None:

@@ -1,17 +1,22 @@
 """Hands the reader what a model declares, and brings a model's inputs to the form that it runs on."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
-from varseq_tf.data import components, reader
+from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.data import components, declarations, reader
 from varseq_tf.graph import calls, plans
-from varseq_tf.ops import hard_rows, host
+from varseq_tf.ops import hard_rows, host, targets
 from varseq_tf.ops.aliases import Batch, Nested
+
+_is_read = contextvars.ContextVar("is_read", default=False)
 
 
 def require_model(model: object) -> None:
@@ -68,6 +73,45 @@ def examples(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = Non
     return components.without_padding((x, y, sample_weight))
 
 
+@tf.autograph.experimental.do_not_convert
+def from_user(model: keras.Model, x: Any) -> Nested:
+    """The inputs of a user's own call of a model: lists of rows are read, and padding is refused."""
+    plan = plans.plan_of(model)
+    if plan is None or _is_read.get() or not _is_users_call():
+        return x
+    parts = keras.tree.flatten(x)
+    if any(isinstance(part, keras.KerasTensor) or part is None for part in parts):
+        return x
+    given = keras_names.match_inputs(plan.graph, x)
+    is_listed = len(given) != len(plan.inputs) or any(
+        isinstance(x, list) and symbol.ragged and len(getattr(part, "shape", ())) < len(symbol.shape)
+        for part, symbol in zip(given, plan.inputs, strict=True)
+    )
+    if is_listed and any(map(declarations.is_sequence, plan.inputs)):
+        return inputs(model, x)
+    for part, known in zip(given, plan.declared, strict=False):
+        if known.tensor.ragged and not known.is_masked:
+            known.unpadded(tf.convert_to_tensor(part) if isinstance(part, np.ndarray) else part)
+    return x
+
+
+@contextlib.contextmanager
+def already_read() -> Iterator[None]:
+    """For the batches of data that the reader has seen whole. One of them alone may look padded by chance."""
+    token = _is_read.set(True)
+    try:
+        yield
+    finally:
+        _is_read.reset(token)
+
+
+def _is_users_call() -> bool:
+    """Not one inside another layer, a trial or an export. XLA cannot raise."""
+    is_plain = targets.current() is targets.IN_PROCESS and not keras_names.is_inferring_shapes()
+    is_apart = tf.distribute.has_strategy() or tensorflow_names.is_compiling()
+    return is_plain and not keras_names.is_inside_a_call() and not is_apart
+
+
 def _floats(model: keras.Model) -> str | None:
     """Keras casts the floats of all data to its default type. That would round what a float64 model gets."""
     return None if model.compute_dtype == "float64" != keras.config.floatx() else str(keras.config.floatx())
@@ -83,9 +127,9 @@ def standardized(plan: plans.Plan, inputs: Nested, mask: Nested, routed: bool) -
         exact = {id(value): own.cast(value) for value, own in zip(given, plan.declared, strict=True)}
         inputs = keras.tree.map_structure(lambda value: exact.get(id(value), value), inputs)
     values = keras_names.standardize_inputs(plan.graph, inputs)
-    for raw, value, own, known in zip(given, values, masks, plan.declared, strict=False):
+    for raw, own, known in zip(given, masks, plan.declared, strict=False):
         if routed and own is None:
-            known.warn_if_padded(raw if isinstance(raw, tf.SparseTensor) else value)
+            known.refuse_sparse(raw)
     return [
         value if own is None or own is keras_names.get_mask(value) else calls.narrowed(value, own)
         for value, own in zip(values, masks, strict=False)

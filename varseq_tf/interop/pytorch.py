@@ -1,7 +1,6 @@
 """Carries the weights of a PyTorch RNN over, without importing torch."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +29,7 @@ def from_torch(module_or_state_dict: Any, *, nonlinearity: str | None = None) ->
 
     Args:
         module_or_state_dict: The module, or its state dict of tensors or arrays.
-        nonlinearity: `"tanh"` or `"relu"`. For the state dict of an `nn.RNN`, which does not record it.
+        nonlinearity: `"tanh"` or `"relu"`. An `nn.RNN`'s state dict needs it, as it does not record it.
     """
     module = None if isinstance(module_or_state_dict, Mapping) else module_or_state_dict
     if module is not None and not _is_recurrent(module):
@@ -39,6 +38,11 @@ def from_torch(module_or_state_dict: Any, *, nonlinearity: str | None = None) ->
         raise ValueError(
             f"Expected a torch.nn.LSTM, GRU or RNN, or its state dict, got a {type(module).__name__}."
             + (remedy if inner else "")
+        )
+    recorded = getattr(module, "nonlinearity", None)
+    if nonlinearity and recorded and nonlinearity != recorded:
+        raise ValueError(
+            f"Expected the module's nonlinearity, {recorded!r}, got {nonlinearity!r}. Leave it out."
         )
     parts = _parse(module_or_state_dict if module is None else module.state_dict())
     directions = (False, True) if any(reverse for _, reverse in parts) else (False,)
@@ -59,7 +63,7 @@ def from_torch(module_or_state_dict: Any, *, nonlinearity: str | None = None) ->
         else:
             kind = _BY_GATES[kernel.shape[1] // units]
             if kind is layers.SimpleRNN:
-                options["activation"] = _activation(getattr(module, "nonlinearity", nonlinearity))
+                options["activation"] = _activation(nonlinearity or recorded)
             layer = kind(units, return_sequences=True, **options, **dtype)
         result.append(layers.Bidirectional(layer) if len(directions) == 2 else layer)
         result[-1].build((None, None, kernel.shape[0]))
@@ -124,12 +128,10 @@ def _weights(part: dict[str, np.ndarray], depth: int, features: int | None) -> l
 
 def _activation(nonlinearity: str | None) -> str:
     if nonlinearity is None:
-        warnings.warn(
-            "The state dict of a torch.nn.RNN does not record its nonlinearity, so PyTorch's default, "
-            'tanh, is assumed. Pass nonlinearity="tanh" or "relu", or the module itself.',
-            stacklevel=3,
+        raise ValueError(
+            "Expected `nonlinearity` with the state dict of a torch.nn.RNN, which does not record it. Pass "
+            'nonlinearity="tanh" (PyTorch\'s default) or "relu", or the module itself.'
         )
-        return "tanh"
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f'Expected `nonlinearity` to be "tanh" or "relu", got {nonlinearity!r}.')
     return nonlinearity

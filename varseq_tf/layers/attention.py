@@ -10,12 +10,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf import engines
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.engines import working_dtype
 from varseq_tf.engines.native import attention_op
-from varseq_tf.layers import fused
+from varseq_tf.layers import fused, hooked, limits
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states, register
-from varseq_tf.ops import checks, grouped_attention, segments, sequences
+from varseq_tf.ops import attention_bands, checks, grouped_attention, segments, sequences
 from varseq_tf.ops.aliases import Batch, Shape
 from varseq_tf.ops.sequences import Sequences
 
@@ -47,12 +47,37 @@ class Attention(OwnLayer):
     def _attend(self, inputs: _Inputs, options: _Options) -> _Attended:
         raise NotImplementedError
 
+    def _as_keras(self, inputs: _Inputs, options: _Options, call: Callable[..., _Attended]) -> _Attended:
+        """For overridden hooks. `call` gets the query, value and key, and then any `attention_mask`."""
+        given = [own.to_ragged().with_values(tf.cast(own.values, self.compute_dtype)) for own in inputs]
+        if options.allowed is not None:
+            allowed = self._checked_mask(options.allowed, inputs, self.num_heads)
+            given += [own.to_ragged().with_values(_columns(own)) for own in inputs[:2]]
+            given += [
+                segments.take(allowed, tf.minimum(tf.range(inputs.query.rows), tf.shape(allowed)[0] - 1))
+            ]
+
+        def function(group: list[tf.Tensor]) -> _Attended:
+            return call(
+                *group[:3],
+                *([_part_of_mask(*group[3:])] if group[3:] else []),
+                training=options.training,
+                return_attention_scores=options.with_scores,
+                use_causal_mask=options.causal,
+            )
+
+        output, *scores = keras.tree.flatten(hooked.run(self, function, given))
+        output = self._finish(Steps(output.values), inputs.query)
+        return (output, self._scores_for(scores[0], inputs)) if scores else output
+
     def _obstacle(self, options: _Options, tensors: list[tf.Tensor]) -> str | None:
         """Why the native op cannot serve, or None if it can."""
         return "the native op is for attention with several heads"
 
     def _explain(self, arguments: dict[str, Any]) -> str | None:
         """As `_obstacle`, for a call in training with these arguments."""
+        if names := keras_hooks.overridden(self):
+            return f"it overrides `{names[0]}`, and so runs Keras's own code on rows of equal length"
         with_scores = bool(arguments.get("return_attention_scores"))
         return self._obstacle(_Options(True, with_scores, allowed=arguments.get("attention_mask")), [])
 
@@ -157,7 +182,15 @@ class Projecting(Attention):
             [query, value, value if key is None else key], [query_mask, value_mask, key_mask]
         )
         options = _Options(training, return_attention_scores, use_causal_mask, attention_mask)
-        return self._attend(inputs, options)
+        if not keras_hooks.overridden(self):
+            return self._attend(inputs, options)
+
+        def call(
+            query: Batch, value: Batch, key: Batch, mask: Batch | None = None, **kwargs: Any
+        ) -> _Attended:
+            return keras_hooks.keras_call(self)(query, value, key, attention_mask=mask, **kwargs)
+
+        return self._as_keras(inputs, options, call)
 
     def _attend(self, inputs: _Inputs, options: _Options) -> _Attended:
         *denses, gate, last, dropout = keras_names.attention_parts(self)
@@ -239,6 +272,8 @@ class Projecting(Attention):
         rules = grouped_attention.Rules(
             grouped_attention.dot_products, drop, options.causal, self._window, allowed, options.offsets
         )
+        if self._window and allowed is None and not options.with_scores:
+            queries, keys, rules = attention_bands.cut(queries, keys, rules)
         contexts, weights = grouped_attention.attend(queries, keys, rules, with_weights=options.with_scores)
         return tf.reshape(contexts, [-1, heads.heads * contexts.shape[2]]), weights
 
@@ -283,7 +318,7 @@ class MultiHeadAttention(Projecting, keras.layers.MultiHeadAttention):
                 f"Expected `attention_axes` to be that of the steps, got {self.attention_axes}. For other "
                 "axes, use keras.layers.MultiHeadAttention."
             )
-        self._window = self.get_config().get("sliding_window")
+        self._window = checked_window(self)
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         shapes = [query_shape, value_shape, value_shape if key_shape is None else key_shape]
@@ -353,7 +388,12 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
         use_causal_mask: bool = False,
     ) -> _Attended:
         read = self._read_all(self._three(inputs), [None] * 3 if mask is None else self._three(mask))
-        return self._attend(read, _Options(training, return_attention_scores, use_causal_mask))
+        options = _Options(training, return_attention_scores, use_causal_mask)
+        if not keras_hooks.overridden(self):
+            return self._attend(read, options)
+        return self._as_keras(
+            read, options, lambda *three, **kwargs: keras_hooks.keras_call(self)([*three], **kwargs)
+        )
 
     def _attend(self, read: _Inputs, options: _Options) -> _Attended:
         dtype = working_dtype(self.compute_dtype)
@@ -397,6 +437,16 @@ class ProductAttention(AdditiveAttention):
     def _scorer(self, keys: tf.Tensor) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
         scale = tf.cast(self.scale if self.use_scale else 1, keys.dtype)
         return lambda query, key: grouped_attention.dot_products(query * scale, key)
+
+
+def checked_window(layer: keras.Layer) -> int | None:
+    window = layer.get_config().get("sliding_window")
+    return window and limits.within("`sliding_window`", window, "Leave it out to attend to the whole row.")
+
+
+def _part_of_mask(queries: tf.Tensor, keys: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """What lies at these columns of each row's own mask."""
+    return grouped_attention.part_of(mask, tf.range(tf.shape(mask, tf.int64)[0]), queries, keys)
 
 
 def _projected(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.ops import checks, host, sequences, targets
 from varseq_tf.ops.aliases import Batch, Config, Nested, Shape
 from varseq_tf.ops.sequences import Sequences
@@ -173,7 +173,11 @@ class SequenceLayer(keras.layers.Layer):
         """`streams` is not inherited by a subclass that changes what the layer computes."""
         names = {"streams", "call", "call_flat"}
         declaring = next(own for own in type(self).__mro__ if names & vars(own).keys())
-        return self.streams and ("streams" in vars(declaring) or "streams" in vars(self))
+        return (
+            self.streams
+            and not keras_hooks.overridden(self)
+            and ("streams" in vars(declaring) or "streams" in vars(self))
+        )
 
     def _stream(self, inputs: Batch, before: Before) -> Chunk:
 

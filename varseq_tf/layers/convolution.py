@@ -9,7 +9,10 @@ import tensorflow as tf
 from varseq_tf.engines.native import step_ops
 from varseq_tf.layers import fused
 from varseq_tf.layers.base import register
-from varseq_tf.layers.sliding import Windowed, Windows
+from varseq_tf.layers.sliding import Windowed
+from varseq_tf.ops.windows import Windows, convolve
+
+_MOST_NATIVE_TAPS = 2**14  # The op reads every tap, even those that reach into no row.
 
 
 @register
@@ -39,18 +42,17 @@ class Conv1D(Windowed, keras.layers.Conv1D):
         self, values: tf.Tensor, row_splits: tf.Tensor, padding: str, training: bool | None
     ) -> tf.Tensor:
         window = step_ops.Window(self.kernel_size[0], self.dilation_rate[0], self.strides[0], padding)
-        fits = self.groups == 1 and fused.is_flat(self, values)
+        fits = self.groups == 1 and window.taps <= _MOST_NATIVE_TAPS and fused.is_flat(self, values)
         outputs = fused.convolve(self, values, training, row_splits, window) if fits else None
         return super()._slide(values, row_splits, padding, training) if outputs is None else outputs
 
-    def _reduce(self, windows: Windows) -> tf.Tensor:
-        kernels = tf.split(tf.convert_to_tensor(self.kernel), self.groups, axis=2)
-        depth = self.kernel.shape[0] * self.kernel.shape[1]
-        parts = [
-            tf.reshape(window, [-1, depth]) @ tf.reshape(kernel, [depth, -1])
-            for window, kernel in zip(tf.split(windows.values, self.groups, axis=2), kernels, strict=True)
-        ]
-        return _activated(self, tf.concat(parts, 1))
+    def _reduce(self, values: tf.Tensor, windows: Windows) -> tf.Tensor:
+        return _activated(self, convolve(self._product, values, tf.convert_to_tensor(self.kernel), windows))
+
+    def _product(self, windows: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        depth = kernel.shape[0] * kernel.shape[1]
+        groups = zip(*(tf.split(own, self.groups, axis=2) for own in (windows, kernel)), strict=True)
+        return tf.concat([tf.reshape(a, [-1, depth]) @ tf.reshape(b, [depth, -1]) for a, b in groups], 1)
 
 
 class _MayBeCausal(Windowed):
@@ -82,8 +84,8 @@ class DepthwiseConv1D(_MayBeCausal, keras.layers.DepthwiseConv1D):
     def _features_out(self, features: int) -> int:
         return int(features * self.depth_multiplier)
 
-    def _reduce(self, windows: Windows) -> tf.Tensor:
-        return _activated(self, _depthwise(windows, self.kernel))
+    def _reduce(self, values: tf.Tensor, windows: Windows) -> tf.Tensor:
+        return _activated(self, convolve(_depthwise, values, tf.convert_to_tensor(self.kernel), windows))
 
 
 @register
@@ -103,15 +105,16 @@ class SeparableConv1D(_MayBeCausal, keras.layers.SeparableConv1D):
     def _features_out(self, features: int) -> int:
         return int(self.filters)
 
-    def _reduce(self, windows: Windows) -> tf.Tensor:
+    def _reduce(self, values: tf.Tensor, windows: Windows) -> tf.Tensor:
         mixing = tf.reshape(tf.convert_to_tensor(self.pointwise_kernel), [-1, self.filters])
-        return _activated(self, _depthwise(windows, self.depthwise_kernel) @ mixing)
+        kernel = tf.convert_to_tensor(self.depthwise_kernel)
+        return _activated(self, convolve(_depthwise, values, kernel, windows) @ mixing)
 
 
-def _depthwise(windows: Windows, kernel: keras.Variable) -> tf.Tensor:
+def _depthwise(windows: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     _, features, multiplier = kernel.shape
-    filters = tf.unstack(tf.convert_to_tensor(kernel), axis=2)
-    outputs = tf.stack([tf.reduce_sum(windows.values * own, 1) for own in filters], 2)
+    filters = tf.unstack(kernel, axis=2)
+    outputs = tf.stack([tf.reduce_sum(windows * own, 1) for own in filters], 2)
     return tf.reshape(outputs, [-1, features * multiplier])
 
 

@@ -3,6 +3,8 @@
 import keras
 import tensorflow as tf
 
+from varseq_tf._compat import keras_hooks
+from varseq_tf.layers import hooked
 from varseq_tf.layers.base import OwnLayer, Steps, register
 from varseq_tf.ops import segments
 from varseq_tf.ops.aliases import Shape
@@ -34,6 +36,8 @@ class SpatialDropout1D(OwnLayer, keras.layers.SpatialDropout1D):
         values = tf.cast(steps.values, self.compute_dtype)
         if not training or not self.rate:
             return Steps(values)
+        if keras_hooks.overridden(self):
+            return Steps(hooked.on_rows(self, steps.to_ragged().with_values(values), training=True).values)
         ones = tf.ones([steps.rows, values.shape[1]], values.dtype)
         kept = keras.random.dropout(ones, self.rate, seed=self.seed_generator)
         return Steps(values * tf.gather(kept, segments.row_ids(steps.row_splits)))

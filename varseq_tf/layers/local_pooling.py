@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from varseq_tf.engines import working_dtype
 from varseq_tf.layers.base import register
-from varseq_tf.layers.sliding import Windowed, Windows
+from varseq_tf.layers.sliding import Windowed
 from varseq_tf.ops import checks, targets
 from varseq_tf.ops.aliases import Shape
+from varseq_tf.ops.windows import Windows, fold, read
 
 
 class _Pooling(Windowed):
@@ -37,11 +38,10 @@ class MaxPooling1D(_Pooling, keras.layers.MaxPooling1D):
     [[[3.0], [-2.0]], [[5.0]]]
     """
 
-    def _reduce(self, windows: Windows) -> tf.Tensor:
-        values = windows.values
-        if self.padding == "same":
-            values = tf.where(windows.inside[..., None], values, tf.constant(float("-inf"), values.dtype))
-        return greatest(values)
+    def _reduce(self, values: tf.Tensor, windows: Windows) -> tf.Tensor:
+        if not windows.is_narrow:
+            return fold(tf.maximum, float("-inf"), values, windows)
+        return greatest(read(values, windows.places(), float("-inf") if self.padding == "same" else 0))
 
 
 @targets.primitive
@@ -61,7 +61,10 @@ class AveragePooling1D(_Pooling, keras.layers.AveragePooling1D):
     def __init__(self, pool_size: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
         super().__init__(pool_size, *args, **kwargs)
 
-    def _reduce(self, windows: Windows) -> tf.Tensor:
-        dtype = working_dtype(self.compute_dtype)
-        count = tf.reduce_sum(tf.cast(windows.inside, dtype), 1, keepdims=True)
-        return tf.cast(tf.reduce_sum(tf.cast(windows.values, dtype), 1) / count, self.compute_dtype)
+    def _reduce(self, values: tf.Tensor, windows: Windows) -> tf.Tensor:
+        values = tf.cast(values, working_dtype(self.compute_dtype))
+        if windows.is_narrow:
+            total = tf.reduce_sum(read(values, windows.places()), 1)
+        else:
+            total = fold(tf.add, 0, values, windows)
+        return tf.cast(total / tf.cast(windows.bounds()[1][:, None], total.dtype), self.compute_dtype)

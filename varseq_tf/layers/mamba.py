@@ -9,15 +9,17 @@ import tensorflow as tf
 from keras import ops
 
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, register
+from varseq_tf.layers.recurrent.precise_cell import PreciseCell
 from varseq_tf.layers.rnn import RNN
 from varseq_tf.ops import checks
 from varseq_tf.ops.aliases import Batch, Shape
 
 _STEP_SIZES = (1e-3, 1e-1)  # The range in which `delta` starts out.
 _LINEAR = 20.0  # From here on softplus(x) is x, and LiteRT's would overflow.
+_MOST_TAPS = 256  # Each is a state of the cell, and a part of its program.
 
 
-class _MambaCell(keras.Layer):
+class _MambaCell(PreciseCell):
     """Its states are the scan's, and the inputs that the convolution still needs, oldest first."""
 
     def __init__(self, width: int, block: "Mamba") -> None:
@@ -49,26 +51,26 @@ class _MambaCell(keras.Layer):
         self.conv_bias = weight("conv_bias", (channels,), self.taps)
         self.selection_kernel = weight("selection_kernel", (channels, self.rank + 2 * n), channels)
         self.delta_kernel = weight("delta_kernel", (self.rank, channels), self.rank)
-        self.delta_bias = self.add_weight((channels,), before_softplus, name="delta_bias")
+        self.delta_bias = self._precise_weight("delta_bias", (channels,), before_softplus)
         rates = keras.initializers.Constant(np.log(np.arange(1.0, n + 1))[:, None])
-        self.a_log = self.add_weight((n, channels), rates, name="a_log")
-        self.skip = self.add_weight((channels,), "ones", name="skip")
+        self.a_log = self._precise_weight("a_log", (n, channels), rates)
+        self.skip = self._precise_weight("skip", (channels,), "ones")
         self.output_kernel = weight("output_kernel", (channels, width), channels)
 
-    def call(self, inputs: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        x, gate = ops.split(inputs @ self.input_kernel, 2, -1)
+    def _step(self, inputs: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        x, gate = ops.split(self._product(inputs, self.input_kernel), 2, -1)
         window = [*states[1:], x]
-        x = self.conv_bias
-        for past, tap in zip(window, ops.unstack(self.conv_kernel), strict=True):
+        x = self._wide(self.conv_bias)
+        for past, tap in zip(window, ops.unstack(self._wide(self.conv_kernel)), strict=True):
             x = past * tap + x
         x = x * ops.sigmoid(x)
-        delta, b, c = tf.split(x @ self.selection_kernel, [self.rank, self.n, self.n], -1)
-        delta = delta @ self.delta_kernel + self.delta_bias
+        delta, b, c = tf.split(self._product(x, self.selection_kernel), [self.rank, self.n, self.n], -1)
+        delta = self._product(delta, self.delta_kernel) + self.delta_bias
         delta = ops.where(delta > _LINEAR, delta, ops.softplus(ops.minimum(delta, _LINEAR)))
         h = ops.reshape(states[0], (-1, self.n, self.channels))
         h = ops.exp(delta[:, None] * -ops.exp(self.a_log)) * h + b[..., None] * (delta * x)[:, None]
         y = ops.sum(h * c[..., None], 1) + x * self.skip
-        output = (y * (gate * ops.sigmoid(gate))) @ self.output_kernel
+        output = self._product(y * (gate * ops.sigmoid(gate)), self.output_kernel)
         return output, [ops.reshape(h, (-1, self.n * self.channels)), *window[1:]]
 
 
@@ -91,10 +93,12 @@ class Mamba(OwnLayer):
     ```
 
     On the native engine the backward pass computes `h` again, so it is never kept for all the steps.
+    The authors keep two weights out of weight decay: `optimizer.exclude_from_weight_decay(var_names=["a_log",
+    "skip"])` does that.
 
     Args:
         state_size: The numbers that each channel remembers.
-        kernel_size: The steps that the convolution reads.
+        kernel_size: The steps that the convolution reads, up to 256.
         expand: The channels for each feature of the input.
         rank: The size that `delta` is projected from. By default a sixteenth of the width, rounded up.
         engine: As in `LSTM`.
@@ -119,6 +123,11 @@ class Mamba(OwnLayer):
         super().__init__(**kwargs)
         self.state_size = checks.positive_integer("state_size", state_size)
         self.kernel_size = checks.positive_integer("kernel_size", kernel_size)
+        if self.kernel_size > _MOST_TAPS:
+            raise ValueError(
+                f"Expected a `kernel_size` of at most {_MOST_TAPS}, got {kernel_size:,}. For a wider window, "
+                'put a DepthwiseConv1D with padding="causal" before the block.'
+            )
         self.expand = checks.positive_integer("expand", expand)
         self.rank = None if rank is None else checks.positive_integer("rank", rank)
         self.engine = engine
@@ -144,4 +153,8 @@ class Mamba(OwnLayer):
         return outputs
 
     def _stream(self, inputs: Batch, before: Before) -> Chunk:
-        return self.scan._stream(inputs, before)
+        chunk = self.scan._stream(inputs, before)
+        if self._step_regularizer is not None:
+            steps = self._read(chunk.outputs, None)
+            self._regularize(steps.values, steps.rows)
+        return chunk

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
 from varseq_tf.layers.base import OwnLayer, Steps, register
 from varseq_tf.ops import sequences
@@ -14,6 +15,7 @@ from varseq_tf.ops.aliases import Batch, Nested, Shape, TensorLike
 from varseq_tf.ops.sequences import Sequences
 
 _STEPS_AT_ONCE = 2**16  # bounds the float64 copy that `adapt` makes
+_LEAST_DEVIATION = 1e-10  # Below it lies only the rounding error of numbers near 0.
 
 
 @register
@@ -25,7 +27,9 @@ class Normalization(OwnLayer, keras.layers.Normalization):
     >>> layer(vs.ragged([[[2.0], [6.0]]])).to_list()
     [[[0.0], [2.0]]]
 
-    The arguments and weights are Keras's. `axis` may name only axes after that of the steps.
+    The arguments and weights are Keras's. `axis` may name only axes after that of the steps. It also takes
+    one vector for each row, `[rows, features]`. A feature that was constant, or constant but for rounding,
+    is only shifted by its mean, where Keras would divide it by 1e-7.
     """
 
     streams = True
@@ -50,15 +54,20 @@ class Normalization(OwnLayer, keras.layers.Normalization):
         self._check_shape(input_shape)
         super().build(tuple(input_shape))
 
+    def _are_vectors(self, shape: Shape) -> bool:
+        """Whether it is [rows, features], with no steps."""
+        return len(shape) == 2 and shape[1] is not None and tuple(self.axis) in ((1,), (-1,))
+
     def _check_shape(self, shape: Shape) -> None:
         shape = tuple(shape)
-        if len(shape) < 2 or any(
-            axis % len(shape) < 2 or shape[axis % len(shape)] is None for axis in self.axis
+        if not self._are_vectors(shape) and (
+            len(shape) < 2
+            or any(axis % len(shape) < 2 or shape[axis % len(shape)] is None for axis in self.axis)
         ):
             raise ValueError(
-                f"Layer '{self.name}' expected [rows, steps, features, ...], with `axis` among the features; "
-                f"got {shape} and axis={self.axis}. For steps that are single numbers use axis=None, and for "
-                "one vector in each row use keras.layers.Normalization."
+                f"Layer '{self.name}' expected [rows, steps, features, ...] or [rows, features], with `axis` "
+                f"among the features; got {shape} and axis={self.axis}. For steps that are single numbers, "
+                "use axis=None."
             )
         if self.mean is None:
             return
@@ -69,8 +78,25 @@ class Normalization(OwnLayer, keras.layers.Normalization):
                 f"statistics have shape {built}; got {shape}."
             )
 
+    def _apply(self, inputs: Batch, mask: Batch | None, **options: Any) -> Nested:
+        if not (tf.is_tensor(inputs) and self._are_vectors(inputs.shape)):
+            return super()._apply(inputs, mask, **options)
+        self._check_shape(self._shape_of(inputs, mask))
+        outputs = self._scaled(inputs)
+        self._regularize(outputs, tf.shape(outputs)[0])
+        return outputs
+
+    @staticmethod
+    def _shape_of(x: Batch, mask: Batch | None) -> Shape:
+        """An axis that has lengths is one of steps, whatever its size."""
+        has_steps = isinstance(x, tf.RaggedTensor) or (mask is not None and len(mask.shape) > 1)
+        return (x.shape[0], None, *x.shape[2:]) if has_steps else tuple(x.shape)
+
     def _compute(self, steps: Sequences, training: bool | None) -> Steps:
         self._check_shape(steps.source.shape)
+        return Steps(self._scaled(steps.values))
+
+    def _scaled(self, values: tf.Tensor) -> tf.Tensor:
         # The variables, and not Keras's copies of them, so that a traced model sees a later `adapt`.
         adapted = self.input_mean is None
         statistics = (
@@ -78,19 +104,21 @@ class Normalization(OwnLayer, keras.layers.Normalization):
         )
         dtype = keras.backend.result_type(self.compute_dtype, "float32")
         mean, variance = (tf.reshape(tf.cast(own, dtype), self.mean.shape[1:]) for own in statistics)
-        scale, values = tf.maximum(tf.sqrt(variance), keras.config.epsilon()), tf.cast(steps.values, dtype)
+        scale, values = _scale(mean, variance), tf.cast(values, dtype)
         outputs = mean + values * scale if self.invert else (values - mean) / scale
-        return Steps(tf.cast(outputs, self.compute_dtype))
+        return tf.cast(outputs, self.compute_dtype)
 
     def adapt(self, data: TensorLike | tf.data.Dataset) -> None:
-        """Takes a list of arrays, a ragged or masked tensor, or a Dataset of such x or of (x, y)."""
+        """Takes a list of arrays, a ragged, masked or dense tensor, or a Dataset of such x or of (x, y)."""
         if self.input_mean is not None:
             raise ValueError(
                 f"Layer '{self.name}' was given `mean` and `variance`. Leave them out to adapt it."
             )
         count, mean, squares = 0, np.zeros(()), np.zeros(())
         for values in self._real_steps(data):
-            kept = [axis % (values.ndim + 1) - 1 for axis in self.axis]
+            # Counted from the end, since the steps of all rows now lie on one axis.
+            rank = len(self.mean.shape)
+            kept = [values.ndim - rank + axis % rank for axis in self.axis]
             over = tuple(axis for axis in range(values.ndim) if axis not in kept)
             own_mean = values.mean(over)
             added = values.size // own_mean.size
@@ -100,6 +128,11 @@ class Normalization(OwnLayer, keras.layers.Normalization):
         if not count or not np.isfinite(squares).all():
             got = "NaN or infinity. Fill in or leave out the missing values" if count else "no steps"
             raise ValueError(f"`adapt` expected steps of finite numbers, got {got}.")
+        if (squares / count).max() > np.finfo(self.adapt_variance.dtype).max:
+            raise ValueError(
+                f"`adapt` expected a variance that fits {self.adapt_variance.dtype}, got "
+                f"{(squares / count).max():.3g}. Rescale that feature first."
+            )
         self.adapt_mean.assign(mean)
         self.adapt_variance.assign(squares / count)
         self.finalize_state()
@@ -115,10 +148,21 @@ class Normalization(OwnLayer, keras.layers.Normalization):
                     f"`adapt` expected the sequences of one input, got a {type(x).__name__}. Pass them as a "
                     "list, or choose the input with the Dataset's `map`."
                 )
-            self._check_shape(x.shape)
+            self._check_shape(self._shape_of(x, keras_names.get_mask(x)))
+            are_vectors = self._are_vectors(x.shape)
             if not self.built:
-                self.build((None, None, *x.shape[2:]))
-            values = sequences.from_input(x).values
+                self.build((None, x.shape[1] if are_vectors else None, *x.shape[2:]))
+            values = x if are_vectors else sequences.from_input(x).values
             values = np.asarray(getattr(values, "flat_values", values))
             for start in range(0, len(values), _STEPS_AT_ONCE):
                 yield values[start : start + _STEPS_AT_ONCE].astype(np.float64)
+
+
+def _scale(mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+    """It is worked out in each call, so that it also holds for weights that were saved or set by others."""
+    deviation = tf.sqrt(variance)
+    rounding = tf.maximum(2 * float(np.finfo(mean.dtype.name).eps) * tf.abs(mean), _LEAST_DEVIATION)
+    # The rounding error of a large constant may itself be above 1.
+    return tf.where(
+        deviation <= rounding, tf.maximum(deviation, 1), tf.maximum(deviation, keras.config.epsilon())
+    )

@@ -8,13 +8,14 @@ import tensorflow as tf
 from keras import ops
 
 from varseq_tf.layers.base import register
+from varseq_tf.layers.recurrent.precise_cell import PreciseCell
 from varseq_tf.ops import checks
 from varseq_tf.ops.aliases import Config, Shape
 
 _Result = tuple[tf.Tensor, list[tf.Tensor]]
 
 
-class _Cell(keras.Layer):
+class _Cell(PreciseCell):
     _state_count = 1
     _saved: tuple[str, ...] = ()
 
@@ -65,17 +66,16 @@ class LayerNormLSTMCell(_Cell):
         self.offsets = [self.add_weight((n,), "zeros", name=f"{name}_offset") for name, n in sizes.items()]
 
     def _scaled(self, x: tf.Tensor, index: int) -> tf.Tensor:
-        wide = ops.cast(x, self.variable_dtype)  # In half precision a variance may overflow.
-        centred = wide - ops.mean(wide, -1, keepdims=True)
+        centred = x - ops.mean(x, -1, keepdims=True)
         normal = centred * ops.rsqrt(ops.mean(centred * centred, -1, keepdims=True) + self.epsilon)
-        return ops.cast(normal, x.dtype) * self.scales[index]
+        return normal * self._wide(self.scales[index])
 
-    def call(self, inputs: tf.Tensor, states: list[tf.Tensor]) -> _Result:
-        h, c = states
-        gates = self._scaled(inputs @ self.kernel, 0) + (self.offsets[0] + self.offsets[1] + self.bias)
-        i, f, g, o = ops.split(gates + self._scaled(h @ self.recurrent_kernel, 1), 4, -1)
+    def _step(self, inputs: tf.Tensor, states: list[tf.Tensor]) -> _Result:
+        (h, c), (bias, *offsets) = states, map(self._wide, [self.bias, *self.offsets])
+        gates = self._scaled(self._product(inputs, self.kernel), 0) + (offsets[0] + offsets[1] + bias)
+        i, f, g, o = ops.split(gates + self._scaled(self._product(h, self.recurrent_kernel), 1), 4, -1)
         c = ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g)
-        h = ops.sigmoid(o) * ops.tanh(self._scaled(c, 2) + self.offsets[2])
+        h = ops.sigmoid(o) * ops.tanh(self._scaled(c, 2) + offsets[2])
         return h, [h, c]
 
 
@@ -99,8 +99,8 @@ class MinGRUCell(_Cell):
         self.kernel = self.add_weight((input_shape[-1], 2 * self.units), name="kernel")
         self.bias = self.add_weight((2 * self.units,), "zeros", name="bias")
 
-    def call(self, inputs: tf.Tensor, states: list[tf.Tensor]) -> _Result:
-        z, candidate = ops.split(inputs @ self.kernel + self.bias, 2, -1)
+    def _step(self, inputs: tf.Tensor, states: list[tf.Tensor]) -> _Result:
+        z, candidate = ops.split(self._product(inputs, self.kernel) + self._wide(self.bias), 2, -1)
         h = states[0] + ops.sigmoid(z) * (candidate - states[0])
         return h, [h]
 
@@ -154,9 +154,7 @@ class LRUCell(_Cell):
         phases = draw(self.max_phase * 1e-4, self.max_phase)
 
         def vector(name: str, source: keras.Initializer, change: Any) -> keras.Variable:
-            return self.add_weight(
-                (units,), lambda shape, dtype: change(source(shape, dtype)), name=name, autocast=False
-            )
+            return self._precise_weight(name, (units,), lambda shape, dtype: change(source(shape, dtype)))
 
         def matrix(name: str, shape: tuple[int, int], inputs: int) -> keras.Variable:
             return self.add_weight(shape, keras.initializers.RandomNormal(stddev=inputs**-0.5), name=name)
@@ -169,14 +167,18 @@ class LRUCell(_Cell):
         self.output_kernel = matrix("output_kernel", (2 * units, units), units)
         self.skip_kernel = matrix("skip_kernel", (features, units), features)
 
-    def call(self, inputs: tf.Tensor, states: list[tf.Tensor]) -> _Result:
+    def _step(self, inputs: tf.Tensor, states: list[tf.Tensor]) -> _Result:
         radius, phase = ops.exp(-ops.exp(self.nu_log)), ops.exp(self.theta_log)
         factors = radius * ops.cos(phase), radius * ops.sin(phase), ops.exp(self.gamma_log)
-        cos, sin, gamma = (ops.cast(own, inputs.dtype) for own in factors)
-        (real, imaginary), (x_real, x_imaginary) = states, ops.split(inputs @ self.kernel, 2, -1)
+        cos, sin, gamma = map(self._wide, factors)
+        (real, imaginary), (x_real, x_imaginary) = (
+            states,
+            ops.split(self._product(inputs, self.kernel), 2, -1),
+        )
         new = [
             cos * real - sin * imaginary + gamma * x_real,
             sin * real + cos * imaginary + gamma * x_imaginary,
         ]
         top, bottom = ops.split(self.output_kernel, 2)
-        return new[0] @ top + new[1] @ -bottom + inputs @ self.skip_kernel, new
+        output = self._product(new[0], top) + self._product(new[1], -bottom)
+        return output + self._product(inputs, self.skip_kernel), new

@@ -1,18 +1,16 @@
 """What convolutions and local pooling share: windows that never leave their row."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import tensorflow as tf
 
+from varseq_tf._compat import keras_hooks
+from varseq_tf.layers import hooked, limits
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states
-from varseq_tf.ops import host, segments, sequences
+from varseq_tf.ops import checks, host, segments, sequences
 from varseq_tf.ops.aliases import Batch, Shape
 from varseq_tf.ops.sequences import Sequences
-
-
-class Windows(NamedTuple):
-    values: tf.Tensor  # [output steps, taps, features], zero outside the row
-    inside: tf.Tensor  # [output steps, taps]
+from varseq_tf.ops.windows import Windows
 
 
 class Windowed(OwnLayer):
@@ -27,6 +25,13 @@ class Windowed(OwnLayer):
                 f'Expected data_format="channels_last", got {self.data_format!r}. For [features, steps] '
                 "items, build the input with vs.ragged(items, time_axis=-1)."
             )
+        self._check_window()
+
+    def _check_window(self) -> None:
+        remedy = "Stack several layers with smaller ones, or pool whole rows with GlobalPooling1D."
+        limits.within("`strides`", self.strides[0], remedy)
+        limits.within("`dilation_rate`", self._taps().step, remedy)
+        limits.within("the window, with any dilation,", self._span, remedy)
 
     def _taps(self) -> range:
         """The places in a window that are read."""
@@ -39,7 +44,7 @@ class Windowed(OwnLayer):
     def _features_out(self, features: int) -> int:
         return features
 
-    def _reduce(self, windows: Windows) -> tf.Tensor:
+    def _reduce(self, values: tf.Tensor, windows: Windows) -> tf.Tensor:
         """One output step from each window."""
         raise NotImplementedError
 
@@ -64,7 +69,14 @@ class Windowed(OwnLayer):
     def _compute(self, steps: Sequences, training: bool | None) -> Steps | tf.RaggedTensor:
         self._check_features(steps.source.shape, self._features_in())
         values = tf.cast(steps.values, self.compute_dtype)
-        outputs = self._slide(values, steps.row_splits, self.padding, training)
+        if keras_hooks.overridden(self):
+            shortest = self._span if self.padding == "valid" else 1
+            rows = hooked.on_rows(self, steps.to_ragged().with_values(values), shortest)
+            message = f"Expected the hook of '{self.name}' to keep row {{}} at {{}} output steps, got {{}}."
+            expected, got = self._output_lengths(steps.lengths), rows.row_lengths()
+            outputs = checks.require_rows(rows.values, expected == got, message, expected, got)
+        else:
+            outputs = self._slide(values, steps.row_splits, self.padding, training)
         if self._keeps_lengths:
             return Steps(outputs)
         with host.scope():
@@ -81,21 +93,12 @@ class Windowed(OwnLayer):
             before = segments.quotient(tf.maximum((lengths - 1) * self.strides[0] + self._span - given, 0), 2)
         elif padding == "causal":
             before += self._span - 1
-        return self._reduce(self._windows(values, row_splits, before, lengths))
-
-    def _windows(
-        self, values: tf.Tensor, row_splits: tf.Tensor, before: tf.Tensor, output_lengths: tf.Tensor
-    ) -> Windows:
-        """A row's first window starts `before` it."""
         with host.scope():
-            index, output_splits = segments.times(output_lengths)
+            index, output_splits = segments.times(lengths)
         rows = segments.row_ids(output_splits)[:, None]
         start, end = tf.gather(row_splits, rows), tf.gather(row_splits, rows + 1)
-        taps = tf.constant(list(self._taps()), tf.int64)
-        positions = start - tf.gather(before, rows) + index[:, None] * self.strides[0] + taps
-        inside = (positions >= start) & (positions < end)
-        padded = tf.pad(values, [[1, 0], [0, 0]])
-        return Windows(segments.take(padded, tf.where(inside, positions + 1, 0)), inside)
+        origin = start - tf.gather(before, rows) + index[:, None] * self.strides[0]
+        return self._reduce(values, Windows(origin, start, end, self._taps()))
 
     def _restore(self, result: Batch | Steps, steps: Sequences) -> Batch:
         if isinstance(result, Steps):

@@ -23,7 +23,7 @@ class CtcDecode(OwnLayer):
         self.beam_width, self.blank, self.top_paths = beam_width, blank, top_paths
 
     def _compute(self, steps: Sequences, training: bool | None) -> Nested:
-        return ctc_paths.decode(steps.to_ragged(), self.blank, self.beam_width, self.top_paths)
+        return ctc_paths.decode(steps.source, self.blank, self.beam_width, self.top_paths)
 
     def _restore(self, result: Any, steps: Sequences) -> Batch:
         return result

@@ -1,15 +1,17 @@
 """Runs one of Keras's own layers as our layer of the same name, on the weights that it has."""
 
 from collections.abc import Callable
+from typing import cast
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.layers import attention, convolution, local_pooling, rnn
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.bidirectional import Bidirectional
 from varseq_tf.layers.dropout import SpatialDropout1D
+from varseq_tf.layers.sliding import Windowed
 
 # By exact type: a subclass may compute something else.
 PAIRS: dict[type, type[SequenceLayer]] = {
@@ -29,13 +31,14 @@ _TWINS = PAIRS | {
 
 def has_twin(layer: keras.Operation) -> bool:
     """Whether there is one that has all the layer's options."""
+    if type(layer) not in _TWINS or keras_hooks.replaced(layer):
+        return False
     if type(layer) is keras.layers.Bidirectional:
         return has_twin(layer.forward_layer) and has_twin(layer.backward_layer)
     if type(layer) is keras.layers.MultiHeadAttention:
         return layer.attention_axes is None or tuple(layer.attention_axes) in ((1,), (-2,))
     return (
-        type(layer) in _TWINS
-        and getattr(layer, "data_format", "channels_last") == "channels_last"
+        getattr(layer, "data_format", "channels_last") == "channels_last"
         and getattr(layer, "score_mode", "dot") == "dot"
     )
 
@@ -55,9 +58,10 @@ def of(layer: keras.Layer) -> SequenceLayer:
     elif isinstance(layer, keras.layers.Bidirectional):
         own.update(forward_layer=of(layer.forward_layer), backward_layer=of(layer.backward_layer))
     elif isinstance(twin, attention.Projecting):
-        own.update(_window=layer.get_config().get("sliding_window"))
+        own.update(_window=attention.checked_window(layer))
     elif hasattr(layer, "padding"):
         own.update(padding=layer.padding.lower())
+        cast(Windowed, twin)._check_window()
         if hasattr(layer, "activation"):
             own.update(activation=_as_one_row(layer.activation))
     return twin

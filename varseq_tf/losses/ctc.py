@@ -1,15 +1,13 @@
 """The loss for labels that are shorter than the output, and not aligned with its steps."""
 
-import warnings
 from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
 from varseq_tf.losses.sequence_loss import Part, RowLoss, register
-from varseq_tf.ops import checks, ctc_paths, segments
+from varseq_tf.ops import ctc_logits, ctc_paths, segments
 from varseq_tf.ops.aliases import Batch, Config, Nested, TensorLike
 
 
@@ -27,15 +25,15 @@ class CTC(RowLoss):
     Args:
         blank: The class that stands for no label. -1 is the last.
         too_short: What becomes of a row that has too few steps for its labels. `"raise"` names it in an
-            error. With `"skip"` it counts in neither the sum nor the divisor, and one warning says so.
+            error. With `"skip"` it counts in neither the sum nor the divisor.
 
     Call arguments:
         y_true: Class numbers other than the blank: ragged, or padded on the right with the blank or -1.
-        y_pred: Logits `[rows, steps, classes]`: ragged, or padded with a mask.
+        y_pred: Logits `[rows, steps, classes]`, or a softmax of them: ragged, or padded with a mask.
         sample_weight: `[rows]`. A row of weight 0 is never read.
     """
 
-    too_short, _has_warned = "raise", False
+    too_short = "raise"
 
     def __init__(
         self,
@@ -52,13 +50,14 @@ class CTC(RowLoss):
         self.too_short = too_short
 
     def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
-        if keras_names.has_logits(getattr(y_pred, "flat_values", y_pred)):
-            warnings.warn(
-                "CTC expects logits, but the output has been through a softmax or sigmoid, so it will learn "
-                "badly. Take the activation off the last layer.",
-                stacklevel=2,
+        given = reader.read(y_pred, "y_pred")
+        scores, blank = ctc_paths.read_scores(given, self.blank)
+        if ctc_logits.comes_from_sigmoid(given):
+            raise ValueError(
+                "CTC expected logits or the probabilities of a softmax, got the output of a sigmoid. "
+                "Take the activation off the last layer."
             )
-        scores, blank = ctc_paths.read_scores(reader.read(y_pred, "y_pred"), self.blank)
+        scores = ctc_logits.of(tf.cast(scores, ctc_paths.result_dtype(scores.dtype)), given)
         count = tf.cast(scores.nrows(), tf.int32)
         labels = ctc_paths.read_labels(reader.read(y_true, "y_true"), blank, scores.nrows())
         weight = self._row_weights(weight, count)
@@ -68,8 +67,9 @@ class CTC(RowLoss):
         labels = ctc_paths.checked_labels(labels, scores, blank, read, remedy=remedy)
         if skips:
             skipped = read & (scores.row_lengths() < ctc_paths.steps_needed(labels))
-            checks.notify_of_rows(skipped, self._warn)
             read &= ~skipped
+        steps = tf.where(read, scores.row_lengths(), 0)
+        labels = ctc_paths.within_limit(labels, steps, ctc_paths.MOST_PAIRS_IN_LOSS, "the CTC loss")
         if weight is None and not skips:
             values = ctc_paths.losses(labels, scores, blank)
         else:
@@ -80,15 +80,6 @@ class CTC(RowLoss):
             rows = segments.true_positions(~skipped)
             values, weight = segments.take(values, rows), None if weight is None else tf.gather(weight, rows)
         return self._reduced(tf.cast(values, self.dtype), weight)
-
-    def _warn(self, rows: list[int]) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"CTC skips rows that are too short for their labels, such as row {rows[0]} of this batch. "
-                "They are not learnt from, and do not count in the loss. This is said only once.",
-                stacklevel=2,
-            )
 
     def get_config(self) -> Config:
         return {

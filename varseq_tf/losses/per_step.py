@@ -1,16 +1,22 @@
 """A loss for a label at every step."""
 
-import warnings
+import math
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_training
-from varseq_tf.losses import probing
+from varseq_tf.losses import dense_gaps, probing
 from varseq_tf.losses.sequence_loss import Part, SequenceLoss, refuse_text, register
-from varseq_tf.ops import alignment, heads, replicas, segments, selection, sequences
+from varseq_tf.ops import alignment, heads, replicas, segments, selection, sequences, tracing
 from varseq_tf.ops.aliases import Batch, Nested, TensorLike
 from varseq_tf.ops.alignment import Flat
+
+_OVER_CLASSES = (
+    *("categorical_crossentropy", "categorical_focal_crossentropy", "sparse_categorical_crossentropy"),
+    *("categorical_hinge", "kl_divergence", "cosine_similarity"),
+)
+_ROWS = 7919  # unlike any other size in a trace
 
 
 @register
@@ -24,7 +30,8 @@ class PerStep(SequenceLoss):
     For a plain `keras.Model` or a GradientTape loop; `vs.Model` does this by itself. Under
     tf.distribute the replicas' values add up to the loss of the whole batch.
 
-    A step of weight 0, or of the loss's `ignore_class`, is never read. An ignored step is not counted either.
+    A step whose label is NaN, or the loss's `ignore_class`, is neither read nor counted. One of weight 0 is
+    counted, but never read.
 
     Args:
         loss: A name, function or object, as `compile` takes them. An object keeps its `reduction`.
@@ -40,13 +47,19 @@ class PerStep(SequenceLoss):
         loss = keras_training.resolve_loss(self.loss, flat.y_true, flat.y_pred)
         if not keras_training.converts_its_own_labels(loss):
             refuse_text(flat.y_true)
+        flat = self._matched(loss, flat)
         self._inspect(loss, flat)
         ignored_class = keras_training.ignored_class(self.loss)
-        flat = flat if ignored_class is None else selection.one_label_each(flat)
+        source = heads.source_of(y_pred)
+        if ignored_class is not None or (source and selection.has_dense_steps(flat)):
+            flat = selection.one_label_each(flat)
         read, counted = selection.flags(flat, ignored_class)
-        if source := heads.source_of(y_pred):
+        if source:
             flat = flat._replace(y_pred=_conditionals(source, flat, read, loss))
         kept = selection.without_weightless_labels(selection.keep(flat, read))
+        has_gaps = dense_gaps.may_have(flat)
+        if rank := has_gaps and dense_gaps.rank_of_steps(loss, flat):
+            kept = dense_gaps.weighed_out(kept, rank)
         try:
             value = loss(kept.y_true, kept.y_pred, kept.weight)
         except ValueError as error:
@@ -56,34 +69,49 @@ class PerStep(SequenceLoss):
                 ) from error
             raise
         count = _count(selection.keep(flat, counted).y_pred, value.dtype)
+        if rank:
+            count -= dense_gaps.count(flat, value.dtype)
+        elif has_gaps:
+            value = dense_gaps.unless_spoilt(value, loss, flat)
         if loss.reduction in (None, "none"):
             if read is not None:
                 value = segments.put(value, segments.true_positions(read), tf.size(read))
             return Part.of(value, count, loss.reduction)
         value = tf.reduce_sum(value) if value.shape.rank else value  # Keras leaves an empty batch unreduced.
-        used = count if read is None else _count(kept.y_pred, value.dtype)
+        is_whole = read is None and not rank
+        used = count if is_whole else _count(kept.y_pred, value.dtype)
         if not keras_training.is_builtin_loss(loss):
             value = tf.where(used > 0, value, 0)  # A mean over no steps would be NaN.
         if loss.reduction == "sum":
             return Part.of(value, count, loss.reduction)
         if loss.reduction == "mean_with_sample_weight" and kept.weight is not None:
             count = tf.cast(tf.reduce_sum(kept.weight), value.dtype)
-        elif read is not None:
+        elif not is_whole:
             value *= tf.math.divide_no_nan(used, count)
         if replicas.exist() and keras_training.is_divided_by_replicas(loss, *kept[:3]):
             value *= tf.distribute.get_strategy().num_replicas_in_sync
         return Part.of(value, count, loss.reduction)
 
     def _for_metrics(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Flat:
-        flat = self._flatten(y_true, y_pred, weight)
+        flat = selection.without_horizon(self._flatten(y_true, y_pred, weight))
         return selection.for_metrics(flat, keras_training.ignored_class(self.loss))
 
     def _flatten(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Flat:
-        flat = alignment.flatten(y_true, y_pred, weight, sparse=keras_training.is_sparse(self.loss))
-        # A user's own loss may count on the shape that its labels were given in.
-        if _has_horizon_of_one(flat) and keras_training.is_keras_loss(self.loss):
-            return flat._replace(y_true=flat.y_true[:, 0])
-        return flat
+        if self._reads_classes(y_pred):
+            y_pred = alignment.with_dense_classes(y_pred)
+        return alignment.flatten(y_true, y_pred, weight, sparse=keras_training.is_sparse(self.loss))
+
+    def _reads_classes(self, y_pred: Batch) -> bool:
+        """Whether the last axis holds classes, and not steps."""
+        name = keras_training.keras_loss_name(self.loss)
+        return name in _OVER_CLASSES if name else len(getattr(y_pred, "shape", ())) > 2
+
+    def _matched(self, loss: keras.Loss, flat: Flat) -> Flat:
+        """A user's own loss may count on the shape that its labels were given in."""
+        if not selection.has_horizon_of_one(flat):
+            return flat
+        is_keras = keras_training.is_keras_loss(self.loss)
+        return selection.without_horizon(flat) if is_keras or _broadcasts_rows(loss, flat) else flat
 
     def _inspect(self, loss: keras.Loss, flat: Flat) -> None:
         """Warns if the loss seems misapplied. An explicit `PerStep` states the intent, so it never warns."""
@@ -94,28 +122,28 @@ class Bare(PerStep):
 
     _inspected = False
 
+    def _reads_classes(self, y_pred: Batch) -> bool:
+        """A model's output is ragged only along steps, unless its input was."""
+        return keras_training.keras_loss_name(self.loss) in _OVER_CLASSES
+
     def _inspect(self, loss: keras.Loss, flat: Flat) -> None:
-        if self._inspected:
-            return
-        self._inspected = True
-        if _has_horizon_of_one(flat):
-            warnings.warn(
-                f"The loss '{loss.name}' gets labels of shape {flat.y_true.shape} and outputs of shape "
-                f"{flat.y_pred.shape}, so subtracting them would compare each row with every other. Give the "
-                "output the labels' shape with keras.layers.Reshape. If the loss expects this, wrap it in "
-                "vs.losses.PerStep.",
-                stacklevel=2,
-            )
-        if flat.has_steps:
+        if flat.has_steps and not self._inspected:
             probing.warn_if_along_steps(loss, flat)
+        self._inspected = True
 
 
-def _has_horizon_of_one(flat: Flat) -> bool:
-    """Labels `[rows, 1, F]`, as `vs.data.windows` gives, broadcast with `[rows, F]` to `[rows, rows, F]`."""
-    if flat.has_steps or not isinstance(flat.y_true, tf.Tensor) or (flat.y_pred.shape.rank or 0) < 2:
-        return False
-    shape = flat.y_true.shape
-    return bool(shape.rank == flat.y_pred.shape.rank + 1 and shape[1] == 1 and shape[-1] != 1)
+def _broadcasts_rows(loss: keras.Loss, flat: Flat) -> bool:
+    """Whether the labels' axis of one step makes it pair each row with every other, or fail."""
+
+    def table_count(given: Flat) -> float:
+        specs = [tracing.Spec((_ROWS, *tensor.shape[1:]), tensor.dtype) for tensor in given[:2]]
+        trial = tracing.run(lambda pair: loss(*pair), specs, loss)
+        if isinstance(trial, Exception):
+            return math.inf
+        shapes = (tensor.shape for op in trial.graph.get_operations() for tensor in op.outputs)
+        return sum(list(shape).count(_ROWS) > 1 for shape in shapes if shape.rank)
+
+    return table_count(selection.without_horizon(flat)) < table_count(flat)
 
 
 def _count(y_pred: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import keras
 import tensorflow as tf
 
-from varseq_tf.ops import alignment, replicas
+from varseq_tf.ops import alignment, heads, replicas
 from varseq_tf.ops.aliases import Batch, Config, LossLike, Nested, TensorLike
 
 register = keras.saving.register_keras_serializable("varseq_tf.losses")
@@ -44,7 +44,7 @@ class SequenceLoss(keras.losses.Loss):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Nested, y_pred: Batch, sample_weight: TensorLike | None = None) -> tf.Tensor:
         with tf.name_scope("sequence_loss"):
-            return self._part(y_true, y_pred, sample_weight).share
+            return heads.unless_cut_off(self._part(y_true, y_pred, sample_weight).share, y_pred)
 
     def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
         raise NotImplementedError

@@ -8,6 +8,8 @@ from varseq_tf.data import reader
 from varseq_tf.ops import alignment, ctc_paths, sequences
 from varseq_tf.ops.aliases import Config, TensorLike
 
+_MOST_PAIRS = 10**10  # of a predicted label and a true one, in one row
+
 
 @keras.saving.register_keras_serializable("varseq_tf.metrics")
 class ErrorRate(keras.metrics.Metric):
@@ -45,6 +47,7 @@ class ErrorRate(keras.metrics.Metric):
             y_pred = scores.with_values(tf.argmax(scores.values, 1))
         found = ctc_paths.read_labels(y_pred, blank)
         truth = ctc_paths.read_labels(reader.read(y_true, "y_true"), blank, found.nrows())
+        truth = ctc_paths.within_limit(truth, found.row_lengths(), _MOST_PAIRS, "ErrorRate")
         edits = tf.edit_distance(ctc_paths.as_sparse(found), ctc_paths.as_sparse(truth), normalize=False)[:-1]
         weight = 1 if sample_weight is None else sample_weight
         weight = tf.cast(alignment.row_weights(weight, tf.size(edits), "ErrorRate"), tf.float64)

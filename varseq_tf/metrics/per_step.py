@@ -1,8 +1,11 @@
 """Metrics for a label at every step."""
 
+import inspect
+
 import keras
 import tensorflow as tf
 
+from varseq_tf._compat import keras_names
 from varseq_tf.metrics.wrapping import MetricWrapper
 from varseq_tf.ops import alignment, selection
 from varseq_tf.ops.aliases import TensorLike
@@ -28,8 +31,19 @@ class PerStep(MetricWrapper):
     def update_state(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
     ) -> None:
-        flat = selection.for_metrics(alignment.flatten(y_true, y_pred, sample_weight), None)
+        if self._reads_classes(y_pred):
+            y_pred = alignment.with_dense_classes(y_pred)
+        flat = selection.without_horizon(alignment.flatten(y_true, y_pred, sample_weight))
+        flat = selection.for_metrics(flat, None)
         self.metric.update_state(flat.y_true, flat.y_pred, sample_weight=flat.weight)
+
+    def _reads_classes(self, y_pred: TensorLike) -> bool:
+        """Whether the last axis holds classes, and not steps."""
+        metric = self._resolved()
+        name = getattr(metric, "__name__", type(metric).__name__).lower()
+        if keras_names.is_builtin(metric if inspect.isfunction(metric) else type(metric)):
+            return any(word in name for word in ("categorical", "onehot", "cosine", "divergence"))
+        return len(getattr(y_pred, "shape", ())) > 2
 
     def result(self) -> tf.Tensor | dict[str, tf.Tensor]:
         return self.metric.result()

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training, tensorflow_names
-from varseq_tf.data import batch_plans, components, declarations, origins, reader
+from varseq_tf.data import batch_plans, components, declarations, leaks, origins, reader
+from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
 from varseq_tf.graph import entry
@@ -69,9 +71,10 @@ def batches(
         data = python_batches.adapter(model, data, bool(shuffle), class_weight, read_ahead=not again)
     elif source := origins.source_of(data):
         for tensor, declared in _inputs(model, source.element):
-            declared.warn_if_padded(tensor)
+            declared.unpadded(tensor)
         return source.with_element(class_weights.weighed(model, source.element, class_weight))
     elif isinstance(data, tf.data.Dataset):
+        leaks.refuse_split(data)
         data = _watched(model, class_weights.add_to(model, data, class_weight) if class_weight else data)
     elif class_weight:
         raise ValueError(
@@ -88,23 +91,61 @@ def _inputs(model: keras.Model, batch: Any) -> list[tuple[Any, declarations.Decl
 
 
 def _watched(model: keras.Model, dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Looks for padding in dense batches for ragged inputs. A traced model cannot see their values."""
-    pending = {}
-    for index, (spec, own) in enumerate(_inputs(model, dataset.element_spec)):
-        if isinstance(spec, tf.TensorSpec) and own.tensor.ragged and not own.is_masked:
-            pending[index] = own
-
-    def look(index: int, tensor: tf.Tensor) -> None:
-        if index in pending and pending[index].warn_if_padded(tensor):
-            pending.pop(index, None)
+    """Looks for padding in dense batches for ragged inputs."""
+    inputs = _inputs(model, dataset.element_spec)
+    for spec, declared in inputs:
+        declared.refuse_sparse(spec)
 
     def watch(*parts: Any) -> Any:
         batch = parts if type(dataset.element_spec) is tuple else parts[0]
-        for index in list(pending):
-            tf.py_function(functools.partial(look, index), [_inputs(model, batch)[index][0]], [])
+        for tensor, declared in _inputs(model, batch):
+            declared.unpadded(tensor)
         return batch
 
-    return dataset.map(tf.autograph.experimental.do_not_convert(watch)) if pending else dataset
+    is_needed = any(declared.may_be_padded(spec) for spec, declared in inputs)
+    return dataset.map(tf.autograph.experimental.do_not_convert(watch)) if is_needed else dataset
+
+
+def in_order(data: Any) -> Any:
+    """For `predict`, whose results are matched to the rows by their places."""
+    if isinstance(data, Source):
+        return data.in_order() if data.shuffler else data
+    if shufflers(data) or (is_ragged(data) and origins.reshuffles(data)):
+        raise ValueError(
+            "These batches are shuffled, so the predictions would not be in the order of the rows. Pass the "
+            "rows themselves, or batches that are not shuffled."
+        )
+    if any(origin.is_stream for origin in origins.of(data)):
+        raise ValueError(
+            "These batches are grouped by length, so the predictions would not be in the order of the rows. "
+            "Batch the stream with its own ragged_batch."
+        )
+    return data
+
+
+def is_ragged(data: object) -> bool:
+    """Whether a Source or a Dataset has a ragged part."""
+    parts = data.element if isinstance(data, Source) else getattr(data, "element_spec", None)
+    is_ours = isinstance(data, Source | tf.data.Dataset)
+    return is_ours and any(
+        isinstance(part, tf.RaggedTensor | tf.RaggedTensorSpec) for part in tf.nest.flatten(parts)
+    )
+
+
+def batch_count(data: Source | tf.data.Dataset) -> int:
+    return data.count if isinstance(data, Source) else int(data.cardinality())
+
+
+def whole_data(data: object) -> Iterator[Any]:
+    """The user's rows that the batches are cut from, where those are in memory."""
+    records = [Origin(rows=data.element)] if isinstance(data, Source) else origins.of(data)
+    if known := [origin.rows for origin in records if origin.rows is not None]:
+        yield from known
+    elif isinstance(data, tf.data.Dataset):
+        made_from = tensorflow_names.ancestors(data)
+        slices = [part for part in made_from if tensorflow_names.transformation(part) == "tensorslice"]
+        if len(slices) == 1 and not (type(spec := slices[0].element_spec) is tuple and len(spec) > 3):
+            yield from slices[0].batch(len(slices[0]))
 
 
 def shufflers(data: object) -> list[Shuffler]:

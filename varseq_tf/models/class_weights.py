@@ -7,17 +7,18 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.losses.sequence_loss import refuse_text
-from varseq_tf.ops.aliases import Nested
+from varseq_tf.ops import alignment
+from varseq_tf.ops.aliases import Batch, Nested
 
 
 def weighed(model: keras.Model, batch: Nested, class_weight: dict[int, float] | None) -> Nested:
-    """The batch with the weight of each label's class. A class that is not listed weighs 1."""
+    """The batch with each weight multiplied by that of its label's class. One not listed weighs 1."""
     if not class_weight:
         return batch
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-    if sample_weight is not None or y is None or keras.tree.is_nested(y):
+    if y is None or keras.tree.is_nested(y) or keras.tree.is_nested(sample_weight):
         raise ValueError(
-            "`class_weight` needs labels for one output, and no `sample_weight`. Use `sample_weight` alone."
+            "`class_weight` needs labels for one output. For several, use `sample_weight` alone."
         )
     refuse_text(y)
     try:
@@ -41,7 +42,21 @@ def weighed(model: keras.Model, batch: Nested, class_weight: dict[int, float] | 
     weights = tf.constant(values)
     weight = tf.where(tf.reduce_any(matches, -1), tf.reduce_sum(tf.where(matches, weights, 0), -1), 1)
     per_step = isinstance(y, tf.RaggedTensor) and not is_vectors
-    return x, y, y.with_flat_values(weight) if per_step else weight
+    weight = y.with_flat_values(weight) if per_step else weight
+    return x, y, weight if sample_weight is None else _product(weight, sample_weight)
+
+
+def _product(by_class: Batch, given: Batch) -> Batch:
+    """Either may have a weight for each row or for each step, and be ragged or padded."""
+    given = tf.cast(given, by_class.dtype)
+    if isinstance(given, tf.RaggedTensor) and not isinstance(by_class, tf.RaggedTensor):
+        by_class, given = given, by_class
+    if isinstance(by_class, tf.RaggedTensor):
+        flat = alignment.flatten(None, by_class, given)
+        return by_class.with_flat_values(by_class.flat_values * tf.reshape(flat.weight, [-1]))
+    rank = max(by_class.shape.rank, given.shape.rank)
+    first, second = (weight[..., *[None] * (rank - weight.shape.rank)] for weight in (by_class, given))
+    return first * second
 
 
 def add_to(model: keras.Model, dataset: tf.data.Dataset, class_weight: dict[int, float]) -> tf.data.Dataset:

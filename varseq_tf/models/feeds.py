@@ -4,6 +4,7 @@ A feed has the `count` of batches in a pass, if known, and its `position` in the
 gives the flat tensors of `argument_spec`. In the graph, `read` returns `use(batch)` or else `otherwise()`.
 """
 
+import itertools
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -32,6 +33,9 @@ class MemoryFeed:
         rows, self.position = self._source.next_epoch(), 0
         self._rows = [rows.values, rows.row_splits]
 
+    def skip(self, count: int) -> None:
+        self.position = min(self.position + count, self._source.count)
+
     def arguments(self) -> list[tf.Tensor]:
         return [*self._data, *self._rows]
 
@@ -56,6 +60,10 @@ class DatasetFeed:
         if self._iterator is None or not (self._repeats and self.position == self.count):
             self._iterator = iter(self._dataset)
         self.position = 0
+
+    def skip(self, count: int) -> None:
+        count = count if self.count is None else min(count, self.count - self.position)
+        self.position += sum(1 for _ in itertools.islice(self._iterator or (), count))
 
     def arguments(self) -> list[tf.Tensor]:
         return list(tf.nest.flatten(self._iterator, expand_composites=True))

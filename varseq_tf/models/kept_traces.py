@@ -1,5 +1,7 @@
 """Runs an eager call as a graph, which is kept for as long as the model's Python attributes stay the same."""
 
+import functools
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, cast
@@ -16,6 +18,7 @@ from varseq_tf.ops.aliases import Batch, Nested
 # A trace takes as long as about this many eager calls. So a model that keeps changing is not traced.
 _MOST_PATIENCE = 64
 _MOST_TRACES = 16
+_FOR_CHANGES = "Keep what changes in a keras.Variable, or pass it as an input."
 
 
 class _Layout(NamedTuple):
@@ -46,7 +49,7 @@ def may_trace(model: keras.Model, arguments: Nested) -> bool:
 
 def of(model: keras.Model) -> "Traces":
     if "_varseq_traces" not in vars(model):
-        vars(model)["_varseq_traces"] = Traces()  # untracked: it is no state to save
+        vars(model).setdefault("_varseq_traces", Traces())  # untracked: it is no state to save
     return cast(Traces, vars(model)["_varseq_traces"])
 
 
@@ -56,38 +59,47 @@ class Traces:
         self._known: dict[Hashable, _Trace] = {}
         self._patience = self._waiting = 0
         self._warned: set[str] = set()
+        self._lock = threading.RLock()  # Threads that need the same trace wait for the first to make it.
 
-    def call(
+    def bound(
         self, model: keras.Model, name: Hashable, function: Callable[..., Nested], *arguments: Nested
-    ) -> Nested:
-        """`function(*arguments)`, always as a graph. Functions of one name must do the same."""
-        if reason := self._look_at(model):
-            self._warn(model, "is traced again at each call", reason)
+    ) -> Callable[[], Nested]:
+        """Gives `function(*arguments)`, always as a graph. Functions of one name must do the same."""
         layout, tensors = _taken_apart(arguments)
-        key, trace = self._trace(name, function, layout, tensors)
+        with self._lock:
+            self._warn(model, "is traced again at each call", self._look_at(model))
+            key, trace = self._trace(name, function, layout, tensors)
+            self._keep(key, trace)
         assert trace.run is not None
-        self._keep(key, trace)
-        return trace.run(tensors)
+        return functools.partial(trace.run, tensors)
 
     def attempt(
         self, model: keras.Model, name: Hashable, function: Callable[..., Nested], *arguments: Nested
     ) -> Nested:
-        """As `call`, but eagerly where that is quicker or the graph fails. So errors are the eager ones."""
-        if (reason := self._look_at(model)) or self._waiting:
-            self._warn(model, "runs eagerly", reason)
-            self._waiting = max(self._waiting - 1, 0)
-            return function(*arguments)
+        """As a graph, but eagerly where that is quicker or the graph fails. So errors are the eager ones."""
         layout, tensors = _taken_apart(arguments)
-        outcome = found = tracing.attempt(self._trace, name, function, layout, tensors)
-        if not isinstance(found, Exception) and (run := found[1].run) is not None:
-            outcome = tracing.attempt(run, tensors)
-            if not isinstance(outcome, Exception):
-                self._keep(*found)
+        outcome = run = None
+        with self._lock:
+            if (reason := self._look_at(model)) or self._waiting:
+                self._warn(model, "runs eagerly", reason)
+                self._waiting = max(self._waiting - 1, 0)
+            elif isinstance(
+                found := tracing.attempt(self._trace, name, function, layout, tensors), Exception
+            ):
+                outcome = found
+            elif self._known.get(found[0]) is found[1] or found[1].run is None:
+                run = found[1].run
+            elif not isinstance(outcome := tracing.attempt(found[1].run, tensors), Exception):
+                self._keep(*found)  # Only now, so that bad input cannot loosen the shapes of a good trace.
                 return outcome
+        if run is not None and not isinstance(outcome := tracing.attempt(run, tensors), Exception):
+            return outcome
         results = function(*arguments)
         if isinstance(outcome, Exception):  # It was not the input that was at fault.
-            self._warn(model, "runs eagerly", f"it fails in a graph ({tracing.summary(outcome)})")
-            self._keep(_key(name, layout, tensors), _Trace([], None))
+            reason = f"it fails in a graph ({tracing.summary(outcome)})"
+            with self._lock:
+                self._warn(model, "runs eagerly", reason, "Make its layers work inside a tf.function.")
+                self._keep(_key(name, layout, tensors), _Trace([], None))
         return results
 
     def _look_at(self, model: keras.Model) -> str | None:
@@ -106,12 +118,11 @@ class Traces:
                 return "the Python values that its code reads keep changing"
         return None
 
-    def _warn(self, model: keras.Model, effect: str, reason: str | None) -> None:
+    def _warn(self, model: keras.Model, effect: str, reason: str | None, remedy: str = _FOR_CHANGES) -> None:
         if reason and effect not in self._warned:
             self._warned.add(effect)
             warnings.warn(
-                f"Model '{model.name}' {effect}, which is exact but slow, because {reason}. Keep what "
-                "changes in a keras.Variable, or pass it as an input.",
+                f"Model '{model.name}' {effect}, which is exact but slow, because {reason}. {remedy}",
                 stacklevel=5,
             )
 
@@ -140,6 +151,7 @@ class Traces:
         def traced(*flat: tf.Tensor) -> list[tf.Tensor]:
             own, results = _taken_apart(function(*_put_together(layout, list(flat))))
             layouts.append(own)
+            tensorflow_names.keep_all_as_function_calls()  # The executor of a small program has no Switch.
             return results
 
         program = Program(

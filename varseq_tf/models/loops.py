@@ -4,7 +4,6 @@ They do what Keras's loops do, in the same order. Cases that they do not support
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ import tensorflow as tf
 from keras.callbacks import CallbackList
 
 from varseq_tf._compat import keras_training, tensorflow_names
-from varseq_tf.models import batch_step, feeds, programs, truncation
+from varseq_tf.models import batch_step, epochs, feeds, mid_epoch, nan_guard, programs, truncation
 from varseq_tf.models.feeds import Feed
 
 _NO_LIMIT = 2**62
@@ -51,12 +50,12 @@ def feed(model: keras.Model, mode: str, data: Any, wanted: int | None, *, once: 
 def fit(
     model: keras.Model, feed: Feed, validation: Feed | None, options: dict[str, Any]
 ) -> keras.callbacks.History:
-    epochs, wanted = options["epochs"], options["steps_per_epoch"]
-    callbacks = callback_list(model, options, epochs, wanted or feed.count, add_history=True)
+    total, wanted = options["epochs"], options["steps_per_epoch"]
+    callbacks = callback_list(model, options, total, wanted or feed.count, add_history=True)
     model.stop_training = False
     callbacks.on_train_begin()
     logs, last, finished = None, dict[str, tf.Tensor](), True
-    for epoch in range(keras_training.resumed_epoch(model) or options["initial_epoch"], epochs):
+    for epoch in range(keras_training.resumed_epoch(model) or options["initial_epoch"], total):
         model.reset_metrics()
         callbacks.on_epoch_begin(epoch)
         if finished or not wanted:
@@ -69,7 +68,7 @@ def fit(
         callbacks.on_epoch_end(epoch, logs)
         if model.stop_training:
             break
-    if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs > 0:
+    if isinstance(model.optimizer, keras.optimizers.Optimizer) and total > 0:
         model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.on_train_end(logs=logs)
     return model.history
@@ -86,13 +85,13 @@ def evaluate(model: keras.Model, feed: Feed, wanted: int | None, callbacks: Call
 
 
 def callback_list(
-    model: keras.Model, options: dict[str, Any], epochs: int, count: int | None, **more: Any
+    model: keras.Model, options: dict[str, Any], total: int, count: int | None, **more: Any
 ) -> CallbackList:
     given, verbose = options["callbacks"], options["verbose"]
     if isinstance(given, CallbackList):
         return given
     return CallbackList(
-        given, add_progbar=verbose != 0, verbose=verbose, epochs=epochs, steps=count, model=model, **more
+        given, add_progbar=verbose != 0, verbose=verbose, epochs=total, steps=count, model=model, **more
     )
 
 
@@ -108,9 +107,14 @@ def _epoch(
     first, more, stop = feed.position, True, "stop_training" if mode == "train" else "stop_evaluating"
     end = min(first + (wanted or _NO_LIMIT), _NO_LIMIT if feed.count is None else feed.count)
     singly = _needs_each_batch(callbacks, mode)
+    resumed = callbacks if isinstance(callbacks, mid_epoch.Resumed) and mode == "train" else None
+    if resumed:
+        feed.skip(resumed.done)
     lean = not model._overrides(f"{mode}_step", "compute_metrics")
     while more and (start := feed.position) < end:
         getattr(callbacks, f"on_{mode}_batch_begin")(start - first)
+        if resumed:
+            resumed.begin()
         limit = start + 1 if singly or getattr(model, stop) else end
         limits = [tf.constant(start, tf.int64), tf.constant(limit, tf.int64)]
         position, more, found = _program(model, mode, feed, lean)([*feed.arguments(), *limits])
@@ -121,12 +125,8 @@ def _epoch(
         if getattr(model, stop):
             break
     else:
-        if wanted and feed.position - first < wanted:
-            warnings.warn(
-                "Your input ran out of data; interrupting training. Make sure that your dataset or "
-                "generator can generate at least `steps_per_epoch * epochs` batches, or use `.repeat()`.",
-                stacklevel=2,
-            )
+        if feed.position == 0 or (mode == "train" and wanted and feed.position - first < wanted):
+            raise ValueError(epochs.NO_BATCHES)
     # A callback that sees each batch may have changed the metrics since the last.
     logs = logs if lean and not singly and feed.position > first else keras_training.epoch_logs(model, logs)
     return dict(logs), not more or feed.position == feed.count
@@ -139,8 +139,11 @@ def _program(model: keras.Model, mode: str, feed: Feed, lean: bool) -> Callable[
     size = truncation.steps_of(model)
 
     def make() -> Callable[..., Any]:
-        step = functools.partial(batch_step.step_without_logs, model, training=mode == "train")
+        step: Callable[..., Any] = functools.partial(
+            batch_step.step_without_logs, model, training=mode == "train"
+        )
         step = tf.autograph.experimental.do_not_convert(step) if lean else getattr(model, f"{mode}_step")
+        step = nan_guard.around(model, step) if mode == "train" and model._overrides("train_step") else step
         try:
             return programs.many_steps(feed, step, model.get_metrics_result if lean else None)
         except Exception:  # A user's code may need the sizes of a dense batch, which Keras's trace has.

@@ -62,7 +62,8 @@ def _for_each_output(value: Any, names: Sequence[str], what: str, wanted: Sequen
 def terms(model: keras.Model, losses: Any, weights: Any, y_pred: Nested) -> list[Term]:
     names, flat = _names(model, y_pred), keras.tree.flatten(losses)
     numbers, places = _numbered(losses), _numbered(y_pred)
-    if len(flat) in (1, len(names)) and (len(names) == 1 or not isinstance(losses, dict)):
+    is_one_each = len(flat) == len(names) and not (len(names) > 1 and _holds_a_joint_loss(losses, places))
+    if (len(flat) == 1 or is_one_each) and (len(names) == 1 or not isinstance(losses, dict)):
         numbers = places if len(flat) > 1 else keras.tree.map_structure(lambda _: 0, places)
     elif isinstance(losses, dict):
         by_name = {name: index for index, name in enumerate(names)}
@@ -82,7 +83,7 @@ def terms(model: keras.Model, losses: Any, weights: Any, y_pred: Nested) -> list
     else:
         chosen = [_for_each_output(weights, names, "losses")[first] for first in firsts]
     return [
-        Term(place, path, flat[number], names[place] if isinstance(place, int) else _joined(path), weight)
+        Term(place, path, flat[number], _name(place, path, names), weight)
         for (place, path, number), weight in zip(found, chosen, strict=True)
         if flat[number]
     ]
@@ -93,13 +94,36 @@ def _numbered(structure: Nested) -> Nested:
 
 
 def _walk(loss: Any, place: Nested, path: tuple[Any, ...]) -> Iterator[tuple[Nested, Any, int]]:
-    """A list of losses at an output that is no list gives it all of them."""
+    """A list of losses gives all of them to a place that is laid out otherwise."""
     if not keras.tree.is_nested(loss):
         yield place, path, loss
         return
+    goes_in = isinstance(loss, dict) or (
+        isinstance(place, list | tuple) and not _holds_a_joint_loss(loss, place)
+    )
     for key, own in loss.items() if isinstance(loss, dict) else enumerate(loss):
-        goes_in = isinstance(loss, dict) or isinstance(place, list | tuple)
         yield from _walk(own, place[key], (*path, key)) if goes_in else _walk(own, place, path)
+
+
+def _holds_a_joint_loss(loss: Any, place: Nested) -> bool:
+    """As in Keras, that is shown by a list of losses for a tuple of outputs, or the other way round."""
+    if not isinstance(loss, list | tuple) or not keras.tree.is_nested(place):
+        return False
+    if isinstance(place, list if isinstance(loss, list) else tuple):
+        return False
+    return any(map(keras.tree.is_nested, loss)) and _paths(loss) != _paths(place)
+
+
+def _paths(structure: Nested) -> list[tuple[Any, ...]]:
+    return [path for path, _ in keras.tree.flatten_with_path(structure)]
+
+
+def _name(place: Nested, path: tuple[Any, ...], names: list[str]) -> str:
+    if isinstance(place, int):
+        return names[place]
+    return _joined(path) or "_".join(
+        place if isinstance(place, dict) else (names[number] for number in keras.tree.flatten(place))
+    )
 
 
 def _joined(path: Sequence[object]) -> str:

@@ -40,6 +40,8 @@ def update(model: keras.Model, y: Nested, y_pred: Nested, weight: Nested) -> Non
             flat = Flat(output.y_true, sequences.real_steps(output.y_pred), output.weight)
         else:
             flat = steps[place] = steps.get(place) or _steps(output, loss)
+            if is_builtin and getattr(metric, "axis", -1) == -1 and selection.has_dense_steps(flat):
+                flat = selection.for_metrics(selection.one_label_each(flat), None)
         if (
             is_first
             and flat.has_steps
@@ -51,7 +53,9 @@ def update(model: keras.Model, y: Nested, y_pred: Nested, weight: Nested) -> Non
 
 
 def _steps(output: Output, loss: SequenceLoss | None) -> Flat:
-    return loss._for_metrics(*output) if loss else selection.for_metrics(alignment.flatten(*output), None)
+    if loss:
+        return loss._for_metrics(*output)
+    return selection.for_metrics(selection.without_horizon(alignment.flatten(*output)), None)
 
 
 def _rows(output: Output, loss: SequenceLoss | None, is_weighted: bool) -> Output:
@@ -65,17 +69,23 @@ def _rows(output: Output, loss: SequenceLoss | None, is_weighted: bool) -> Outpu
         )
     steps, rows = sequences.from_input(y_pred), Output(y_true, y_pred, weight if is_weighted else None)
     ignored = keras_training.ignored_class(loss.loss) if loss else None
-    if not isinstance(loss, losses.PerStep) or (ignored is None and not by_step):
+    has_gaps = ignored is not None or by_step or _may_lack_labels(output)
+    if not isinstance(loss, losses.PerStep) or not has_gaps:
         return rows
     labels = alignment.per_step(y_true, steps, "labels")
     weights = alignment.per_step(weight, steps, "weights") if by_step else None
     if isinstance(steps.values, tf.RaggedTensor) or (ignored is not None and steps.values.shape.rank > 2):
         return rows  # A step has several labels.
-    read = steps.to_ragged().with_values(selection.flags(Flat(labels, steps.values, weights), ignored).read)
+    flat = Flat(labels, steps.values, weights, has_steps=True)
+    read = steps.to_ragged().with_values(selection.flags(flat, ignored).read)
     y_true, y_pred = (sequences.from_input(read.with_values(own), read) for own in (labels, steps.values))
     counts = tf.cast((y_pred.lengths > 0) | (steps.lengths == 0), tf.float64)
     given = 1 if rows.weight is None else tf.cast(tf.reshape(rows.weight, [-1]), tf.float64)
     return Output(y_true.to_ragged(), y_pred.to_ragged(), counts * given)
+
+
+def _may_lack_labels(output: Output) -> bool:
+    return output.y_true.dtype.is_floating and sequences.has_lengths(output.y_pred)
 
 
 def _with_one_label(output: Output) -> Output:

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,20 +9,23 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
-from varseq_tf.data import components, origins, reader
+from varseq_tf.data import reader
 from varseq_tf.graph import entry, plans, running, subclassed
 from varseq_tf.layers import SequenceLayer
 from varseq_tf.models import (
     arguments,
     batch_step,
     class_weights,
+    fitting,
     gathering,
+    graph_errors,
     loops,
     metric_updates,
+    nan_guard,
     objective,
     prediction,
     programs,
-    resuming,
+    ragged_outputs,
     truncation,
 )
 from varseq_tf.ops.aliases import Config, Nested, TensorLike
@@ -70,10 +72,15 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
 
     def __call__(self, *args: Any, **kwargs: Any) -> Nested:
         """A `call` of a subclass takes the routes when it gets sequences, as the calls of a graph do."""
-        if not subclassed.takes_routes(self, args, kwargs):
-            return super().__call__(*args, **kwargs)
-        training = kwargs.pop("training", keras_names.inherited_training())
-        return running.call(self, *subclassed.site_for(self, args, kwargs), training)
+        if args and kwargs.get("mask") is None:
+            args = (entry.from_user(self, args[0]), *args[1:])
+        is_outermost = not keras_names.is_inside_a_call()
+        if subclassed.takes_routes(self, args, kwargs):
+            training = kwargs.pop("training", keras_names.inherited_training())
+            outputs = running.call(self, *subclassed.site_for(self, args, kwargs), training)
+        else:
+            outputs = super().__call__(*args, **kwargs)
+        return ragged_outputs.marked(outputs) if is_outermost else outputs
 
     def add_loss(self, loss: Nested) -> None:
         if isinstance(loss, keras.KerasTensor) and subclassed.is_subclassed(self):
@@ -114,39 +121,7 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
         options = arguments.bind(super().fit, x, y, *args, **kwargs)
         keras_training.check_compiled(self, "fit")
         with truncation.using(self, chunk_steps):
-            return self._fit(x, options)
-
-    def _fit(self, x: Any, options: dict[str, Any]) -> keras.callbacks.History:
-        data = arguments.read(self, x, options.pop("y"), options.pop("sample_weight"))
-        validation = options["validation_data"]
-        if validation is not None:
-            validation = arguments.read(self, *keras.utils.unpack_x_y_sample_weight(validation))
-        elif options["validation_split"] and isinstance(data, tuple):
-            data, validation = components.split(data, options["validation_split"])
-        elif options["validation_split"]:
-            raise ValueError(
-                f"`validation_split` needs lists or arrays, got a {type(x).__name__}. Split the rows before "
-                "you batch them, and pass the held-out part as `validation_data`."
-            )
-        size, steps = options["batch_size"], options["steps_per_epoch"]
-        x = arguments.batches(self, data, size, steps, options["shuffle"], options.pop("class_weight"))
-        x = resuming.as_if_unbroken(self, x, options)
-        held_out = None
-        if validation is not None:
-            size, count = options["validation_batch_size"] or size, options["validation_steps"]
-            validation = arguments.batches(self, validation, size, count, again=True)
-            held_out = None if self._overrides("evaluate") else loops.feed(self, "test", validation, count)
-        if (validation is None or held_out) and (feed := loops.feed(self, "train", x, steps)):
-            return loops.fit(self, feed, held_out, options)
-        options |= {"x": arguments.for_keras(x), "validation_data": arguments.for_keras(validation)}
-        if isinstance(options["x"], tf.data.Dataset):
-            options["shuffle"] = False  # Keras warns that it cannot shuffle a dataset.
-            count = int(options["x"].cardinality())
-            if count > 0 and self.steps_per_execution == 1:
-                # With this, Keras makes one iterator an epoch and not two.
-                options["steps_per_epoch"] = options["steps_per_epoch"] or count
-        with truncation.traced_anew(self):
-            return super().fit(**options)
+            return fitting.fit(self, options, super().fit)
 
     def evaluate(
         self, x: Any = None, y: Nested = None, *args: Any, **kwargs: Any
@@ -155,13 +130,8 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
         if kwargs.keys() - inspect.signature(keras.Model.evaluate).parameters.keys():
             return super().evaluate(**options)  # Keras's `fit` is validating, or Keras will refuse the name.
         keras_training.check_compiled(self, "evaluate")
-        data = arguments.read(self, x, options.pop("y"), options.pop("sample_weight"))
-        x = arguments.batches(self, data, options["batch_size"], options["steps"])
-        if not (feed := loops.feed(self, "test", x, options["steps"], once=True)):
-            return super().evaluate(**options | {"x": arguments.for_keras(x)})
-        callbacks = loops.callback_list(self, options, 1, options["steps"] or feed.count)
-        logs = loops.evaluate(self, feed, options["steps"], callbacks)
-        return logs if options["return_dict"] else keras_training.in_order(self, logs)
+        with graph_errors.plainly():
+            return fitting.evaluate(self, options, super().evaluate)
 
     def predict(
         self,
@@ -175,22 +145,13 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
             size = arguments.batch_size(batch_size, steps, rows.size)
             if rows.size and 0 <= (steps or 0) * size < rows.size + size:
                 options = {"verbose": verbose, "steps": steps, "callbacks": callbacks}
-                return prediction.predict(self, rows, size, options)
-        x = arguments.batches(self, arguments.read(self, x), batch_size, steps)
-        if arguments.shufflers(x):
-            warnings.warn(
-                "These batches are shuffled, so the predictions are not in the order of the rows. Pass the "
-                "rows themselves, or batches with shuffle=False.",
-                stacklevel=2,
-            )
-        elif any(own.is_stream for own in origins.of(x)):
-            warnings.warn(
-                "These batches are grouped by length, so the predictions are not in the order of the rows. "
-                "To keep it, batch the stream with its own ragged_batch.",
-                stacklevel=2,
-            )
+                with graph_errors.plainly(), entry.already_read():
+                    return ragged_outputs.marked(prediction.predict(self, rows, size, options))
+        x = arguments.in_order(arguments.batches(self, arguments.read(self, x), batch_size, steps))
         x = arguments.for_keras(x)
-        return gathering.reassemble(super().predict(x, batch_size, verbose, steps, callbacks))
+        with graph_errors.plainly(), entry.already_read():
+            outputs = super().predict(x, batch_size, verbose, steps, callbacks)
+        return ragged_outputs.marked(gathering.reassemble(outputs))
 
     def train_on_batch(
         self,
@@ -201,17 +162,23 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
         return_dict: bool = False,
     ) -> float | list[float] | dict[str, float]:
         data = class_weights.weighed(self, entry.examples(self, x, y, sample_weight), class_weight)
-        return super().train_on_batch(*data, return_dict=return_dict)
+        with nan_guard.naming_rows([data]), graph_errors.plainly(), entry.already_read():
+            return super().train_on_batch(*data, return_dict=return_dict)
 
     def test_on_batch(
         self, x: Nested, y: Nested = None, sample_weight: Nested = None, return_dict: bool = False
     ) -> float | list[float] | dict[str, float]:
-        return super().test_on_batch(*entry.examples(self, x, y, sample_weight), return_dict=return_dict)
+        data = entry.examples(self, x, y, sample_weight)
+        with graph_errors.plainly(), entry.already_read():
+            return super().test_on_batch(*data, return_dict=return_dict)
 
     def predict_on_batch(self, x: Nested) -> Nested:
         if loops.can_run(self, "predict") and (rows := prediction.read(self, x, in_tuple=True)):
-            return prediction.as_numpy(rows.predict(0, rows.size))
-        return gathering.reassemble(super().predict_on_batch(entry.examples(self, x)[0]))
+            with entry.already_read():
+                return ragged_outputs.marked(prediction.as_numpy(rows.predict(0, rows.size)))
+        x = entry.examples(self, x)[0]
+        with entry.already_read():
+            return ragged_outputs.marked(gathering.reassemble(super().predict_on_batch(x)))
 
     def export(
         self,
@@ -221,17 +188,20 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
         input_signature: Nested = None,
         **kwargs: Any,
     ) -> None:
-        """`vs.export`, which also takes `engine`, `stream` and `quantize`. Other formats go to Keras."""
-        ours = {name: kwargs.pop(name) for name in ("engine", "stream", "quantize") if name in kwargs}
+        """`vs.export`, which also takes `engine`, `stream`, `quantize` and `example`; or else Keras's."""
+        names = ("engine", "stream", "quantize", "example")
+        ours = {name: kwargs.pop(name) for name in names if name in kwargs}
         # Options for LiteRT's converter, such as quantization, change the numbers on purpose.
         if format not in (*FORMATS, "tf_saved_model") or (format == "litert" and kwargs and not ours):
             super().export(filepath, format, verbose, input_signature, **ours, **kwargs)
             return
-        if format == "onnx" and kwargs.pop("opset_version", None) not in (None, OPSET):
-            warnings.warn(f"`opset_version` is ignored: the file is written in opset {OPSET}.", stacklevel=2)
+        if format == "onnx" and (opset := kwargs.pop("opset_version", None)) not in (None, OPSET):
+            raise ValueError(
+                f"Expected opset_version={OPSET}, the only one that is written, got {opset}. Leave it out."
+            )
         if kwargs:
             raise ValueError(
-                "Expected `format`, `input_signature`, `engine`, `stream` or `quantize`, got "
+                "Expected `format`, `input_signature`, `engine`, `stream`, `quantize` or `example`, got "
                 f"{sorted(kwargs)}."
             )
         export(self, filepath, input_signature=input_signature, format=format, **ours)
@@ -246,7 +216,8 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
             layer.reset_state(*([] if rows is None else [rows]))
 
     def make_train_function(self, force: bool = False) -> None:
-        self._make("train", super().make_train_function, force)
+        with nan_guard.on_own_step(self):
+            self._make("train", super().make_train_function, force)
 
     def make_test_function(self, force: bool = False) -> None:
         self._make("test", super().make_test_function, force)
@@ -359,6 +330,16 @@ class Sequential(_Graph, Model, keras.Sequential):
     ) -> None:
         super().__init__(layers=layers, trainable=trainable, name=name)
         self.autocast = False  # The plan casts the input, with a check that no id changes.
+
+    @classmethod
+    def from_config(cls, *args: Any, **kwargs: Any) -> Self:
+        """Keras 3.16 leaves it unbuilt, with no weights, even if it has an Input."""
+        model = super().from_config(*args, **kwargs)
+        layers = keras_names.inner_layers(model)
+        if not model.built and len(layers) > 1 and isinstance(layers[0], keras.layers.InputLayer):
+            with plans.loading():
+                model.build(layers[0].batch_shape)
+        return model
 
     def build(self, input_shape: Nested = None) -> None:
         with keras_names.no_warning_of_lost_mask(self):  # The routes put it back.

@@ -1,19 +1,17 @@
 """The total of a `vs.Model`'s compiled losses."""
 
-import warnings
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from varseq_tf import losses
-from varseq_tf._compat import keras_training
+from varseq_tf._compat import keras_names
 from varseq_tf.graph import plans
 from varseq_tf.layers import CRF
 from varseq_tf.losses import ctc
 from varseq_tf.losses.per_step import Bare
 from varseq_tf.losses.sequence_loss import Part, SequenceLoss
-from varseq_tf.models import matching
+from varseq_tf.models import accumulation, joint_loss, matching, truncation
 from varseq_tf.models.matching import Output, Term
 from varseq_tf.models.tracker import Extra, LossTracker
 from varseq_tf.ops import heads, replicas, sequences
@@ -30,8 +28,7 @@ class Objective:
     def __init__(self, loss: Any, loss_weights: Any) -> None:
         self._losses, self._loss_weights = keras.tree.map_structure(_as_sequence_loss, loss), loss_weights
         self.tracker = LossTracker()
-        self._weighs_steps = False  # whether a loss is a mean over a number of steps that varies
-        self._has_warned = False
+        self.accumulator = accumulation.Accumulator()
 
     def terms(self, model: keras.Model, y_pred: Nested) -> list[Term]:
         return matching.terms(model, self._losses, self._loss_weights, y_pred) if self._losses else []
@@ -56,13 +53,19 @@ class Objective:
             self.tracker.add(number, value, count, 1.0 if term.weight is None else term.weight, name)
             share = tf.cast(share, dtype)
             shares.append(share if term.weight is None else term.weight * share)
+            accumulation.note(shares[-1], None if term.loss.reduction in (None, "none", "sum") else count)
         if penalties:
             penalty = tf.add_n([tf.reduce_sum(tf.cast(value, dtype)) for value in penalties])
-            self.tracker.add(Extra.PENALTIES, penalty, rows)
+            if not truncation.steps_of(model):  # That logs them once for all of a batch's chunks.
+                self.tracker.add(Extra.PENALTIES, penalty, rows)
             shares.append(penalty * replicas.fraction(tf.cast(rows, dtype)))
+            accumulation.note(shares[-1], rows)
         if not shares:
             raise ValueError("No loss to compute. Give compile() a `loss`.")
         total = shares[0] if len(shares) == 1 else tf.add_n(shares)
+        if any(isinstance(layer, CRF) for layer in keras_names.all_layers(model)):
+            scored = [outputs[place].y_pred for term in terms for place in keras.tree.flatten(term.place)]
+            total = heads.unless_cut_off(total, *scored)
         if model._overrides("compute_loss"):
             self.tracker.add(Extra.ASKED, total * tf.distribute.get_strategy().num_replicas_in_sync, rows)
         return total
@@ -73,24 +76,8 @@ class Objective:
             title = f"Output '{term.name}'" if term.name else "The output"
             raise ValueError(f"{title} has a loss but got no labels. Pass `y`, or batches of (x, y).")
         if isinstance(term.place, int):
-            if isinstance(term.loss, losses.PerStep) and term.loss.reduction not in (None, "none", "sum"):
-                self._weighs_steps |= sequences.has_lengths(own[0].y_pred)
             return term.loss._part(*own[0])
-        y_true = keras.tree.pack_sequence_as(term.place, [output.y_true for output in own])
-        y_pred = keras.tree.pack_sequence_as(term.place, [output.y_pred for output in own])
-        share = keras_training.resolve_loss(term.loss.loss, y_true, y_pred)(y_true, y_pred, own[0].weight)
-        return Part(share * tf.distribute.get_strategy().num_replicas_in_sync, rows, share)
-
-    def warn_of_accumulation(self, optimizer: keras.Optimizer | None) -> None:
-        steps = getattr(getattr(optimizer, "inner_optimizer", optimizer), "gradient_accumulation_steps", None)
-        if steps and self._weighs_steps and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "`gradient_accumulation_steps` gives each batch the same weight, whatever its number of "
-                "steps. With a label at each step, that is not the update of one large batch. For that "
-                'update, give the loss reduction="sum", and scale the learning rate.',
-                stacklevel=2,
-            )
+        return joint_loss.part(term, own, rows)
 
 
 def _as_sequence_loss(loss: LossLike | None) -> SequenceLoss | None:

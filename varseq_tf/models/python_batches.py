@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import warnings
 from collections.abc import Iterator
 from operator import length_hint
 from typing import Any
@@ -60,9 +59,15 @@ def adapter(
     has_lengths |= any(own and own.is_masked for own in keras.tree.flatten(entry.declared(model)))
     ahead = iter(first) if has_lengths else first  # Keras starts every pass with the two that it looked at.
 
+    passes = itertools.count()
+
     def batches() -> Iterator[Nested]:
-        if inspect.getgeneratorstate(x) == inspect.GEN_CLOSED and not length_hint(ahead):
-            warnings.warn("The generator is used up. For several passes, give a PyDataset.", stacklevel=1)
+        is_used_up = inspect.getgeneratorstate(x) == inspect.GEN_CLOSED
+        if next(passes) and is_used_up and not (has_lengths and length_hint(ahead)):
+            raise ValueError(
+                "The generator is used up. For several passes give lists, a PyDataset or a Dataset, or let "
+                "the generator start again by itself."
+            )
         return map(convert, itertools.chain(ahead, x))
 
     # Each validation makes a new iterator, and what the last had read ahead would be lost.

@@ -1,37 +1,93 @@
 """Brings the data of a `fit` that BackupAndRestore resumes to where the unbroken run would have had it."""
 
+import io
+import json
 import os
-import warnings
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from varseq_tf._compat import keras_training
-from varseq_tf.data import origins
+from varseq_tf._compat import keras_training, tensorflow_names
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
-from varseq_tf.models import arguments
+from varseq_tf.models import accumulation, arguments, mid_epoch
 
-_BOOKMARK = "varseq_tf_shuffle"
+_BOOKMARK, _REST = "varseq_tf_shuffle", "varseq_tf_rest.npz"
 
 
 def as_if_unbroken(model: keras.Model, x: Any, options: dict[str, Any]) -> Any:
-    """The data to train on. A first run leaves a bookmark beside the backup, and a resumed run reads it."""
+    """The data to train on. A first run leaves a bookmark beside the backup, and a resumed run reads it.
+
+    It may put other callbacks in `options`.
+    """
     given = options["callbacks"]
-    callbacks = (
-        given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given)
-    )
+    is_list = isinstance(given, keras.callbacks.CallbackList)
+    callbacks = list(given.callbacks) if is_list else [own for own in keras.tree.flatten(given) if own]
     backup = next((own for own in callbacks if isinstance(own, keras.callbacks.BackupAndRestore)), None)
-    if backup is None or not isinstance(x, Source | tf.data.Dataset):
+    if backup is None:
         return x
-    path = os.path.join(backup.backup_dir, _BOOKMARK)
-    resumed_at = keras_training.backed_up_epochs(backup)
-    if not resumed_at:
+    path, steps = os.path.join(backup.backup_dir, _BOOKMARK), max(options["steps_per_epoch"] or 0, 0)
+    resumed_at, done = keras_training.backed_up_place(backup)
+    mid_epoch.tell_epoch(callbacks, resumed_at or options["initial_epoch"])
+    rest = _Rest(backup, resumes=bool(resumed_at or done))
+    if not is_list and (accumulation.is_wanted(model.optimizer) or backup.save_freq != "epoch"):
+        callbacks.insert(callbacks.index(backup) + 1, rest)
+        options["callbacks"] = callbacks
+    is_known = isinstance(x, Source | tf.data.Dataset)
+    if done:
+        count = steps or (arguments.batch_count(x) if is_known else 0)
+        shown = {
+            "verbose": options["verbose"],
+            "epochs": options["epochs"],
+            "steps": count if count > 0 else None,
+        }
+        options["callbacks"] = mid_epoch.Resumed(
+            callbacks,
+            True,
+            not is_list and options["verbose"] != 0,
+            model,
+            done=done,
+            logs=rest.logs,
+            **shown,
+        )
+    if not is_known:
+        return x
+    if not (resumed_at or done):
         _write_bookmark(x, options["initial_epoch"], path)
         return x
     x, started_at = _read_bookmark(x, options["initial_epoch"], path)
-    return _after_epochs(model, x, max(resumed_at - started_at, 0), max(options["steps_per_epoch"] or 0, 0))
+    return _after_epochs(model, x, max(resumed_at - started_at, 0), steps)
+
+
+class _Rest(keras.callbacks.Callback):
+    """Adds what a backup lacks: the logs so far, and the mean gradients that wait for their update."""
+
+    def __init__(self, backup: keras.callbacks.BackupAndRestore, *, resumes: bool) -> None:
+        super().__init__()
+        self._backup, self._place = backup, keras_training.backed_up_place(backup)
+        self._path, self._means = os.path.join(backup.backup_dir, _REST), {}
+        if resumes and tf.io.gfile.exists(self._path):
+            with tf.io.gfile.GFile(self._path, "rb") as file:
+                self._means = dict(np.load(io.BytesIO(file.read())))
+        self.logs = json.loads(str(self._means.pop("logs", "{}")))
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.model._objective.accumulator.restore(self._means)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if (place := keras_training.backed_up_place(self._backup)) != self._place:
+            self._place, buffer = place, io.BytesIO()
+            numbers = {name: value for name, value in (logs or {}).items() if isinstance(value, float)}
+            np.savez(buffer, logs=json.dumps(numbers), **self.model._objective.accumulator.values())
+            with tf.io.gfile.GFile(self._path + ".part", "wb") as file:
+                file.write(buffer.getvalue())
+            tf.io.gfile.rename(self._path + ".part", self._path, overwrite=True)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._backup.save_freq != "epoch":
+            self.on_epoch_end(0, logs)
 
 
 def _write_bookmark(x: Any, first_epoch: int, path: str) -> None:
@@ -50,10 +106,10 @@ def _read_bookmark(x: Any, first_epoch: int, path: str) -> tuple[Any, int]:
     first_epoch, *seeds = numbers.tolist()
     x = x.with_seed(seeds[0]) if isinstance(x, Source) and x.shuffler and x.shuffler.seed != seeds[0] else x
     shufflers = arguments.shufflers(x)
-    if [own.seed for own in shufflers] == seeds:
-        _checkpoint(shufflers, tf.Variable(numbers)).read(path)
-    else:
-        _warn("it is shuffled with another seed than before. Give `vs.data` the same `seed` in each run")
+    if [own.seed for own in shufflers] != seeds:
+        same = " and ".join(f"seed={seed}" for seed in seeds)
+        raise _refusal(f"it is shuffled with another seed. Give `vs.data` the first run's, {same}")
+    _checkpoint(shufflers, tf.Variable(numbers)).read(path)
     return x, first_epoch
 
 
@@ -62,7 +118,7 @@ def _checkpoint(shufflers: list[Shuffler], numbers: tf.Variable) -> tf.train.Che
 
 
 def _after_epochs(model: keras.Model, x: Any, epochs: int, steps_per_epoch: int | None) -> Any:
-    count = x.count if isinstance(x, Source) else int(x.cardinality())
+    count = arguments.batch_count(x)
     if not steps_per_epoch or 0 < count <= steps_per_epoch:
         # With several steps in one execution, Keras opens the data twice in each epoch.
         twice = not steps_per_epoch and count > 0 and model.steps_per_execution > 1
@@ -71,14 +127,17 @@ def _after_epochs(model: keras.Model, x: Any, epochs: int, steps_per_epoch: int 
         passes, rest = divmod(epochs * steps_per_epoch, count)
         x = _after_passes(x, passes)
         return arguments.for_keras(x).repeat().skip(rest) if rest else x
-    # Only data in memory is sure to be read again as it was, and quickly.
-    if count == tf.data.INFINITE_CARDINALITY and any(not own.is_stream for own in origins.of(x)):
+    if (
+        count == tf.data.INFINITE_CARDINALITY
+        or tensorflow_names.transformation(arguments.for_keras(x)) == "repeat"
+    ):
         return x.skip(epochs * steps_per_epoch)
-    _warn(
-        f"it cannot be wound forward in epochs of {steps_per_epoch} steps. Leave `steps_per_epoch` out, or "
-        "use `vs.data.batches(...).repeat()`"
+    if not epochs:
+        return x
+    raise _refusal(
+        f"its passes do not divide into epochs of {steps_per_epoch} steps. Leave `steps_per_epoch` out, or "
+        "`.repeat()` it"
     )
-    return x
 
 
 def _after_passes(x: Any, passes: int) -> Any:
@@ -91,7 +150,7 @@ def _after_passes(x: Any, passes: int) -> Any:
     return x
 
 
-def _warn(reason: str) -> None:
-    warnings.warn(
-        f"The resumed fit reads its data in another order than the unbroken one: {reason}.", stacklevel=5
+def _refusal(reason: str) -> ValueError:
+    return ValueError(
+        f"The fit cannot go on from its backup with the data where it left off: {reason}. The backup is kept."
     )

@@ -31,6 +31,12 @@ class _Mean(keras.metrics.Metric):
         return tf.cast(tf.math.divide_no_nan(*tf.unstack(self._sums.value, 2)), self.dtype)
 
 
+class _Rows(keras.metrics.Metric):
+    def __init__(self) -> None:
+        super().__init__(name="rows")
+        self.total = self.add_variable(shape=(), initializer="zeros", dtype="int64", name="total")
+
+
 class LossTracker(keras.metrics.Mean):
     """The weighted sum of the parts' means. If a custom step updates it, it is a plain mean, as in Keras."""
 
@@ -38,6 +44,8 @@ class LossTracker(keras.metrics.Mean):
         super().__init__(name="loss")
         self._parts: dict[int | Extra, tuple[_Mean, float]]
         object.__setattr__(self, "_parts", {})  # untracked, since Keras would sort its keys
+        self._rows: _Rows
+        object.__setattr__(self, "_rows", _Rows())
 
     def add(
         self, key: int | Extra, value: tf.Tensor, count: tf.Tensor, weight: float = 1.0, name: str = ""
@@ -46,6 +54,11 @@ class LossTracker(keras.metrics.Mean):
         if key not in self._parts:
             self._parts[key] = (_Mean(f"{name}_loss"), weight)
         self._parts[key][0].update_state(value, count)
+
+    def count_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns how many the epoch had before these."""
+        rows = tf.cast(rows, tf.int64)
+        return self._rows.total.value.assign_add(rows) - rows
 
     @property
     def outputs(self) -> list[keras.metrics.Metric]:
@@ -69,5 +82,6 @@ class LossTracker(keras.metrics.Mean):
 
     def reset_state(self) -> None:
         super().reset_state()
+        self._rows.reset_state()
         for mean, _ in self._parts.values():
             mean.reset_state()

@@ -1,4 +1,4 @@
-"""`fit(chunk_steps=)`: a batch goes through the model in chunks, with an update for each."""
+"""`fit(chunk_steps=)`: a batch goes through the model in chunks, with an update for each that has a label."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,10 +10,13 @@ import tensorflow as tf
 from varseq_tf import metrics
 from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.graph import chunked, entry
+from varseq_tf.losses.per_step import PerStep
 from varseq_tf.losses.sequence_loss import RowLoss
-from varseq_tf.models import matching
+from varseq_tf.models import chunk_penalties, matching
+from varseq_tf.models.chunk_penalties import Tally
 from varseq_tf.models.matching import Output
-from varseq_tf.ops import alignment, checks, segments, sequences
+from varseq_tf.models.tracker import Extra
+from varseq_tf.ops import alignment, checks, segments, selection, sequences
 from varseq_tf.ops.aliases import Batch, Nested
 
 
@@ -27,6 +30,14 @@ class Predicted(NamedTuple):
 Use = Callable[[Callable[[], Predicted]], object]  # It calls the model by way of its argument, once.
 _Counts = list[list[tf.Tensor]]  # for each output: each row's steps so far, with and without the masked ones
 _ALL = 2**60
+
+
+class _Carried(NamedTuple):
+    """What a chunk leaves for the next."""
+
+    states: chunked.States
+    counts: _Counts
+    penalties: Tally
 
 
 def steps_of(model: keras.Model) -> int | None:
@@ -65,49 +76,77 @@ def traced_anew(model: keras.Model) -> Iterator[None]:
 
 def run(model: keras.Model, x: Nested, y: Nested, weight: Nested, training: bool, use: Use) -> None:
     x = entry.as_declared(model, x)
-    batch = _Batch(model, chunked.stepper_for(model, x, training), x, y, weight)
+    batch = _Batch(model, x, y, weight, training)
     size = tf.constant(steps_of(model), tf.int64)
     # The first chunk makes the variables of the optimizer, and shows the shapes of the states.
-    states, counts = batch.chunk(0 * size, size, None, None, use)
+    first = batch.chunk(0 * size, size, None, use)
     batch.refuse_row_metrics()
 
-    def body(
-        start: tf.Tensor, flat: list[tf.Tensor], counts: _Counts
-    ) -> tuple[tf.Tensor, list[tf.Tensor], _Counts]:
-        new, counts = batch.chunk(start, size, tf.nest.pack_sequence_as(states, flat), counts, use)
-        return start + size, tf.nest.flatten(new), counts
+    def body(start: tf.Tensor, flat: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        return start + size, tf.nest.flatten(
+            batch.chunk(start, size, tf.nest.pack_sequence_as(first, flat), use)
+        )
 
-    flat = tf.nest.flatten(states)
-    shapes = tf.nest.map_structure(lambda own: tf.TensorShape([None, *own.shape[1:]]), (flat, counts))
-    *_, counts = tf.while_loop(
-        lambda start, *_: start < batch.longest,
+    flat = tf.nest.flatten(first)
+    shapes = [tf.TensorShape([None, *own.shape[1:]][: own.shape.rank]) for own in flat]
+    _, flat = tf.while_loop(
+        lambda start, _: start < batch.longest,
         body,
-        (size, flat, counts),
-        (size.shape, *shapes),
+        (size, flat),
+        (size.shape, shapes),
         parallel_iterations=1,
     )
-    batch.check_padding(counts)
+    last = tf.nest.pack_sequence_as(first, flat)
+    batch.check_padding(last.counts)
+    if batch.has_penalties:
+        model._objective.tracker.add(Extra.PENALTIES, last.penalties.total(), batch.rows)
+
+
+def update_if_labelled(model: keras.Model, predicted: Predicted, update: Callable[[], None]) -> None:
+    """Skips the update of a chunk with no label. Momentum and weight decay would still move the weights."""
+    terms = model._objective.terms(model, predicted.y_pred) if steps_of(model) else []
+    if not terms:
+        update()
+        return
+    outputs = matching.outputs(model, terms, predicted.y, predicted.y_pred, predicted.weight)
+    found = [
+        _has_label(term, outputs[place])
+        for term in terms
+        if term.weight != 0
+        for place in keras.tree.flatten(term.place)
+    ]
+    if not model.optimizer.built:  # A branch cannot make variables.
+        model.optimizer.build(model.trainable_weights)
+    tf.cond(tf.reduce_any(tf.cast(found, tf.bool)), update, lambda: None)
+
+
+def _has_label(term: matching.Term, output: Output) -> tf.Tensor:
+    """Whether the loss reads any."""
+    if isinstance(term.loss, PerStep) and isinstance(term.place, int):
+        flat, ignored_class = term.loss._flatten(*output), keras_training.ignored_class(term.loss.loss)
+    else:
+        flat, ignored_class = alignment.Flat(None, sequences.real_steps(output.y_pred), None), None
+    if ignored_class is not None or selection.has_dense_steps(flat):
+        flat = selection.one_label_each(flat)
+    if (read := selection.flags(flat, ignored_class).read) is None:
+        read = tf.size(flat.y_pred) > 0
+    weighs = output.weight is None or tf.reduce_any(tf.cast(output.weight, tf.bool))
+    return tf.reduce_any(read) & weighs
 
 
 class _Batch:
-    def __init__(
-        self, model: keras.Model, stepper: chunked.Stepper, x: Nested, y: Nested, weight: Nested
-    ) -> None:
-        self._model, self._stepper, self._x, self._y, self._weight = model, stepper, x, y, weight
+    def __init__(self, model: keras.Model, x: Nested, y: Nested, weight: Nested, training: bool) -> None:
+        self._model, self._x, self._y, self._weight, self._training = model, x, y, weight, training
+        self._stepper = stepper = chunked.stepper_for(model, x, training)
         self._inputs = list(zip(keras.tree.flatten(x), stepper.cuts_input, strict=True))
         self._lengths = tf.reduce_max([_places(own) for own, is_cut in self._inputs if is_cut], 0)
-        self.longest = segments.longest(self._lengths)
+        self.longest, self.rows = segments.longest(self._lengths), tf.size(self._lengths)
+        self.has_penalties = False
         self._unpadded: dict[tuple[int, str], tuple[tf.Tensor, bool]] = {}
 
-    def chunk(
-        self,
-        start: tf.Tensor,
-        size: tf.Tensor,
-        states: chunked.States | None,
-        counts: _Counts | None,
-        use: Use,
-    ) -> tuple[chunked.States, _Counts]:
-        found: list[tuple[chunked.States, _Counts]] = []
+    def chunk(self, start: tf.Tensor, size: tf.Tensor, carried: _Carried | None, use: Use) -> _Carried:
+        found: list[_Carried] = []
+        states, counts, penalties = carried or (None, None, None)
         stop = start + size
         x = keras.tree.pack_sequence_as(
             self._x, [_cut(own, start, stop) if flag else own for own, flag in self._inputs]
@@ -115,8 +154,10 @@ class _Batch:
         ending = segments.true_positions(((self._lengths > start) | (start == 0)) & (self._lengths <= stop))
 
         def predict() -> Predicted:
+            recorder = chunk_penalties.Recorder(self._stepper, self._training)
             with keras_names.as_one_call(self._model):
-                y_pred, new = self._stepper(self._model, x, states)
+                y_pred, new = self._stepper(self._model, x, states, recorder.visit)
+            tally, self.has_penalties = recorder.tally(self._model), bool(self._model.losses)
             terms = self._model._objective.terms(self._model, y_pred)
             self._refuse_row_losses(terms)
             parts, after = [], []
@@ -133,7 +174,7 @@ class _Batch:
                     parts.append(
                         Output(*keras.tree.map_structure(lambda own: _rows(own, ending), tuple(whole)))
                     )
-            found.append((new, after))
+            found.append(_Carried(new, after, tally if penalties is None else penalties.then(tally)))
             y, y_pred, weight = (
                 keras.tree.pack_sequence_as(y_pred, own) if any(part is not None for part in own) else None
                 for own in zip(*parts, strict=True)

@@ -29,6 +29,8 @@ def flatten(y_true: Nested, y_pred: Batch, weight: TensorLike | None = None, *, 
         return _beside_dense(y_true, y_pred, weight, sparse)
     steps = sequences.from_input(y_pred)
     if y_true is not None:
+        if _ends_ragged(y_true) and y_true.shape.rank == y_pred.shape.rank and _has_features(y_pred):
+            y_true = with_dense_classes(y_true)
         y_true = per_step(y_true, steps, "labels")
     if weight is not None:
         weight = _step_weights(weight, steps)
@@ -39,6 +41,34 @@ def flatten(y_true: Nested, y_pred: Batch, weight: TensorLike | None = None, *, 
         y_true = y_true[:, None] if y_true is not None and y_true.shape.rank == 1 else y_true
         return Flat(y_true, steps.values[:, None], weight, True)
     return Flat(y_true, steps.values, weight, True)
+
+
+def _ends_ragged(tensor: object) -> bool:
+    return (
+        isinstance(tensor, tf.RaggedTensor)
+        and tensor.shape[-1] is None
+        and tensor.flat_values.shape.rank == 1
+    )
+
+
+def _has_features(output: Batch) -> bool:
+    is_ragged = isinstance(output, tf.RaggedTensor)
+    return bool((output.ragged_rank if is_ragged else sequences.depth(output)) + 1 < output.shape.rank)
+
+
+def with_dense_classes(tensor: Batch) -> Batch:
+    """`tf.ragged.constant` makes the last axis ragged too, so that each class would be taken for a step."""
+    if not _ends_ragged(tensor):
+        return tensor
+    *outer, splits = tensor.nested_row_splits
+    sizes = segments.lengths_of(tf.cast(splits, tf.int64))
+    message = (
+        "Expected the same number of classes on the last axis at every step, but step {} has {}. If that "
+        "axis holds steps, with one number each, add an axis after it: tensor[..., None]."
+    )
+    values = checks.require_rows(tensor.flat_values, sizes == sizes[:1], message, sizes)
+    values = tf.reshape(values, [tf.size(sizes, tf.int64), segments.longest(sizes)])
+    return tf.RaggedTensor.from_nested_row_splits(values, outer, validate=False)
 
 
 def per_step(labels: TensorLike, steps: Sequences, name: str) -> Batch:

@@ -1,7 +1,6 @@
 """Checks that raise at once where they can, and otherwise when the graph runs."""
 
 import numbers
-from collections.abc import Callable
 from typing import TypeVar
 
 import tensorflow as tf
@@ -60,24 +59,6 @@ def require_rows(guarded: _Guarded, good: tf.Tensor, message: str, *columns: tf.
         row = tf.argmax(tf.pad(tf.cast(~good, tf.int32), [[0, 1]]))
         details = [tf.gather(tf.pad(column, [[0, 1]]), row) for column in columns]
     return require(guarded, condition, message, row, *details)
-
-
-def notify_of_rows(flags: tf.Tensor, notify: Callable[[list[int]], None]) -> None:
-    """Calls `notify` with the rows that are flagged, if there are any. A graph does so when it runs."""
-
-    def call(values: tf.Tensor) -> bool:
-        notify([row for row, flag in enumerate(values) if flag])
-        return True
-
-    if tf.executing_eagerly():
-        if tf.reduce_any(flags):
-            call(flags.numpy())
-    elif not targets.current().exporting:
-        tf.cond(
-            tf.reduce_any(flags),
-            lambda: tf.numpy_function(call, [flags], tf.bool),
-            lambda: tf.constant(False),
-        )
 
 
 def same_rows(tensor: tf.Tensor, rows: tf.Tensor, name: str) -> tf.Tensor:

@@ -1,13 +1,15 @@
 """The best path that spells each row's labels, by Viterbi's algorithm.
 
 A row's path goes through places: a blank, the first label, a blank, the second label, and so on. The places
-of all rows lie end to end, longest row first. So memory is one byte for each step and place of a row.
+of all rows lie end to end, longest row first. Memory is one byte for each step and place of a row.
 """
 
 import tensorflow as tf
 
 from varseq_tf.ops import checks, segments
 
+MOST_PAIRS = 2**29  # steps x labels of one row
+_PAIRS_TOGETHER = 2**26  # Rows are aligned together up to this many.
 _VECTOR = tf.TensorSpec([None], tf.int64)
 
 
@@ -17,7 +19,7 @@ def align(scores: tf.RaggedTensor, labels: tf.RaggedTensor, blank: int) -> tuple
     chances = tf.nn.log_softmax(tf.stop_gradient(tf.cast(scores.values, tf.float64)))
     own = segments.take_rows(labels, order)
     firsts = tf.gather(scores.row_splits, order) * scores.shape[2]
-    spans, totals = _search(
+    spans, totals = _in_groups(
         tf.reshape(chances, [-1]),
         firsts,
         tf.gather(scores.row_lengths(), order),
@@ -35,6 +37,36 @@ def align(scores: tf.RaggedTensor, labels: tf.RaggedTensor, blank: int) -> tuple
 
 # Always a graph, since a step takes a twentieth of the time there.
 @tf.function(input_signature=[tf.TensorSpec([None], tf.float64), *[_VECTOR] * 5], autograph=False)
+def _in_groups(
+    chances: tf.Tensor,
+    firsts: tf.Tensor,
+    lengths: tf.Tensor,
+    labels: tf.Tensor,
+    label_splits: tf.Tensor,
+    classes: tf.Tensor,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`_search` on as many rows at a time as fit in a fixed amount of memory."""
+    pairs = segments.splits_of(lengths * segments.lengths_of(label_splits))
+
+    def group(start: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
+        end = tf.maximum(tf.searchsorted(pairs, [pairs[start] + _PAIRS_TOGETHER], "right")[0] - 1, start + 1)
+        splits = label_splits[start : end + 1]
+        spelt = labels[splits[0] : splits[-1]]
+        found = _search(chances, firsts[start:end], lengths[start:end], spelt, splits - splits[0], classes)
+        return end, [array.write(array.size(), own) for array, own in zip(arrays, found, strict=True)]
+
+    arrays = [
+        tf.TensorArray(own.dtype, 1, True, infer_shape=False, element_shape=[None, *own.shape[1:]]).write(
+            0, own
+        )
+        for own in (tf.zeros([0, 2], tf.int32), tf.zeros([0], tf.float64))
+    ]
+    _, (spans, totals) = tf.while_loop(
+        lambda start, _: start < tf.size(lengths), group, (0, arrays), parallel_iterations=1
+    )
+    return spans.concat(), totals.concat()
+
+
 def _search(
     chances: tf.Tensor,
     firsts: tf.Tensor,

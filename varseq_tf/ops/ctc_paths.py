@@ -1,6 +1,6 @@
-"""Connectionist temporal classification on ragged scores, by TensorFlow's own ops.
+"""Connectionist temporal classification on ragged scores: the checks of its input, its loss and its decoding.
 
-Those want padded, time-major scores with the blank last, and fail on a batch that has no steps.
+TensorFlow's loss wants padded, time-major scores with the blank last, and fails on a batch that has no steps.
 """
 
 import numbers
@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from varseq_tf.ops import checks, segments, sequences
+from varseq_tf.ops import checks, ctc_beams, ctc_logits, segments, sequences
 from varseq_tf.ops.aliases import Batch
+
+MOST_PAIRS_IN_LOSS = 10**8  # steps x labels of one row. TensorFlow's op keeps 32 bytes for each.
+_MOST_PAIRS_IN_LOGARITHMS = 5 * 10**7  # of a padded batch
+_MOST_PADDED, _MOST_PADDED_PER_REAL = 2**28, 16  # scores of a batch
 
 
 class _Padded(NamedTuple):
@@ -49,9 +53,10 @@ def usable_scores(scores: Batch, blank: int) -> tuple[tf.RaggedTensor, int]:
     """As `read_scores`. The logarithm of a probability may be minus infinity, but not for every class."""
     scores, blank = read_scores(scores, blank)
     values = tf.cast(scores.values, result_dtype(scores.dtype))
-    # A NaN fails both comparisons. They are not negated, since TensorFlow would turn `not <` into `>=`.
-    below = tf.reduce_min(tf.cast(values < float("inf"), tf.float32), 1)
-    usable = below * tf.cast(tf.reduce_max(values, 1) > float("-inf"), tf.float32)
+    # A NaN makes the sum NaN, which fails any comparison. None is negated, since TensorFlow would turn
+    # `not <` into `>=`.
+    is_finite = tf.abs(tf.reduce_max(values, 1)) < float("inf")
+    usable = tf.cast(is_finite & (tf.reduce_sum(values, 1) <= float("inf")), tf.float32)
     bad = segments.sum_rows(1 - usable, scores.row_splits)
     message = "Expected scores that are numbers, but row {} has NaN or infinity at {} of its steps."
     return checks.require_rows(scores.with_values(values), bad < 1, message, tf.cast(bad, tf.int64)), blank
@@ -111,6 +116,16 @@ def checked_labels(
     return checks.require_rows(labels, (steps >= needed) | ~read, message, steps, needed)
 
 
+def within_limit(labels: tf.RaggedTensor, steps: tf.Tensor, most: int, job: str) -> tf.RaggedTensor:
+    """Time and memory follow a row's steps times its labels."""
+    steps, counts = (tf.cast(own, tf.int64) for own in (steps, labels.row_lengths()))
+    message = (
+        f"Row {{}} has {{}} steps and {{}} labels, but {job} takes at most {most:,} steps x labels. "
+        "Cut the row and its labels into shorter ones."
+    )
+    return checks.require_rows(labels, steps * counts <= most, message, steps, counts)
+
+
 def steps_needed(labels: tf.RaggedTensor) -> tf.Tensor:
     return labels.row_lengths() + segments.sum_rows(tf.cast(_repeats(labels), tf.int64), labels.row_splits)
 
@@ -151,6 +166,12 @@ def _in_logarithms(padded: _Padded, labels: tf.SparseTensor) -> tf.Tensor:
     """The same losses for scores that are far apart. It is slower: a loop over the steps."""
     never, blank = tf.constant(-1e30, tf.float64), padded.scores.shape[2] - 1
     dense, counts = tf.sparse.to_dense(labels), tf.math.bincount(tf.cast(labels.indices[:, 0], tf.int32))
+    pairs = tf.shape(padded.scores, tf.int64)[0] * (labels.dense_shape[0] - 1) * labels.dense_shape[1]
+    message = (
+        f"With scores that are over 600 apart, the CTC loss takes at most {_MOST_PAIRS_IN_LOGARITHMS:,} "
+        "rows x steps x labels, got {}. Use smaller batches, or scores that are nearer."
+    )
+    dense = checks.require(dense, pairs <= _MOST_PAIRS_IN_LOGARITHMS, message, pairs)
     # A path goes through a blank, the first label, a blank, the second label, and so on.
     places = tf.reshape(tf.stack([tf.zeros_like(dense) + blank, dense], 2), [tf.shape(dense)[0], -1])
     places = tf.pad(places, [[0, 0], [0, 1]], constant_values=blank)
@@ -166,20 +187,22 @@ def _in_logarithms(padded: _Padded, labels: tf.SparseTensor) -> tf.Tensor:
 
     start = tf.where(tf.range(tf.shape(places)[1]) == 0, tf.zeros_like(places, tf.float64), never)
     totals = tf.foldl(step, (chances, tf.range(tf.shape(chances)[0])), start)
-    return -tf.reduce_logsumexp(tf.gather(totals, 2 * counts[:, None] - [0, 1], batch_dims=1), 1)
+    found = -tf.reduce_logsumexp(tf.gather(totals, 2 * counts[:, None] - [0, 1], batch_dims=1), 1)
+    return tf.where(found > -never / 2, tf.constant(float("inf"), tf.float64), found)
 
 
 def decode(
     scores: Batch, blank: int, width: int, paths: int | None
 ) -> tf.RaggedTensor | tuple[tf.RaggedTensor, tf.RaggedTensor]:
     """What `vs.ctc_decode` returns."""
-    scores, blank = usable_scores(scores, blank)
+    real, blank = usable_scores(scores, blank)
+    if width == 1 and paths is None:
+        return greedy(real, blank)
+    scores = ctc_logits.of(real, scores)
     if width > 1:
-        labels, totals = _beam_search(sequences.within_padding_limit(scores), blank, width, paths or 1)
+        labels, totals = ctc_beams.search(scores, blank, width, paths or 1)
         return labels.values if paths is None else (labels, tf.cast(totals, scores.dtype))
-    labels = greedy(scores, blank)
-    if paths is None:
-        return labels
+    labels = greedy(real, blank)
     totals = segments.sum_rows(tf.reduce_max(tf.nn.log_softmax(scores.values), 1), scores.row_splits)
     one_each = tf.range(tf.size(scores.row_splits, tf.int64))
     return segments.by_splits(labels, one_each), segments.by_splits(totals, one_each)
@@ -198,48 +221,6 @@ def greedy(scores: tf.RaggedTensor, blank: int, before: tf.Tensor | None = None)
     return segments.by_splits(labels, splits)
 
 
-def _beam_search(
-    scores: tf.RaggedTensor, blank: int, width: int, paths: int
-) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
-    """Each row's best label sequences, and their log-probabilities."""
-    rows, classes, scores = scores.nrows(), scores.shape[2], tf.cast(scores, tf.float64)
-    padded = _padded(scores if paths == 1 else _with_filler(scores, blank, paths), blank)
-    found = tf.raw_ops.CTCBeamSearchDecoder(
-        inputs=padded.scores[:, :-1] if paths > 1 else padded.scores,
-        sequence_length=padded.lengths[:-1] if paths > 1 else padded.lengths,
-        beam_width=width,
-        top_paths=paths,
-        merge_repeated=False,
-    )
-    owners = tf.concat([own[:, 0] * paths + rank for rank, own in enumerate(found.decoded_indices)], 0)
-    order = tf.argsort(owners, stable=True)
-    values = tf.cast(tf.gather(tf.concat(found.decoded_values, 0), order), tf.int32)
-    values += tf.cast(values >= blank, tf.int32)
-    labels = tf.RaggedTensor.from_value_rowids(
-        values, tf.gather(owners, order), (rows + 1) * paths, validate=False
-    )
-    fillers = segments.sum_rows(tf.cast(values == classes, tf.int64), labels.row_splits)
-    is_real = tf.reshape(fillers == 0, [-1, paths])[:rows]
-    kept, counts = (
-        segments.true_positions(tf.reshape(is_real, [-1])),
-        tf.reduce_sum(tf.cast(is_real, tf.int64), 1),
-    )
-    totals = tf.gather(tf.reshape(found.log_probability, [-1]), kept)
-    return segments.by_lengths(segments.take_rows(labels, kept), counts), segments.by_lengths(totals, counts)
-
-
-def _with_filler(scores: tf.RaggedTensor, blank: int, paths: int) -> tf.RaggedTensor:
-    """TensorFlow's search fails on a row with too few label sequences. So steps at the end of each row, and
-    of one more row, allow a further class, at a score below all others."""
-    never, classes = float("-inf"), scores.shape[2]
-    step = tf.constant([0 if own == blank else never for own in range(classes)] + [-1e100], tf.float64)
-    counts = tf.fill([scores.nrows() + 1], tf.constant(2 * paths, tf.int64))
-    filler = segments.by_lengths(tf.tile(step[None], [tf.reduce_sum(counts), 1]), counts)
-    values = tf.pad(scores.values, [[0, 0], [0, 1]], constant_values=never)
-    splits = tf.concat([scores.row_splits, scores.row_splits[-1:]], 0)
-    return segments.join_rows(segments.by_splits(values, splits), filler)
-
-
 def _repeats(labels: tf.RaggedTensor, before: tf.Tensor | None = None) -> tf.Tensor:
     """Whether each entry equals the one before it. `before` has the one that came before each row."""
     first = -1 if before is None else tf.gather(before, segments.row_ids(labels.row_splits))
@@ -252,5 +233,12 @@ def _padded(scores: tf.RaggedTensor, blank: int) -> _Padded:
     times, _ = segments.times(scores.row_lengths())
     places = tf.stack([times, segments.row_ids(scores.row_splits)], 1)
     shape = [tf.reduce_max(lengths), tf.size(lengths, tf.int64), scores.shape[2]]
+    size, real = shape[0] * shape[1] * shape[2], tf.size(scores.values, tf.int64)
+    message = (
+        "The CTC loss would pad {} scores to {}. Put rows of like length in a batch, as vs.data.batches does "
+        "with `bucket=True`, or use smaller batches."
+    )
+    fits = size <= tf.maximum(_MOST_PADDED_PER_REAL * real, _MOST_PADDED)
+    places = checks.require(places, fits, message, real, size)
     padded = tf.scatter_nd(places, tf.concat([before, after, blanks], 1), shape)
     return _Padded(padded, tf.cast(lengths, tf.int32))

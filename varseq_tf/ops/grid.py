@@ -6,7 +6,7 @@ It works on a padded grid of rows x longest row. A request in those formats is a
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import segments, sequences
+from varseq_tf.ops import request_limits, segments, sequences
 from varseq_tf.ops.targets import Primitives
 
 
@@ -54,6 +54,8 @@ def pad(
     columns = tf.cast(columns, row_splits.dtype)
     # A request of no rows may claim any width, so no range of that width is made for it.
     count = tf.size(row_splits, row_splits.dtype) - 1
+    if not is_one_row(row_splits):
+        columns = request_limits.padding(columns, count * columns - row_splits[-1], values)
     used = columns if is_one_row(row_splits) else columns * tf.minimum(count, 1)
     slots = tf.where(
         is_real(row_splits, used), tf.expand_dims(row_splits[:-1], 1) + tf.range(used), row_splits[-1]

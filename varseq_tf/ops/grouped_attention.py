@@ -1,6 +1,7 @@
 """Each query's weighted mean of its own row's values.
 
 Rows of similar length are padded and run together, so memory follows the sum of each row's queries x keys.
+An export takes no gradient, so it scores long rows a block of queries at a time.
 """
 
 import math
@@ -9,11 +10,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from varseq_tf.ops import by_length, segments, targets
+from varseq_tf.ops import by_length, request_limits, segments, targets
 
 # One iteration of the loop costs about as much as this many more steps in each row, so short rows share a
 # group.
 _TURN = 32
+_SCORES_IN_A_BLOCK = 2**24
 _FORBIDDEN = -1e30  # not minus infinity, which would give NaN to a query with no keys
 
 
@@ -33,6 +35,17 @@ class Rules(NamedTuple):
     window: int | None = None  # A key must be fewer steps than this from its query.
     allowed: tf.Tensor | None = None  # [rows or 1, heads or 1, queries or 1, keys or 1]
     offsets: tf.Tensor | None = None  # for each row, how many keys come before its first query
+
+
+class Group(NamedTuple):
+    """Rows that are padded alike. The first three are `[rows, heads, steps, features]`."""
+
+    query: tf.Tensor
+    key: tf.Tensor
+    value: tf.Tensor
+    is_key: tf.Tensor
+    rows: tf.Tensor  # their numbers in the batch
+    places: list[tf.Tensor]  # with `Rules.allowed`: the `Side.places` of the queries and keys, padded
 
 
 class _Padded(NamedTuple):
@@ -100,6 +113,10 @@ def attend(
 ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
     """The contexts `[query steps, heads, features]`, and the weights `[rows, heads, (queries), (keys)]`."""
     lengths = [segments.lengths_of(side.row_splits) for side in (queries, keys)]
+    in_blocks, cost = targets.current().exporting and not with_weights, cost_of_a_pair(queries, keys, rules)
+    if targets.current().exporting:
+        pairs = tf.reduce_sum(tf.cast(lengths[0], tf.float32) * tf.cast(lengths[1], tf.float32))
+        lengths = request_limits.attention(lengths, pairs * cost, in_blocks=in_blocks)
     order, counts = _groups(*lengths)
     starts, groups = segments.splits_of(counts), tf.size(counts)
     query_side, key_side = (_padded(side, order, starts) for side in (queries, keys))
@@ -114,11 +131,10 @@ def attend(
             tf.sequence_mask(tf.gather(own, rows), tf.shape(padded, tf.int64)[2])
             for own, padded in zip(lengths, (query, key), strict=True)
         )
-        if (allowed := rules.allowed) is not None:
-            allowed = part_of(allowed, rows, query_parts[-1][:, 0], key_parts[-1][:, 0])
-        weights = weigh(rules.score(query, key), is_key, allowed, rules, rows)
-        # Padded values are zeros, so a query with no keys has a zero context.
-        results = [tf.reshape(rules.drop(weights, rows) @ value, [-1, features])]
+        places = [] if rules.allowed is None else [query_parts[-1][:, 0], key_parts[-1][:, 0]]
+        padded = Group(query, key, value, is_key, rows, places)
+        contexts, weights = (by_blocks(padded, rules, cost), None) if in_blocks else at_once(padded, rules)
+        results = [tf.reshape(contexts, [-1, features])]
         if with_weights:
             results.append(real_weights(weights, is_query, is_key))
         return group + 1, [array.write(group, own) for array, own in zip(arrays, results, strict=True)]
@@ -137,6 +153,50 @@ def attend(
     if not with_weights:
         return contexts, None
     return contexts, tables(arrays[1].concat(), heads, lengths, order)
+
+
+def at_once(group: Group, rules: Rules, first: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+    """The contexts and the weights. In a block, `first` says how many queries came before."""
+    allowed = None if rules.allowed is None else part_of(rules.allowed, group.rows, *group.places)
+    weights = _weigh(rules.score(group.query, group.key), group.is_key, allowed, rules, group.rows, first)
+    # Padded values are zeros, so a query with no keys has a zero context.
+    return rules.drop(weights, group.rows) @ group.value, weights
+
+
+def by_blocks(group: Group, rules: Rules, cost: int) -> tf.Tensor:
+    """The contexts, in memory that grows with the steps and not with their square."""
+    _, heads, _, features = group.value.shape
+    count, queries, keys = tf.shape(group.query)[0], tf.shape(group.query)[2], tf.shape(group.key)[2]
+    size = tf.maximum(_SCORES_IN_A_BLOCK // cost // tf.maximum(count * keys, 1), 1)
+
+    def block(done: tf.Tensor, array: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+        # ONNX collects only results of one shape, so the last block repeats its last query.
+        chosen = tf.minimum(done * size + tf.range(size), queries - 1)
+        places = [tf.gather(own, chosen, axis=1) for own in group.places[:1]] + group.places[1:]
+        part = group._replace(query=tf.gather(group.query, chosen, axis=2), places=places)
+        return done + 1, array.write(done, tf.transpose(at_once(part, rules, done * size)[0], [2, 0, 1, 3]))
+
+    def in_a_loop() -> tf.Tensor:
+        blocks = (queries + size - 1) // size
+        array = tf.TensorArray(group.value.dtype, blocks, element_shape=[None, None, heads, features])
+        _, array = tf.while_loop(lambda done, _: done < blocks, block, (0, array), parallel_iterations=1)
+        contexts = tf.reshape(array.stack(), [-1, count, heads, features])[:queries]
+        return tf.transpose(contexts, [1, 2, 0, 3])
+
+    contexts = tf.cond(queries <= size, lambda: at_once(group, rules)[0], in_a_loop)
+    return segments.with_shape(contexts, [None, heads, None, features])
+
+
+def cost_of_a_pair(queries: Side, keys: Side, rules: Rules) -> int:
+    """How many numbers a query and a key take: one a head, or in additive attention one a feature."""
+    query, key = queries.tensors[0], keys.tensors[0]
+    if rules.score is dot_products or not targets.current().exporting:
+        return int(query.shape[1])
+    steps = 2**16  # so many that the table of pairs is the largest tensor
+    specs = [tf.TensorSpec([1, side.shape[1], steps, side.shape[2]], side.dtype) for side in (query, key)]
+    graph = tf.function(rules.score, autograph=False).get_concrete_function(*specs).graph
+    sizes = [tensor.shape.num_elements() or 0 for op in graph.get_operations() for tensor in op.outputs]
+    return int(max(max(sizes) // steps**2, query.shape[1]))
 
 
 def real_weights(weights: tf.Tensor, is_query: tf.Tensor, is_key: tf.Tensor) -> tf.Tensor:
@@ -189,12 +249,18 @@ def part_of(allowed: tf.Tensor, rows: tf.Tensor, queries: tf.Tensor, keys: tf.Te
     return tf.gather(allowed, tf.minimum(keys, last[3]), axis=3, batch_dims=1)
 
 
-def weigh(
-    scores: tf.Tensor, is_key: tf.Tensor, allowed: tf.Tensor | None, rules: Rules, rows: tf.Tensor
+def _weigh(
+    scores: tf.Tensor,
+    is_key: tf.Tensor,
+    allowed: tf.Tensor | None,
+    rules: Rules,
+    rows: tf.Tensor,
+    first: tf.Tensor | None,
 ) -> tf.Tensor:
     usable, shape = is_key[:, None, None], tf.shape(scores)
     if rules.causal or rules.window:
         behind = tf.range(shape[2])[:, None] - tf.range(shape[3])
+        behind = behind if first is None else behind + first
         if rules.offsets is not None:
             behind += tf.cast(tf.gather(rules.offsets, rows), tf.int32)[:, None, None, None]
         usable = usable & (behind >= 0) if rules.causal else usable

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from varseq_tf.ops import targets
+
 CARRIER = "PyFuncStateless"
 _MARK = "onnx:"
 
@@ -19,6 +21,7 @@ class Operator(NamedTuple):
     shapes: list[list[int | None]]  # of its outputs
 
 
+@targets.primitive
 def node(
     kind: str, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.TensorSpec], **attributes: object
 ) -> list[tf.Tensor]:

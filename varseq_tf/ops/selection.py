@@ -1,11 +1,11 @@
-"""Leaves out the labels that must never be read: those of weight 0, and those of an ignored class."""
+"""Leaves out the labels that must never be read: missing ones, those of weight 0, and ignored classes."""
 
 from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.ops import alignment, host, segments
 from varseq_tf.ops.aliases import TensorLike
 from varseq_tf.ops.alignment import Flat
@@ -31,9 +31,12 @@ def one_label_each(flat: Flat) -> Flat:
             tf.broadcast_to(weight[..., *[None] * (leading - weight.shape.rank)], shape), [-1]
         )
     y_true = tf.convert_to_tensor(y_true)
-    y_true = tf.reshape(y_true, [-1, *y_true.shape[leading:]])
-    y_pred = keras_names.rearranged(lambda t: tf.reshape(t, [-1, t.shape[-1]]), y_pred, mask=False)
-    return Flat(y_true, y_pred, weight, has_steps=True)
+
+    def merged(tensor: tf.Tensor) -> tf.Tensor:
+        result = tf.reshape(tensor, tf.concat([[tf.reduce_prod(shape)], tf.shape(tensor)[leading:]], 0))
+        return segments.with_shape(result, [None, *tensor.shape[leading:]])
+
+    return Flat(merged(y_true), keras_names.rearranged(merged, y_pred, mask=False), weight, has_steps=True)
 
 
 @host.pinned
@@ -41,10 +44,50 @@ def flags(flat: Flat, ignored_class: int | None) -> Flags:
     counted = read = None
     if ignored_class is not None:
         counted = read = tf.cast(tf.reshape(flat.y_true, [-1]), tf.float64) != ignored_class
+    if flat.has_steps and may_be_missing(flat.y_true):
+        known = _any_in_entry(~tf.math.is_nan(flat.y_true))
+        counted = read = known if read is None else read & known
     if flat.weight is not None and (weight := tf.convert_to_tensor(flat.weight)).shape.rank:
         weighs = _any_in_entry(tf.cast(weight, tf.bool))
         read = weighs if read is None else read & weighs
     return Flags(read, counted)
+
+
+def may_be_missing(labels: object) -> bool:
+    """A step's label is missing if all of it is NaN."""
+    return isinstance(labels, tf.Tensor) and labels.dtype.is_floating
+
+
+def has_dense_steps(flat: Flat) -> bool:
+    """Whether an output with no lengths has a label at each step, of which some may be missing."""
+    if flat.has_steps or flat.y_pred.shape.rank != 3 or not may_be_missing(flat.y_true):
+        return False
+    outer = flat.y_true.shape[:2]
+    # XLA cannot leave steps out.
+    return (
+        outer.rank == 2
+        and outer.is_compatible_with(flat.y_pred.shape[:2])
+        and (outer[1] != 1 or flat.y_pred.shape[1] == 1)
+        and not tensorflow_names.is_compiling()
+    )
+
+
+def has_horizon_of_one(flat: Flat) -> bool:
+    """Labels `[rows, 1, F]`, as `vs.data.windows` gives, broadcast with `[rows, F]` to `[rows, rows, F]`."""
+    if flat.has_steps or not isinstance(flat.y_true, tf.Tensor) or (flat.y_pred.shape.rank or 0) < 2:
+        return False
+    shape = flat.y_true.shape
+    return bool(shape.rank == flat.y_pred.shape.rank + 1 and shape[1] == 1)
+
+
+def without_horizon(flat: Flat) -> Flat:
+    """The one step of each row's labels. A row goes if that is missing."""
+    if not has_horizon_of_one(flat):
+        return flat
+    flat = flat._replace(y_true=flat.y_true[:, 0])
+    if not may_be_missing(flat.y_true) or tensorflow_names.is_compiling():
+        return flat
+    return keep(flat, _any_in_entry(~tf.math.is_nan(flat.y_true)))
 
 
 def keep(flat: Flat, chosen: tf.Tensor | None) -> Flat:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from varseq_tf.ops import by_length, checks, grid, grouped_attention, scan, segments, targets
+from varseq_tf.ops import by_length, checks, ctc_beams, grid, grouped_attention, scan, segments, targets
 from varseq_tf.ops.aliases import Nested
 from varseq_tf.serving import grid_loops, requests
 
@@ -31,8 +31,13 @@ def primitives(look_up: Callable[[tf.Tensor, tf.Tensor, str], tf.Tensor]) -> tar
         checks.require: require,
         segments.take: tf.gather,
         by_length.run: _refuse_lengths_route,
+        ctc_beams.search: _refuse_beams,
         requests.shaped: lambda tensor, _: tensor,  # Both runtimes check a request's shapes themselves.
     }
+
+
+def _refuse_beams(*_: object) -> None:
+    raise targets.Unconvertible("is a beam search. Export the scores, or decode with beam_width=1")
 
 
 def _refuse_lengths_route(*_: object) -> None:

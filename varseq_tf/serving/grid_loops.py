@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from varseq_tf.ops import grid, grouped_attention, segments
+from varseq_tf.ops import grid, grouped_attention, request_limits, segments
 from varseq_tf.ops.aliases import Shape
-from varseq_tf.ops.grouped_attention import Rules, Side
+from varseq_tf.ops.grouped_attention import Group, Rules, Side
 from varseq_tf.ops.scan import Loop, Scanned
 
 # (steps done, states, the array that collects the outputs if they are wanted)
@@ -114,11 +114,19 @@ def attend(
         is_query = is_key
     else:
         (query, is_query), (key, value, is_key) = (together(*side[:2]) for side in sides)
-    rows, allowed = tf.range(tf.size(queries.row_splits, tf.int64) - 1), rules.allowed
-    if allowed is not None:
-        allowed = grouped_attention.part_of(allowed, rows, *(padded(side.places, side) for side in sides))
-    weights = grouped_attention.weigh(rules.score(query, key), is_key, allowed, rules, rows)
-    contexts = grid.unpad(tf.transpose(rules.drop(weights, rows) @ value, [0, 2, 1, 3]), queries.row_splits)
+    rows = tf.range(tf.size(queries.row_splits, tf.int64) - 1)
+    places = [] if rules.allowed is None else [padded(side.places, side) for side in sides]
+    # LiteRT converts a loop only if all its shapes are fixed.
+    in_blocks = not with_weights and not grid.is_one_row(queries.row_splits)
+    cost = grouped_attention.cost_of_a_pair(queries, keys, rules)
+    pairs = tf.cast(tf.size(is_query), tf.float32) * tf.cast(tf.shape(is_key)[1], tf.float32)
+    query, key = request_limits.attention([query, key], pairs * cost, in_blocks=in_blocks)
+    group = Group(query, key, value, is_key, rows, places)
+    if in_blocks:
+        contexts, weights = grouped_attention.by_blocks(group, rules, cost), None
+    else:
+        contexts, weights = grouped_attention.at_once(group, rules)
+    contexts = grid.unpad(tf.transpose(contexts, [0, 2, 1, 3]), queries.row_splits)
     if not with_weights:
         return contexts, None
     lengths = [segments.lengths_of(side.row_splits) for side in sides]

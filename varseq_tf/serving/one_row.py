@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.layers import local_pooling
-from varseq_tf.ops import by_length, scan, segments, targets
+from varseq_tf.ops import by_length, request_limits, scan, segments, sequences, targets
 from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.by_length import Output, Recipe
 from varseq_tf.ops.tracing import Function
@@ -69,13 +69,14 @@ def _with_shape(tensor: tf.Tensor, shape: Shape) -> tf.Tensor:
 
 def _on_one_row(primitive: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
     """The replacement, if an argument has the lengths or the row splits of one row. It is right for any."""
+    usual = request_limits.to_tensor if primitive is sequences.to_tensor else primitive.__wrapped__
 
     def call(*args: Any, **kwargs: Any) -> Any:
         indices = [
             own for arg in args if getattr(own := getattr(arg, "row_splits", arg), "dtype", None) is tf.int64
         ]
         is_one_row = any(own.shape.rank == 1 and own.shape[0] in (1, 2) for own in indices)
-        return (replacement if is_one_row else primitive.__wrapped__)(*args, **kwargs)
+        return (replacement if is_one_row else usual)(*args, **kwargs)
 
     return call
 

@@ -1,12 +1,23 @@
 """Writes an ONNX file, and checks it in ONNX Runtime."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import grid, onnx_nodes, targets
-from varseq_tf.serving import atomic, converting, onnx_graph, quantizing, requests, verification
+from varseq_tf.ops import grid, onnx_nodes, request_limits, targets
+from varseq_tf.serving import (
+    atomic,
+    converting,
+    onnx_graph,
+    onnx_weights,
+    quantizing,
+    requests,
+    trials,
+    verification,
+)
 from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.signatures import Signatures
 
@@ -41,20 +52,35 @@ def _offer_request(rows: tf.RaggedTensor, padded: tf.Tensor) -> None:
     )
 
 
-_PRIMITIVES = converting.primitives(_look_up) | {requests.offer_padded: _offer_request}
+def _node(kind: str, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.TensorSpec], **attributes: Any) -> Any:
+    """ONNX's recurrent operators make a padded output, from their inputs X, W, R, B and the lengths."""
+    if kind in ("LSTM", "GRU", "RNN"):
+        x, weights, recurrent_weights, biases, lengths, *states = inputs
+        steps = tf.cast(tf.size(x, tf.int64), tf.float32) / weights.shape[2]  # quicker than slicing its shape
+        added = steps - tf.reduce_sum(tf.cast(lengths, tf.float32))
+        lengths = request_limits.padding(lengths, added, weights.shape[0] * attributes["hidden_size"])
+        inputs = [x, weights, recurrent_weights, biases, lengths, *states]
+    return onnx_nodes.node.__wrapped__(kind, inputs, outputs, **attributes)  # type: ignore[attr-defined]
+
+
+_PRIMITIVES = converting.primitives(_look_up) | {
+    requests.offer_padded: _offer_request,
+    onnx_nodes.node: _node,
+}
 _TARGET = targets.Target(
     exporting=True, keeps_state=False, has_lengths_route=False, engines=("onnx",), primitives=_PRIMITIVES
 )
 
 
-def _is_onnx(path: Path) -> bool:
+def _written(path: Path) -> set[Path]:
     try:
-        return bool(needed("onnx", "onnx").ModelProto.FromString(path.read_bytes()).HasField("graph"))
+        graph = needed("onnx", "onnx").ModelProto.FromString(path.read_bytes()).graph
     except needed("google.protobuf.message", "onnx").DecodeError:
-        return False
+        return set()
+    return {path} if graph.doc_string == onnx_graph.MARK else set()
 
 
-KIND = atomic.Kind("an ONNX model", False, _is_onnx)
+KIND = atomic.Kind("an ONNX model", False, _written)
 
 
 def write(signatures: Signatures, draft: Path, *, stream: bool, int8: bool) -> None:
@@ -79,13 +105,14 @@ def write(signatures: Signatures, draft: Path, *, stream: bool, int8: bool) -> N
             for output, own in zip(session.get_outputs(), replies, strict=True)
         }
 
+    batches = trials.batches(signatures)
     with refusals.during("in ONNX Runtime"):
         session = runtime.InferenceSession(str(draft), options, ["CPUExecutionProvider"])
-        verification.check(signatures, [(signature, run)], trials := verification.batches(signatures))
+        verification.check(signatures, [(signature, run)], batches)
         if not int8:
             return
         size = draft.stat().st_size
-        quantizing.round_weights(model)
+        onnx_weights.round_to_int8(model)
         onnx.save(model, draft, format="protobuf")
         session = runtime.InferenceSession(str(draft), options, ["CPUExecutionProvider"])
-    quantizing.judge(signatures, (signature, run), trials, (size, draft.stat().st_size))
+    quantizing.judge(signatures, (signature, run), batches, (size, draft.stat().st_size))

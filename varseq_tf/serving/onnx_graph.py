@@ -13,6 +13,7 @@ from varseq_tf.ops import onnx_nodes
 from varseq_tf.serving.refusals import needed
 
 OPSET = 18
+MARK = "varseq_tf"  # the graph's description, in the files of every release
 _INT32, _INT64, _BOOL, _FLOATS = 6, 7, 9, (1, 10, 11)  # in ONNX's list of types
 
 
@@ -46,7 +47,7 @@ def convert(function: tf.types.experimental.PolymorphicFunction) -> Any:
             )
             names = ("ConstFold", "Loop", "MergeDuplicatedNodes", "Identity")
             chosen = {name: getattr(tf2onnx.optimizer, f"{name}Optimizer") for name in names}
-            model = tf2onnx.optimizer.optimize_graph(graph, optimizers=chosen).make_model("varseq_tf")
+            model = tf2onnx.optimizer.optimize_graph(graph, optimizers=chosen).make_model(MARK)
     # A runtime's error gives the name of the node that failed, so a check is named after its message.
     for node in model.graph.node:
         if node.name in messages:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.graph import entry
 from varseq_tf.layers import base
 from varseq_tf.ops import sequences
 from varseq_tf.ops.aliases import Batch, Nested
@@ -94,6 +95,17 @@ def inputs(model: keras.Model, specs: Nested) -> list[Port]:
     graph = keras_names.graph_of(model)
     layers = _producers(graph.inputs) if graph is not None else None
     return list(map(Port, prefixes(specs, layers, "input"), keras.tree.flatten(specs)))
+
+
+def read(model: keras.Model, ports: list[Port], x: Nested) -> list[Batch]:
+    """A user's rows, in the form that a request gives them."""
+    given = keras.tree.flatten(entry.as_declared(model, entry.inputs(model, x)))
+    if len(given) != len(ports):
+        raise ValueError(f"Expected `example` to hold the model's {len(ports)} inputs, got {len(given)}.")
+    return [
+        tf.cast(sequences.to_ragged(tensor) if port.depth else tensor, port.spec.dtype)
+        for port, tensor in zip(ports, given, strict=True)
+    ]
 
 
 def output_prefixes(model: keras.Model, outputs: Nested) -> list[str]:

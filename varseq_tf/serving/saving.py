@@ -22,6 +22,7 @@ def export(
     engine: str = "portable",
     stream: bool = False,
     quantize: str | None = None,
+    example: Nested = None,
 ) -> None:
     """Writes a model for serving. Only a result that loads and gives the model's numbers is put at `path`.
 
@@ -35,8 +36,8 @@ def export(
 
     Args:
         model: A built `vs.Model` or `keras.Model`.
-        path: A local folder for a SavedModel, and a file for the others. An earlier export in the same format
-            is replaced, in one step; any other content is refused.
+        path: A local folder for a SavedModel, and a file for the others. An earlier `vs.export` in the same
+            format is replaced in one step, and your own files in its folder stay. Anything else is refused.
         input_signature: The specs of the inputs, in their structure. Only for a subclassed model, when the
             types that are guessed from its layers are wrong.
         format: `"saved_model"`, `"onnx"` or `"litert"`. The last two need the extra of the same name.
@@ -46,6 +47,8 @@ def export(
             has that signature whenever it can, and with `stream=True` it is an error if it cannot.
         quantize: With `"int8"`, an ONNX or LiteRT file holds its weights in 8 bits. The export prints the
             error that it measured, and refuses a result that is plainly broken.
+        example: A few real rows, as for `predict`. The export is checked on them too. A model that gives no
+            result for made-up rows needs them.
     """
     entry.require_model(model)
     format = "saved_model" if format == "tf_saved_model" else format  # Keras's name for it
@@ -68,7 +71,7 @@ def export(
         raise ValueError(
             f"The format is {format!r}, but the path is {target.name!r}. Pass format={meant!r}, or rename it."
         )
-    signatures = Signatures(model, input_signature, must_stream=stream)
+    signatures = Signatures(model, input_signature, must_stream=stream, example=example)
     with atomic.draft_of(target, kind) as draft:
         if format == "saved_model":
             writing.write(signatures, draft, earlier=target, is_native=engine == "native")

@@ -39,12 +39,20 @@ class Signature(NamedTuple):
 
 
 class Signatures:
-    def __init__(self, model: keras.Model, input_signature: Nested, *, must_stream: bool = False) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        input_signature: Nested,
+        *,
+        must_stream: bool = False,
+        example: Nested = None,
+    ) -> None:
         feeding.refuse_dropped_masks(model)
         self.model = model
         self.stepper = self._serve = None
         self._specs = ports.input_specs(model, input_signature)
         self.ports = ports.inputs(model, self._specs)
+        self.example = None if example is None else ports.read(model, self.ports, example)
         try:
             self.stepper = chunked.stepper(
                 model, keras.tree.map_structure(subclassed.example, self._specs), self._specs

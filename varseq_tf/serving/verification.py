@@ -2,87 +2,32 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.graph import entry, running
 from varseq_tf.ops import hard_rows, segments, tracing
-from varseq_tf.ops.aliases import Batch, Nested
+from varseq_tf.ops.aliases import Nested
 from varseq_tf.serving import ports
 from varseq_tf.serving.requests import Request
 from varseq_tf.serving.signatures import Signature, Signatures
+from varseq_tf.serving.trials import CHUNKS, Trial
 
 Reply = Mapping[str, tf.Tensor | np.ndarray]
 Runtime = Callable[..., Reply]  # takes the named tensors of a request
 _Expect = Callable[[Nested], Request]  # what a reply should hold, given the outputs for whole rows
 _Replies = Iterator[tuple[Reply, _Expect]]
-_CHUNKS = 3
 
 
 class Failure(ValueError):
     """The export does not do what the model does."""
 
 
-class Trial(NamedTuple):
-    inputs: list[Batch]
-    outputs: Nested
-    inner: list[Any]  # each call, with its outputs
-
-
-def batches(signatures: Signatures) -> list[Trial]:
-    """A model may need short rows for its positions, or long ones for its pooling, so several are tried."""
-    candidates = [(24, 0, 3, 11, 3), (5, 0, 2, 2), (2, 1), (32, 24), (512, 384)]
-    return first_usable(signatures, candidates, harder=True)
-
-
-def single_rows(signatures: Signatures) -> list[Trial]:
-    """Without those that give no output, on which some of LiteRT's operators fail."""
-    long = first_usable(signatures, [(24,), (3,), (1,), (512,)], harder=True)
-    return list(filter(_has_output, long + first_usable(signatures, [(3,)])))
-
-
-def first_usable(
-    signatures: Signatures, candidates: Sequence[Sequence[int]], *, harder: bool = False
-) -> list[Trial]:
-    """The tame trial at the first lengths for which the model gives an output, or else runs at all."""
-
-    def run(lengths: Sequence[int], *level: Any) -> Trial:
-        inner: list[Any] = []
-        with hard_rows.no_effects(), tf.device("CPU:0"):  # A GPU takes ids that are out of range.
-            inputs = entry.made_up(
-                signatures.model, [port.spec for port in signatures.ports], lengths, *level
-            )
-            outputs, _ = signatures.run(inputs, visit=running.recorder(inner))
-        return Trial(inputs, outputs, inner)
-
-    found = []
-    for lengths in candidates:
-        if isinstance(tame := tracing.attempt(run, lengths), Trial):
-            found.append((functools.partial(run, lengths), tame))
-            if _has_output(tame):
-                found.reverse()
-                break
-    return list(hard_rows.harder(*found[0])) if found and harder else [tame for _, tame in found[:1]]
-
-
-def _has_output(trial: Trial) -> bool:
-    return all(tf.size(own) for own in keras.tree.flatten(trial.outputs))
-
-
 def check(signatures: Signatures, served: Sequence[tuple[Signature, Runtime]], trials: list[Trial]) -> None:
-    model = signatures.model
-    if not trials:
-        warnings.warn(
-            f"Model '{model.name}' gives no result for any made-up input, so its export was loaded but not "
-            "run. Compare the two on real rows before you serve it.",
-            stacklevel=4,
-        )
     for index, (signature, runtime) in enumerate(served):
         for trial in trials[: 2 if index else None]:  # The first has tried the model's own operations.
             for reply, expect in replies(signatures, signature, runtime, trial):
@@ -150,14 +95,14 @@ def _in_chunks(signatures: Signatures, signature: Signature, runtime: Runtime, t
         full = signature.reply(keras.tree.pack_sequence_as(outputs, parts), request).items()
         return {name: own for name, own in full if re.sub("(inner_)?output(s|_lengths)$", "", name) in known}
 
-    for chunk in range(_CHUNKS):
+    for chunk in range(CHUNKS):
         inputs = [
-            segments.cut_rows(own, *(own.row_lengths() * n // _CHUNKS for n in (chunk, chunk + 1)))
+            segments.cut_rows(own, *(own.row_lengths() * n // CHUNKS for n in (chunk, chunk + 1)))
             if is_cut
             else own
             for own, is_cut in zip(trial.inputs, stepper.cuts_input, strict=True)
         ]
-        if (is_last := chunk == _CHUNKS - 1) or all(map(tf.size, inputs)):
+        if (is_last := chunk == CHUNKS - 1) or all(map(tf.size, inputs)):
             reply = _send(runtime, request := signature.start(inputs) | states)
             states = {spec.name: tf.constant(reply[spec.name]) for spec in signature.state_specs}
             for prefix in stepped:

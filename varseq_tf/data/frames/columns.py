@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import warnings
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +10,6 @@ import numpy as np
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_LARGEST_EXACT = 2**24  # float32 holds every whole number up to this one.
 
 
 def as_pandas(frame: Any) -> pd.DataFrame:
@@ -30,7 +27,19 @@ def as_pandas(frame: Any) -> pd.DataFrame:
 
 
 def listed(names: Iterable[Hashable] | None) -> list[Hashable]:
+    if isinstance(names, set | frozenset):
+        raise ValueError(
+            "Expected a list of columns, got a set, whose order changes from run to run. Pass "
+            f"{sorted(names, key=str)}."
+        )
     return [] if names is None else [names] if isinstance(names, str | int) else list(names)
+
+
+def are_several(frame: pd.DataFrame, names: Any) -> bool:
+    """Whether it lists columns, and is not the name of one. A name may be a tuple."""
+    if isinstance(names, tuple):
+        return names not in list(frame.columns)
+    return isinstance(names, Iterable) and not isinstance(names, str | bytes)
 
 
 def require(frame: pd.DataFrame, names: Iterable[Hashable]) -> None:
@@ -48,10 +57,17 @@ def require(frame: pd.DataFrame, names: Iterable[Hashable]) -> None:
             )
 
 
-def others(frame: pd.DataFrame, named: list[Hashable]) -> list[Hashable]:
-    """The columns that are features by default."""
+def remaining(frame: pd.DataFrame, named: list[Hashable]) -> list[Hashable]:
+    """The feature by default. Of several, one might give the label away, or have moved in the next table."""
     names = [name for name in frame.columns if name not in named]
-    if nameless := [name for name in names if str(name).startswith("Unnamed: ")]:
+    nameless = [name for name in names if str(name).startswith("Unnamed: ")]
+    if len(candidates := [name for name in names if name not in nameless]) > 1:
+        raise ValueError(
+            f"Expected `feature_columns`, since {len(candidates)} columns remain. Pass "
+            f"feature_columns={candidates}, less any that give the label away or are not known when you "
+            "predict. Use the same list for every table."
+        )
+    if nameless:
         raise ValueError(
             f"Column {nameless[0]!r} has no name in the file: it may be a saved index, or come from a "
             "trailing separator. Drop it, or list `feature_columns`."
@@ -89,43 +105,18 @@ def as_numbers(column: pd.Series, remedy: str) -> np.ndarray:
         is_number = np.array([isinstance(value, numbers.Number | np.bool_) for value in values], bool)
         is_text = ~is_number | (values.dtype.kind != "O")
         unreadable = is_text & pd.isna(pd.to_numeric(values, errors="coerce"))
-        bad = _spread(unreadable if unreadable.any() else is_text, seen, False)
+        bad = _spread(unreadable if unreadable.any() else is_text, seen)
         refuse(column, bad, "holds text or other non-numbers", remedy)
         values = np.array(values.tolist(), dtype=None if all(isinstance(v, int) for v in values) else float)
-    return _spread(values, seen, 0)
+    return _spread(values, seen)
 
 
 def as_feature(column: pd.Series) -> np.ndarray:
-    """The column's numbers, checked to fit float32 but not yet cast."""
     remedy = (
         "Convert it with pandas.to_numeric, after removing units; or give read_csv `decimal=','`, "
-        "`thousands` or `na_values`; or list it in `categorical_columns`; or leave it out of "
-        "`feature_columns`."
+        "`thousands` or `na_values`; or list it in `categorical_columns`; or leave it out."
     )
-    values = as_numbers(column, remedy)
-    check_float32(column, values)
-    return values
-
-
-def check_float32(column: pd.Series, values: np.ndarray) -> None:
-    if values.min() >= -_LARGEST_EXACT and values.max() <= _LARGEST_EXACT:
-        return
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = values.astype(np.float32)
-        changed = cast.astype(values.dtype) != values
-    refuse(column, ~np.isfinite(cast), "is infinite in float32", "Rescale it, or drop such rows.")
-    # Integers become floats beside a missing value. A time in seconds may have a fraction, and then shows
-    # by lying far from 0 for its spread.
-    is_whole = values.dtype.kind != "f" or bool((values == np.round(values)).all())
-    is_offset = np.ptp(values[values != 0].astype(float)) < np.abs(cast).max() / 2
-    if changed.any() and (is_whole or is_offset):
-        row = int(changed.argmax())
-        warnings.warn(
-            f"Column {column.name!r} has numbers that float32 cannot hold: {values[row]} becomes "
-            f"{cast[row]:.0f}. Subtract a starting value or rescale it. For times, use `time_gap=True`; for "
-            "codes, use `categorical_columns`.",
-            stacklevel=6,
-        )
+    return as_numbers(column, remedy)
 
 
 def as_categories(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -151,17 +142,17 @@ def _text(value: Any) -> str:
 
 
 def as_labels(column: pd.Series) -> np.ndarray:
-    """The values in their own type, and 0 or empty text where one is missing."""
+    """The values in their own type, and 0 where one is missing."""
     seen = observed(column)
     if not seen.any():
         return np.zeros(len(column), np.float32)
     values = np.asarray((column if seen.all() else column[seen]).infer_objects().to_numpy())
-    return _spread(values, seen, "" if isinstance(values[0], str) else 0)
+    return _spread(values, seen)
 
 
-def _spread(values: np.ndarray, seen: np.ndarray, filler: object) -> np.ndarray:
+def _spread(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
     if len(values) == len(seen):
         return values
-    spread = np.full(len(seen), filler, values.dtype)
+    spread = np.zeros(len(seen), values.dtype)
     spread[seen] = values
     return spread

@@ -45,6 +45,24 @@ class Grouping:
         latest[self.starts] = self.starts
         return np.maximum.accumulate(latest)
 
+    def one_for_each(
+        self, column: pd.Series, values: np.ndarray, remedy: str, *, may_lack: bool = False
+    ) -> np.ndarray:
+        """Each sequence's one value, which any of its rows may hold."""
+        values, first = values[self.order], self.starts
+        seen = columns.observed(column)[self.order] if column.hasnans else np.ones(len(values), bool)
+        if not seen.all():
+            places = np.append(np.flatnonzero(seen), len(seen))
+            found = places[np.searchsorted(places, first)]
+            lacks = found >= self.row_splits[1:]
+            if not may_lack:
+                advice = "Fill it with fillna, or drop that sequence."
+                columns.refuse(column, self.in_table(first[lacks]), "is missing in a whole sequence", advice)
+            first = np.where(lacks, first, found)
+        changes = seen & (values != np.repeat(values[first], self.lengths))
+        columns.refuse(column, self.in_table(changes), "changes within a sequence", remedy)
+        return np.asarray(values[first])
+
     def in_table(self, steps: np.ndarray | slice) -> np.ndarray:
         """A mask of the steps, as one of the table's rows."""
         rows = np.zeros(len(self.index), bool)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,11 +27,12 @@ class FrameData(_Fields):
 
     Attributes:
         x: Ragged float32 `[sequences, (steps), features]`, or a dict of inputs.
-        y: An array `[sequences]`, ragged `[sequences, (steps)]`, or None.
+        y: An array `[sequences]`, ragged `[sequences, (steps)]`, or None. A list of label columns adds a
+            last axis. A missing step label is NaN.
         ids: `[sequences]`, in the order in which they first appear in the table.
         feature_names: What each entry of the feature axis holds.
-        sample_weight: With `missing="carry"` and step labels, 0 where a label is missing and 1 elsewhere.
-            Otherwise None.
+        sample_weight: With `missing="carry"` and step labels, 0 at a step that lacks a label and 1
+            elsewhere. Otherwise None.
     """
 
     feature_names: list[Hashable] | None = None
@@ -66,8 +66,9 @@ class FrameData(_Fields):
 
         Args:
             predictions: One output, for these sequences in their order. If it is ragged, the result has the
-                table's own index and order. If it has one entry for each sequence, the index is the ids.
-                A Series or DataFrame that is indexed by the ids is matched by id.
+                table's own index, which must have no repeats, and its order. If it has one entry for each
+                sequence, the index is the ids. A Series or DataFrame that is indexed by the ids is matched
+                by id.
         """
         import pandas as pd
 
@@ -111,7 +112,10 @@ def _by_id(table: Any, grouping: Grouping) -> Any:
     if not isinstance(table, pd.Series | pd.DataFrame):
         return table
     index, ids = table.index, grouping.ids
-    is_numbered = index.names == [None] and index.equals(pd.RangeIndex(len(index)))
+    # The table's own row numbers may include every id, in any order.
+    is_numbered = index.names == [None] and (
+        index.equals(pd.RangeIndex(len(index))) or (index.dtype.kind in "iu" and len(index) != len(ids))
+    )
     if index.names != ids.names and (
         is_numbered or index.nlevels != ids.nlevels or not ids.isin(index).all()
     ):
@@ -181,10 +185,11 @@ def _for_each_sequence(predictions: Any, grouping: Grouping) -> np.ndarray:
 def _index_of(grouping: Grouping, by_position: np.ndarray) -> pd.Index:
     index, order = grouping.index, grouping.order
     if not index.is_unique:
-        warnings.warn(
-            "The table's index has repeats, so joining on it would mix up rows. Call "
-            "reset_index(drop=True) before from_frame.",
-            stacklevel=4,
+        repeated = index[index.duplicated()].tolist()[0]
+        raise ValueError(
+            f"Expected a table whose index tells its rows apart, but {repeated!r} repeats, so predictions "
+            "would land on other rows. Do `table = table.reset_index(drop=True)`, and call from_frame again. "
+            "The predictions stay valid."
         )
     is_whole = len(order) == len(index) and grouping.in_table(slice(None)).all()
     return index if is_whole else index[order[by_position]]

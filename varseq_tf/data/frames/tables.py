@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.data import buffers, conversion
-from varseq_tf.data.frames import columns, result, times
+from varseq_tf.data import buffers
+from varseq_tf.data.frames import columns, labels, result, rounding, times
 from varseq_tf.data.frames.grouping import Grouping, group
 from varseq_tf.data.frames.result import FrameData
 from varseq_tf.ops import host, segments
@@ -25,8 +25,8 @@ def from_frame(
     id_column: Hashable | list[Hashable],
     time_column: Hashable | None = None,
     feature_columns: Sequence[Hashable] | None = None,
-    label_column: Hashable | None = None,
-    step_label_column: Hashable | None = None,
+    label_column: Hashable | list[Hashable] | None = None,
+    step_label_column: Hashable | list[Hashable] | None = None,
     categorical_columns: Sequence[Hashable] | None = None,
     static_columns: Sequence[Hashable] | None = None,
     time_gap: bool = False,
@@ -51,26 +51,32 @@ def from_frame(
         id_column: Which sequence a row belongs to; of any type. A list of columns gives tuples as ids.
         time_column: Numbers, datetimes or ISO 8601 text that order the steps. By default the table's order
             is kept.
-        feature_columns: Numeric or boolean. By default all the columns not named here, in the table's order.
-        label_column: One label for each sequence.
-        step_label_column: One label for each step.
+        feature_columns: Numeric or boolean. It may be left out if at most one column is not named here.
+        label_column: One label for each sequence. A list of columns gives `[sequences, columns]`.
+        step_label_column: One label for each step. A list of columns gives `[sequences, (steps), columns]`.
         categorical_columns: Columns to give as text, for `keras.layers.StringLookup`.
-        static_columns: Columns with one value for each sequence. They may be categorical too.
+        static_columns: Columns with one value for each sequence. They may be categorical too. Unless there
+            is a `label_column`, a value must be there at its sequence's first step.
         time_gap: Whether to append the time since the step before: 0 at the first, seconds for datetimes.
         missing: With `"carry"`, a missing value is the last one seen in its sequence, or 0 or empty text
             before the first, and a was-observed flag is appended for every feature. A missing step label
-            is 0 and has weight 0 in `sample_weight`.
+            is NaN, which a `vs.Model` does not score.
     """
     frame = columns.as_pandas(frame)
     ids = id_column if isinstance(id_column, list) else [id_column]
     _check_options(ids, time_column, label_column, step_label_column, time_gap, missing)
     categorical, static = columns.listed(categorical_columns), columns.listed(static_columns)
-    labels = [name for name in (label_column, step_label_column) if name is not None]
+    label: Any = step_label_column if label_column is None else label_column
+    has_label_axis = columns.are_several(frame, label)
+    targets = columns.listed(label) if has_label_axis else [] if label is None else [label]
+    if has_label_axis and not targets:
+        raise ValueError("Expected at least one label column, got an empty list. For no labels, pass None.")
     keys = ids if time_column is None else [*ids, time_column]
-    named = [*keys, *labels, *categorical, *static]
+    named = [*keys, *targets, *categorical, *static]
     columns.require(frame, named)
-    features = columns.others(frame, named) if feature_columns is None else columns.listed(feature_columns)
+    features = columns.remaining(frame, named) if feature_columns is None else columns.listed(feature_columns)
     features = [name for name in features if name not in categorical and name not in static]
+    labels.refuse_as_inputs(targets, [*features, *categorical, *static])
     columns.require(frame, features)
     if not features and not time_gap and all(name in static for name in categorical):
         raise ValueError(
@@ -84,9 +90,14 @@ def from_frame(
         columns.refuse_missing(frame[name], "Drop such rows with dropna, or fill them with fillna or ffill.")
     time = None if time_column is None else times.read(frame[time_column])
     grouping, carry = group(frame, ids, time), missing == "carry"
-    for name in [] if carry else [*labels, *features, *categorical, *static]:
+    for name in [] if carry else [*targets, *features, *categorical, *static]:
         remedy = 'Pass missing="carry", drop such rows with dropna, or fill them with fillna or interpolate.'
+        if name in targets:
+            remedy = 'Pass missing="carry", under which a step with no label is not scored, or use dropna.'
         columns.refuse_missing(frame[name], remedy)
+    # A sequence's label is predicted after its last step, when all its rows are known.
+    for name in static if label_column is None else []:
+        _refuse_late(frame[name], grouping, ids)
     gaps = times.gaps(time, grouping.order, grouping.starts) if time_gap else None
     x = {"features": _features(frame, features, gaps, grouping, carry)} if features or time_gap else {}
     if numeric := [name for name in static if name not in categorical]:
@@ -100,19 +111,19 @@ def from_frame(
 
     y = weights = None
     if label_column is not None:
-        remedy = "For a label at each step, pass it as `step_label_column`."
-        y = _one_for_each(frame[label_column], columns.as_labels(frame[label_column]), grouping, remedy)
+        y = labels.of_sequences([frame[name] for name in targets], grouping)
     elif step_label_column is not None:
-        y = _in_steps(columns.as_labels(frame[step_label_column]), grouping)
-        if carry:
-            weights = _in_steps(columns.observed(frame[step_label_column]).astype(np.float32), grouping)
+        y = labels.of_steps([frame[name] for name in targets], grouping)
+        weights = labels.weights([frame[name] for name in targets], grouping) if carry else None
+    if y is not None and not has_label_axis:
+        y = y[:, 0] if isinstance(y, np.ndarray) else y.with_values(y.values[:, 0])
     flags = [f"{name}_observed" for name in features] if carry else []
     names = [*features, *(["time_gap"] if time_gap else []), *flags]
     return result.make(x if categorical or static else x["features"], y, weights, names, grouping)
 
 
 def _check_options(
-    ids: list[Hashable], time: Hashable, label: Hashable, step_label: Hashable, time_gap: bool, missing: str
+    ids: list[Hashable], time: Hashable, label: object, step_label: object, time_gap: bool, missing: str
 ) -> None:
     if not ids or len(set(ids)) < len(ids):
         raise ValueError(f"Expected `id_column` as one column or a list of different ones, got {ids}.")
@@ -137,7 +148,9 @@ def _features(
     # Moving whole rows costs one random read for each step, where moving columns costs one for each value.
     unsorted = np.zeros(shape, np.float32)
     for index, name in enumerate(names):
-        unsorted[:, index] = columns.as_feature(frame[name])
+        numbers = _numbers(frame[name])
+        rounding.check_steps(frame[name], numbers, grouping)
+        unsorted[:, index] = numbers
         if carry:
             unsorted[:, first_flag + index] = columns.observed(frame[name])
     values = np.take(unsorted, grouping.order, 0, buffers.empty(shape, np.float32), mode="clip")
@@ -149,45 +162,43 @@ def _features(
     return segments.by_splits(buffers.adopt(values), grouping.row_splits)
 
 
+def _numbers(column: pd.Series) -> np.ndarray:
+    values = columns.as_feature(column)
+    rounding.check_values(column, values)
+    return values
+
+
 _NOT_STATIC = "If it may change, leave it out of `static_columns`."
+
+
+def _refuse_late(column: pd.Series, grouping: Grouping, ids: list[Hashable]) -> None:
+    """A static value is an input at every step, also at those before it was recorded."""
+    if column.hasnans:
+        seen = columns.observed(column)[grouping.order]
+        is_late = seen & ~np.repeat(seen[grouping.starts], grouping.lengths)
+        remedy = (
+            "The earlier steps would see the future. Make it a feature, by leaving it out of "
+            "`static_columns`. Or, if it was known from the start, fill it in with "
+            f"frame.groupby({ids})[{column.name!r}].transform('first')."
+        )
+        problem = "is static, but is recorded only after its sequence's first step"
+        columns.refuse(column, grouping.in_table(is_late), problem, remedy)
 
 
 def _static_numbers(frame: pd.DataFrame, names: list[Hashable], grouping: Grouping) -> tf.Tensor:
     values = np.empty((len(grouping.ids), len(names)), np.float32)
     for index, name in enumerate(names):
-        values[:, index] = _one_for_each(frame[name], columns.as_feature(frame[name]), grouping, _NOT_STATIC)
+        numbers = grouping.one_for_each(frame[name], _numbers(frame[name]), _NOT_STATIC)
+        rounding.check_sequences(frame[name], numbers, grouping)
+        values[:, index] = numbers
     return tf.constant(values)
 
 
 def _categories(column: pd.Series, grouping: Grouping, is_static: bool) -> tf.Tensor | tf.RaggedTensor:
     codes, texts = columns.as_categories(column)
     if is_static:
-        return tf.gather(texts, _one_for_each(column, codes, grouping, _NOT_STATIC, may_lack=True))
+        return tf.gather(texts, grouping.one_for_each(column, codes, _NOT_STATIC, may_lack=True))
     codes = codes[grouping.order]
     if column.hasnans:
         codes = codes[grouping.last_seen(codes > 0)]
     return segments.by_splits(tf.gather(texts, codes), grouping.row_splits)
-
-
-def _in_steps(values: np.ndarray, grouping: Grouping) -> tf.RaggedTensor:
-    flat = conversion.dense(values[grouping.order], "the labels")
-    return segments.by_splits(flat, grouping.row_splits)
-
-
-def _one_for_each(
-    column: pd.Series, values: np.ndarray, grouping: Grouping, remedy: str, *, may_lack: bool = False
-) -> np.ndarray:
-    """Each sequence's one value, which any of its rows may hold."""
-    values, first = values[grouping.order], grouping.starts
-    seen = columns.observed(column)[grouping.order] if column.hasnans else np.ones(len(values), bool)
-    if not seen.all():
-        places = np.append(np.flatnonzero(seen), len(seen))
-        found = places[np.searchsorted(places, first)]
-        lacks = found >= grouping.row_splits[1:]
-        if not may_lack:
-            advice = "Fill it with fillna, or drop that sequence."
-            columns.refuse(column, grouping.in_table(first[lacks]), "is missing in a whole sequence", advice)
-        first = np.where(lacks, first, found)
-    changes = seen & (values != np.repeat(values[first], grouping.lengths))
-    columns.refuse(column, grouping.in_table(changes), "changes within a sequence", remedy)
-    return np.asarray(values[first])

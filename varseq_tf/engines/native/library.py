@@ -20,6 +20,7 @@ class Library(NamedTuple):
     instruction_sets: tuple[str, ...]  # those that this CPU can run, from worst to best, and then "wide"
     problem: str | None = None
     with_bfloat16: tuple[str, ...] = ()  # the instruction sets that can multiply in it here
+    quota: int = 0  # the whole cores that a container's CPU quota allows, or 0 if there is none
 
 
 def file() -> str:
@@ -33,7 +34,10 @@ def file() -> str:
 
 @functools.cache
 def load() -> Library:
-    remedy = "install a C++ compiler (g++ or clang++), then reinstall varseq_tf with pip's --no-cache-dir"
+    remedy = (
+        "install a C++ compiler (g++ 9 or clang++ 10, or later), then reinstall varseq_tf with pip's "
+        "--no-cache-dir, and --verbose to see the compiler's errors"
+    )
     path = file()
     if not os.path.isfile(path):
         return Library(None, (), f"it was not compiled; {remedy}")
@@ -44,10 +48,11 @@ def load() -> Library:
     if not hasattr(ops, "varseq_rnn"):
         return Library(None, (), f"TensorFlow {tf.__version__} lacks part of the C API that it needs")
     plain = ctypes.CDLL(path)
+    if not hasattr(plain, "varseq_cpu_quota"):
+        return Library(None, (), f"its library, {path}, is from an earlier release; reinstall varseq_tf")
     usable = {name: index for index, name in enumerate(INSTRUCTION_SETS) if plain.varseq_can_run(index)}
-    return Library(
-        ops, tuple(usable), None, tuple(name for name in usable if plain.varseq_has_bfloat16(usable[name]))
-    )
+    with_bfloat16 = tuple(name for name in usable if plain.varseq_has_bfloat16(usable[name]))
+    return Library(ops, tuple(usable), None, with_bfloat16, plain.varseq_cpu_quota(b""))
 
 
 @functools.cache
@@ -75,8 +80,9 @@ def has_bfloat16() -> bool:
 
 
 def threads() -> int:
-    """TensorFlow's intra-op setting, within the cores that this process may use."""
+    """TensorFlow's intra-op setting, within the cores and the CPU quota of this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, load().quota or cores)
     variable = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     setting = tf.config.threading.get_intra_op_parallelism_threads()
     if not setting and variable.isdigit():

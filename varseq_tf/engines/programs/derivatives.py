@@ -16,6 +16,11 @@ def _choice(first: Value, g: Value) -> tuple[Value, Value]:
     return apply("select", first, g, 0), apply("select", first, 0, g)
 
 
+def _unless_zero(g: Value, gradient: Value) -> Value:
+    """0 where `g` is, even if the slope is not finite. So a `where` can guard a root, as in TensorFlow."""
+    return apply("select", g, gradient, 0)
+
+
 def _power(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
     log = apply("select", apply("less", 0, a), apply("log", a), 0)
     return g * b * apply("power", a, b - 1), g * y * log
@@ -25,7 +30,9 @@ def _power(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
 _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
     "copy": lambda g, y, a: (g,),
     "abs": lambda g, y, a: (g * (apply("less", 0, a) - apply("less", a, 0)),),
-    "sqrt": lambda g, y, a: (g * 0.5 / y,),
+    "sqrt": lambda g, y, a: (_unless_zero(g, g * 0.5 / y),),
+    "rsqrt": lambda g, y, a: (_unless_zero(g, g * y * y * y * -0.5),),
+    "reciprocal": lambda g, y, a: (_unless_zero(g, -(g * y * y)),),
     "exp": lambda g, y, a: (g * y,),
     "expm1": lambda g, y, a: (g * apply("exp", a),),
     "log": lambda g, y, a: (g / a,),

@@ -12,9 +12,10 @@ from varseq_tf.engines.programs.values import Value, apply
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _MOST_FACTORS = 4
 _SAME_NAME = (
-    "Abs Floor Round Sqrt Exp Expm1 Log Log1p Tanh Sigmoid Softplus Erfc Sin Cos Maximum Minimum Less Equal"
+    "Abs Floor Round Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Tanh Sigmoid Softplus Erfc Sin Cos Maximum "
+    "Minimum Less Equal"
 )
-_RENAMED = {"Add": "add", "AddV2": "add", "BiasAdd": "add", "Sub": "subtract", "Mul": "multiply"}
+_RENAMED = {"Add": "add", "AddV2": "add", "Sub": "subtract", "Mul": "multiply"}
 _RENAMED |= {
     "RealDiv": "divide",
     "Div": "divide",
@@ -46,6 +47,11 @@ def _elu(a: Value, alpha: float) -> Value:
     return apply("select", apply("less", a, 0), apply("expm1", apply("minimum", a, 0)) * alpha, a)
 
 
+def _sign(_: tf.Operation, a: Value) -> Value:
+    """A NaN passes through."""
+    return apply("select", apply("equal", a, a), apply("less", 0, a) - apply("less", a, 0), apply("stop", a))
+
+
 def _without_nan(_: tf.Operation, a: Value, b: Value) -> Value:
     return apply("select", b, a / apply("select", b, b, 1), 0)
 
@@ -72,13 +78,11 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "NotEqual": lambda _, a, b: 1 - apply("equal", a, b),
     "OnesLike": lambda _, a: values.constant(1, a.size),
     "Pow": _power,
-    "Reciprocal": lambda _, a: 1 / a,
     # At a tie the gradient goes to the first argument, so these have none at their kinks.
     "Relu": lambda _, a: apply("maximum", 0, a),
     "Relu6": lambda _, a: apply("minimum", 6, apply("maximum", 0, a)),
-    "Rsqrt": lambda _, a: 1 / apply("sqrt", a),
     "Selu": lambda _, a: _elu(a, _SELU_ALPHA) * _SELU_SCALE,
-    "Sign": lambda _, a: apply("less", 0, a) - apply("less", a, 0),
+    "Sign": _sign,
     "Softsign": lambda _, a: a / (apply("abs", a) + 1),
     "Square": lambda _, a: a * a,
     "SquaredDifference": lambda _, a, b: (a - b) * (a - b),

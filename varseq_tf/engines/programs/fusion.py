@@ -21,8 +21,14 @@ def carried(roots: Sequence[Value]) -> set[Value]:
 
 
 def without_marks(roots: Sequence[Value]) -> list[Value]:
-    """Without what only guides the gradient."""
-    return values.rewrite(roots, lambda _, new: new.args[0] if new.op in ("stop", "custom") else new)
+    """Without what only guides the gradient. Two functions are values of their own only for that."""
+
+    def plain(_: Value, new: Value) -> Value:
+        if new.op in ("reciprocal", "rsqrt"):
+            return 1 / (values.apply("sqrt", new.args[0]) if new.op == "rsqrt" else new.args[0])
+        return new.args[0] if new.op in ("stop", "custom") else new
+
+    return values.rewrite(roots, plain)
 
 
 def _uses(roots: Sequence[Value]) -> collections.Counter[Value]:

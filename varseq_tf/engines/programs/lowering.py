@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.engines.programs import formulas, fusion, shaping, step_graph, values
+from varseq_tf.engines.programs import equations, formulas, fusion, shaping, step_graph, values
 from varseq_tf.engines.programs.step_graph import Level, NoProgram, StepGraph
 from varseq_tf.engines.programs.values import Kind, Port, Value
 from varseq_tf.ops import replay
@@ -127,7 +127,25 @@ class Lowering:
 
 
 def _same(lowering: Lowering, op: tf.Operation, _: tf.Tensor) -> Value:
-    return lowering.value(op.inputs[0])
+    return _in_lines(lowering, op.inputs[0]) if op.type == "Reshape" else lowering.value(op.inputs[0])
+
+
+def _in_lines(lowering: Lowering, tensor: tf.Tensor) -> Value:
+    """As `value`, but the first axis may hold several lines of each row, as it does inside a `tensordot`."""
+    op = tensor.op
+    if lowering.graph.level(tensor) is Level.ROWS and replay.OWN_GRADIENT not in op.node_def.attr:
+        if op.type == "Reshape":
+            return _in_lines(lowering, op.inputs[0])
+        if op.type == "MatMul" and not op.get_attr("transpose_a"):
+            return _times_matrix(lowering, op.inputs[0], op.inputs[1], op.get_attr("transpose_b"))
+    return lowering.value(tensor)
+
+
+def _bias_add(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
+    (source, bias), shape = op.inputs, lowering.shape(tensor)
+    lowering.graph.require_computable(bias)
+    after = [1] * (len(shape) - 1) if op.get_attr("data_format") == b"NCHW" else []
+    return lowering.value(source) + shaping.broadcast(lowering.value(bias), [*bias.shape, *after], shape)
 
 
 def _transpose(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
@@ -151,8 +169,9 @@ def _product(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
     if lowering.graph.level(matrix) is Level.ROWS and left.shape.rank == matrix.shape.rank == 3:
         (a, b), (c, d) = (["ij", "ji"][turns_left], ["jk", "kj"][transposed])
         return _contracted(lowering, op, [f"r{a}{b}", f"r{c}{d}"], "rik")
-    if lowering.graph.level(left) < Level.ROWS and matrix.shape[2 - transposed : 3 - transposed] == [1]:
-        return _times_matrix(lowering, matrix, left, not turns_left)  # a matrix times a column
+    is_column = matrix.shape.rank > 2 and matrix.shape[-2 if transposed else -1] == 1
+    if lowering.graph.level(left) < Level.ROWS and is_column:
+        return _times_matrix(lowering, matrix, left, not turns_left)
     if turns_left:
         raise NoProgram(f"the cell's {op.type} works across the rows")
     return _times_matrix(lowering, left, matrix, transposed)
@@ -178,18 +197,20 @@ def _times_matrix(lowering: Lowering, left: tf.Tensor, matrix: tf.Tensor, transp
             return functools.reduce(operator.add, map(times, value.args, (own.offset for own in spans)))
         return times(value, 0)
 
-    value = lowering.value(left)
+    value = _in_lines(lowering, left)
+    if value.size % depth:
+        raise NoProgram("the cell's Reshape moves numbers from one row to another")
     return shaping.piecewise(value, value.size // depth, of_vector)
 
 
 def _einsum(lowering: Lowering, op: tf.Operation, _: tf.Tensor) -> Value:
-    *terms, result = op.get_attr("equation").decode().replace("...", "*").replace("->", ",").split(",")
+    *terms, result = equations.spelled_out(op.get_attr("equation").decode(), [own.shape for own in op.inputs])
     if len(terms) == 2 and len(terms[1]) == 2 and lowering.graph.level(op.inputs[1]) < Level.ROWS:
-        for transposed, (depth, columns) in enumerate([terms[1], terms[1][::-1]]):
+        for transposed, (depth, columns) in enumerate([list(terms[1]), list(terms[1][::-1])]):
             if (terms[0], result) == (result[:-1] + depth, result[:-1] + columns) and depth not in result:
                 return _times_matrix(lowering, op.inputs[0], op.inputs[1], bool(transposed))
     if len(terms) == 2 and lowering.graph.level(op.inputs[1]) < Level.ROWS and len(set(terms[1])) == 3:
-        head, depth, columns = terms[1]
+        head, depth, columns = list(terms[1])
         if (terms[0], result) == (result[0] + head + depth, result[0] + head + columns):
             return _times_blocks(lowering, *op.inputs)
     return _contracted(lowering, op, terms, result)
@@ -309,6 +330,7 @@ _RULES: dict[str, Callable[[Lowering, tf.Operation, tf.Tensor], Value]] = {
     **dict.fromkeys(("Split", "SplitV", "Unpack"), _split),
     **dict.fromkeys(("StridedSlice", "Slice"), _slice),
     **dict.fromkeys(step_graph.DRAWS, Lowering.draw),
+    "BiasAdd": _bias_add,
     "BroadcastTo": lambda lowering, op, tensor: lowering.broadcast(op.inputs[0], tensor),
     "Fill": lambda lowering, op, tensor: lowering.broadcast(op.inputs[1], tensor),
     "Einsum": _einsum,

@@ -15,6 +15,7 @@ from varseq_tf.engines.programs import compiler
 from varseq_tf.engines.programs.step_graph import NoProgram
 from varseq_tf.layers.recurrent.inputs import Members, Reading
 from varseq_tf.layers.recurrent.passes import Pass
+from varseq_tf.layers.recurrent.precise_cell import PreciseCell
 from varseq_tf.ops import attributes, segments, targets, tracing
 from varseq_tf.ops.aliases import Nested, Shape
 from varseq_tf.ops.scan import Loop, scan
@@ -65,11 +66,19 @@ def run(layers: Sequence[keras.Layer], reading: Reading, initial: Sequence[Neste
     return Pass(outputs if is_per_step else None, last, [keras.tree.pack_sequence_as(states, finals)])
 
 
+def has_precise_states(cell: keras.Layer) -> bool:
+    if type(cell) is keras.layers.StackedRNNCells:
+        return any(map(has_precise_states, cell.cells))
+    return isinstance(cell, PreciseCell)
+
+
 def _step(cell: keras.Layer, members: Members, structure: Nested, training: bool) -> _Step:
     arguments = {"training": training} if keras_names.takes(cell, "training") else {}
+    # A stack's `__call__` would round the states before its cells got them.
+    call = cell.call if has_precise_states(cell) and not isinstance(cell, PreciseCell) else cell
 
     def step(inputs: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        output, new = cell(members.apart(inputs), keras.tree.pack_sequence_as(structure, states), **arguments)
+        output, new = call(members.apart(inputs), keras.tree.pack_sequence_as(structure, states), **arguments)
         return output, keras.tree.flatten(new)
 
     return step

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf import engines
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.engines import native
 from varseq_tf.layers.recurrent.inputs import Reading
 from varseq_tf.layers.recurrent.passes import Pass
@@ -26,7 +26,7 @@ _KINDS: dict[type, Literal["lstm", "gru", "simple"]] = {
 def describe(cell: keras.Layer) -> engines.Cell | None:
     """None unless the cell is one of Keras's own."""
     kind = _KINDS.get(type(cell))
-    if kind is None:
+    if kind is None or keras_hooks.replaced(cell):
         return None
     gate, reset_after = getattr(cell, "recurrent_activation", None), getattr(cell, "reset_after", False)
     return engines.Cell(kind, cell.units, cell.activation, gate, bool(reset_after))

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf import engines
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.layers.base import Before, Chunk, SequenceLayer, Steps, checked_states
 from varseq_tf.layers.recurrent import custom_cells, inputs, keras_cells
 from varseq_tf.layers.recurrent.inputs import Members, Reading
@@ -140,6 +140,8 @@ class Recurrent(Recurring):
                 self.cell.built = True
             first = shapes[inputs.leader(shapes, self.name)]
         super().build(first)
+        if self.stateful and custom_cells.has_precise_states(self.cell):
+            keras_hooks.widen_states(self, engines.working_dtype(self.variable_dtype))
         if not all(own.built for own in keras_names.all_layers(self.cell)):
             self._compiled(shape=sequences_shape)  # A trace builds the layers that the cell holds.
 
@@ -197,7 +199,9 @@ class Recurrent(Recurring):
             )
             last = None
             if emitted is not None:
-                last = segments.where_rows(steps.lengths > 0, result.last, states[emitted])
+                last = segments.where_rows(
+                    steps.lengths > 0, result.last, tf.cast(states[emitted], result.last.dtype)
+                )
                 result = result._replace(last=last)
             after = [*keras.tree.flatten(result.states), last][: len(states)] + list(map(tf.ones_like, flags))
             return Chunk(self._finish(self._results(result, steps), steps), after, last)
@@ -220,7 +224,7 @@ class Recurrent(Recurring):
 
     def _initial_state(self, given: Nested, steps: Sequences) -> Nested:
         """The states to start from, checked, in the cell's structure. None stands for zeros."""
-        if given is None and keras_cells.describe(self.cell):
+        if given is None and keras_cells.describe(self.cell) and not self._chooses_initial_state():
             return None
         default = self.get_initial_state(steps.rows)
         if given is None:
@@ -234,8 +238,12 @@ class Recurrent(Recurring):
             )
         return keras.tree.pack_sequence_as(default, list(map(self._checked_state, states, templates)))
 
+    def _chooses_initial_state(self) -> bool:
+        return any(keras_hooks.overrides(own, "get_initial_state") for own in (self, self.cell))
+
     def _checked_state(self, state: TensorLike, template: tf.Tensor) -> tf.Tensor:
-        state = tf.convert_to_tensor(state)
+        with keras_names.no_autocast():  # A stateful layer's variable would be rounded as it is read.
+            state = tf.convert_to_tensor(state)
         message = f"Layer '{self.name}' expected a state of shape {{}}, one row for each sequence, got {{}}."
         if self.stateful:
             message += " A stateful layer needs the same number of rows in every batch."
@@ -245,13 +253,15 @@ class Recurrent(Recurring):
         return state if keras_cells.describe(self.cell) else tf.cast(state, template.dtype)
 
     def _dtype_of(self, tensor: tf.Tensor) -> str:
-        """A state may count, and then stays whole."""
-        return str(self.compute_dtype if tensor.dtype.is_floating else tensor.dtype.name)
+        """Of a state. One that counts stays whole, and one of the package's cells stays precise."""
+        is_cast = tensor.dtype.is_floating and not custom_cells.has_precise_states(self.cell)
+        return str(self.compute_dtype if is_cast else tensor.dtype.name)
 
     def _keep_states(self, states: list[Nested]) -> None:
         if self.stateful and targets.keeps_state():
             for variable, state in zip(*map(keras.tree.flatten, (self.states, states)), strict=True):
-                variable.assign(tf.cast(state, variable.dtype))
+                with keras_names.no_autocast():
+                    variable.assign(tf.cast(state, variable.dtype))
 
     def _output_spec(self, inputs: keras.KerasTensor) -> Nested:
         rows = inputs.shape[0]
@@ -283,6 +293,13 @@ def run(
     `carried` has the states that the last chunk left. A stateful layer has its own.
     """
     first, steps = layers[0], reading.steps
+    for layer in layers:
+        if names := keras_hooks.overridden(layer):
+            raise ValueError(
+                f"Layer '{layer.name}' overrides Keras's `{names[0]}`, which our loop over the steps never "
+                "calls. Put the change in a cell, for vs.layers.RNN. Or derive the class from Keras's layer, "
+                "which a vs.Model runs on rows of equal length."
+            )
     if carried is None:
         pairs = zip(layers, initial_states, strict=True)
         carried = [
@@ -303,12 +320,9 @@ def run(
         )
     for layer, states in zip(layers, result.states, strict=True):
         layer._keep_states(states)
-    return Pass(
-        *keras.tree.map_structure(
-            lambda tensor: tensor if tensor is None else tf.cast(tensor, first._dtype_of(tensor)),
-            tuple(result),
-        )
-    )
+    sequences, last = (own if own is None else tf.cast(own, first.compute_dtype) for own in result[:2])
+    states = keras.tree.map_structure(lambda state: tf.cast(state, first._dtype_of(state)), result.states)
+    return Pass(sequences, last, states)
 
 
 def _starts_of(pieces: Pieces, steps: Sequences, layer: Recurrent, given: Nested, kept: Nested) -> Nested:

@@ -1,6 +1,6 @@
 """`assets.extra/`, where TensorFlow Serving finds the requests that it runs before it takes real ones."""
 
-import shutil
+import os
 from pathlib import Path
 
 import tensorflow as tf
@@ -14,14 +14,20 @@ _FOLDER, _FILE = "assets.extra", "tf_serving_warmup_requests"
 _MARK = b"written by varseq_tf"
 
 
+def written(folder: Path) -> set[Path]:
+    """The warm-up file, unless it is the user's."""
+    path = folder / _FOLDER / _FILE
+    is_plain = path.is_file() and not path.is_symlink() and not path.parent.is_symlink()
+    return {path} if is_plain and _MARK in path.read_bytes() else set()
+
+
 def write(draft: Path, earlier: Path, signatures: dict[str, Signature], batches: list[list[Batch]]) -> None:
-    """Keeps what the user put beside the earlier model, their own warm-up requests included."""
-    if (earlier / _FOLDER).is_dir():
-        shutil.copytree(earlier / _FOLDER, draft / _FOLDER, dirs_exist_ok=True)
-    path = draft / _FOLDER / _FILE
-    if path.exists() and _MARK not in path.read_bytes():
+    """Writes nothing where the user has warm-up requests of their own, or a link to a folder."""
+    if (earlier / _FOLDER).is_symlink() or (
+        os.path.lexists(earlier / _FOLDER / _FILE) and not written(earlier)
+    ):
         return
-    path.unlink(missing_ok=True)
+    path = draft / _FOLDER / _FILE
     # A warm-up request that fails keeps the model from loading, and a server that batches refuses `ragged`.
     records = [
         _record(name, request)

@@ -1,30 +1,50 @@
 """Writes a SavedModel, and checks its ops and its answers."""
 
 import functools
+import re
 import warnings
 from pathlib import Path
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf._compat import keras_names, saved_model_names, tensorflow_names
 from varseq_tf.engines import Custom, native, working_dtype
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent.layer import Recurrent
-from varseq_tf.ops import grouped_attention, targets
-from varseq_tf.serving import atomic, verification
+from varseq_tf.ops import grouped_attention, request_limits, sequences, targets
+from varseq_tf.serving import atomic, trials, verification
 from varseq_tf.serving.saved_model import warmup
 from varseq_tf.serving.signatures import Signatures
 
-KIND = atomic.Kind("a SavedModel", True, lambda path: (path / "saved_model.pb").is_file())
 _NOT_PORTABLE = ("CudnnRNN", "PyFunc", "EagerPyFunc", "Xla")
+_VARIABLES = re.compile(r"variables\.(index|data-\d{5}-of-\d{5})")
+
+
+def _written(folder: Path) -> set[Path]:
+    """The exports of every release are known by their signatures."""
+    graph = folder / "saved_model.pb"
+    signatures, assets = saved_model_names.signatures_and_assets(
+        graph.read_bytes() if graph.is_file() else b""
+    )
+    if not signatures >= {"serving_default", "ragged", "examples"}:
+        return set()
+    variables = (path for path in folder.glob("variables/*") if _VARIABLES.fullmatch(path.name))
+    files = {graph, folder / "fingerprint.pb", *variables, *(folder / "assets" / name for name in assets)}
+    return {path for path in files if path.is_file()} | warmup.written(folder)
+
+
+KIND = atomic.Kind("a SavedModel", True, _written)
 
 
 def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool) -> None:
     if is_native:
         _check_engine(signatures.model)
     engines = ("native", "blocks") if is_native else ("blocks",)
-    primitives = {grouped_attention.attend: grouped_attention.traced_once()}
+    primitives = {
+        grouped_attention.attend: grouped_attention.traced_once(),
+        sequences.to_tensor: request_limits.to_tensor,
+    }
     target = targets.Target(
         exporting=True, limits_padding=True, keeps_state=False, engines=engines, primitives=primitives
     )
@@ -35,10 +55,11 @@ def write(signatures: Signatures, draft: Path, *, earlier: Path, is_native: bool
         root, str(draft), signatures={n: signatures.function(own, target) for n, own in named.items()}
     )
     _check_ops(draft, {"VarseqRnn", "VarseqCell", "VarseqAttention"} if is_native else set())
-    loaded, trials = tf.saved_model.load(str(draft)), verification.batches(signatures)
-    verification.check(signatures, [(own, loaded.signatures[name]) for name, own in named.items()], trials)
-    short = verification.first_usable(signatures, [(3,), (24,), (1,), (512,)])
-    warmup.write(draft, earlier, named, [own.inputs for own in short])
+    loaded = tf.saved_model.load(str(draft))
+    served = [(signature, loaded.signatures[name]) for name, signature in named.items()]
+    verification.check(signatures, served, trials.batches(signatures))
+    short = trials.short(signatures, [(3,), (24,), (1,), (512,)])
+    warmup.write(draft, earlier, named, [trial.inputs for trial in short])
 
 
 def holder(model: keras.Model) -> tf.Module:

@@ -1,18 +1,16 @@
 // What the ops share: errors, and a kernel's attributes, inputs and outputs.
 #pragma once
 
-#include <sched.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <new>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "buffer.h"
+#include "cores.h"
 #include "tf_api.h"
 
 namespace varseq {
@@ -31,11 +29,7 @@ InstructionSet best_instruction_set() {
 
 // The cores that this process may use, or fewer if TensorFlow's own environment variable says so.
 Index usable_threads() {
-  Index cores = std::thread::hardware_concurrency();
-#if defined(__linux__)
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
-#endif
+  const Index cores = usable_cores();
   const char* variable = std::getenv("TF_NUM_INTRAOP_THREADS");
   const Index setting = variable ? std::strtol(variable, nullptr, 10) : 0;
   return std::clamp<Index>(setting > 0 ? std::min(setting, cores) : cores, 1, kMostThreads);

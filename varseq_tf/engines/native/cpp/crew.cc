@@ -1,7 +1,6 @@
 #include "crew.h"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,6 +9,8 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+
+#include "cores.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -47,14 +48,6 @@ void wait_a_moment(unsigned turn) {
   } else {
     relax();
   }
-}
-
-int usable_cores() {
-#if defined(__linux__)
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::max(1u, std::thread::hardware_concurrency());
 }
 
 // Every `stride`th item from `first` on.

@@ -155,3 +155,7 @@ extern "C" __attribute__((visibility("default"))) int varseq_can_run(int instruc
 extern "C" __attribute__((visibility("default"))) int varseq_has_bfloat16(int instruction_set) {
   return varseq::halves_for(static_cast<varseq::InstructionSet>(instruction_set), varseq::Products::kBfloat16WithoutAmx) != nullptr;
 }
+
+extern "C" __attribute__((visibility("default"))) int varseq_cpu_quota(const char* root) {
+  return varseq::cpu_quota(root);
+}

@@ -30,7 +30,11 @@ def _table(count: int) -> pd.DataFrame:
 
 def _table_jobs(frame: pd.DataFrame) -> dict[str, Run]:
     def read() -> vs.data.frames.FrameData:
-        columns = {"categorical_columns": ["ward"], "static_columns": ["age"]}
+        columns = {
+            "feature_columns": list("abcd"),
+            "categorical_columns": ["ward"],
+            "static_columns": ["age"],
+        }
         return vs.data.from_frame(
             frame, id_column="id", time_column="time", **columns, time_gap=True, missing="carry"
         )

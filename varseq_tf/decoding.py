@@ -4,9 +4,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.data import reader
+from varseq_tf.engines.ctc import ctc_alignment, ctc_beams, ctc_logits, ctc_paths
+from varseq_tf.flat import checks
+from varseq_tf.flat.aliases import Nested, TensorLike
 from varseq_tf.layers.transcription import CtcDecode
-from varseq_tf.ops import checks, ctc_alignment, ctc_beams, ctc_logits, ctc_paths
-from varseq_tf.ops.aliases import Nested, TensorLike
 
 
 @tf.autograph.experimental.do_not_convert

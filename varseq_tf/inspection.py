@@ -8,15 +8,16 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import tracing
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.graph import chunked, entry, feeding, plans, route_choice, routes, running, subclassed
 from varseq_tf.graph.chooser import Opened
 from varseq_tf.graph.plans import Site
 from varseq_tf.layers import twins
 from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.recurrent.layer import Recurrent
-from varseq_tf.ops import targets, tracing
-from varseq_tf.ops.aliases import Nested
 from varseq_tf.serving import ports
 
 

@@ -8,12 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import hard_rows
 from varseq_tf.data import declarations
+from varseq_tf.flat import segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import entry, feeding, plans, running, subclassed
 from varseq_tf.graph.plans import Site
-from varseq_tf.ops import hard_rows, segments, sequences, targets
-from varseq_tf.ops.aliases import Batch, Nested
 
 __all__ = ["check_invariance"]
 

@@ -1,4 +1,4 @@
-"""The private names of Keras's layers and graphs. `tests/test_compat.py` takes each away in turn."""
+"""The private names of Keras's layers and graphs. `tests/package/test_compat.py` takes each away in turn."""
 
 import contextlib
 import functools

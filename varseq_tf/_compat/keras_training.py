@@ -1,4 +1,4 @@
-"""The private names of Keras's losses and training loops. `tests/test_compat.py` takes each away."""
+"""The private names of Keras's losses and training loops. `tests/package/test_compat.py` takes each away."""
 
 import json
 from collections.abc import Callable, Iterator

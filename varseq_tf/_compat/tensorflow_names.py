@@ -1,4 +1,4 @@
-"""The private names of TensorFlow. `tests/test_compat.py` takes each away in turn."""
+"""The private names of TensorFlow. `tests/package/test_compat.py` takes each away in turn."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import checks, segments
+from varseq_tf.flat import checks, segments
 
 # With `max_tokens`, rows whose lengths are within this ratio may trade places.
 _BAND = 1.1

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.data import components, reader
-from varseq_tf.ops import checks, segments, sequences
+from varseq_tf.flat import checks, segments, sequences
 
 
 def chunks(x: Any, y: Any = None, sample_weight: Any = None, *, steps: int) -> tf.data.Dataset:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import host, segments, sequences
+from varseq_tf.flat import host, segments, sequences
 
 NAMES = ("x", "y", "sample_weight")
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
 from varseq_tf.data import arrow, buffers, naming, padding_signs
-from varseq_tf.ops import checks, host, sequences, targets
+from varseq_tf.flat import checks, host, sequences
 
 
 @tf.autograph.experimental.do_not_convert

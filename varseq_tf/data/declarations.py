@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import padding_signs
-from varseq_tf.ops import checks, sequences
+from varseq_tf.flat import checks, sequences
 
 
 def is_sequence(tensor: keras.KerasTensor) -> bool:

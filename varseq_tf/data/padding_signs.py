@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from varseq_tf.ops import host
+from varseq_tf.flat import host
 
 
 @host.pinned

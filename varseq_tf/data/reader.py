@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from varseq_tf.data import arrow, buffers, components, conversion, naming
 from varseq_tf.data.declarations import Declared, is_sequence
-from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Shape
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Shape
 
 # `from_frame` gives (x, y, ids), which unpacks just as (x, y, sample_weight) does.
 table_ids: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.data import checkpointable
-from varseq_tf.ops import host
+from varseq_tf.flat import host
 
 # A pass gets its seed from the order of this many numbers. TensorFlow's own shuffle supplies it, since no
 # other source of randomness both changes with each pass and is saved with an iterator that has run out.

@@ -9,7 +9,7 @@ from varseq_tf.data import batch_plans, components, origins
 from varseq_tf.data.batch_plans import Plan
 from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
-from varseq_tf.ops import host
+from varseq_tf.flat import host
 
 
 class Source:

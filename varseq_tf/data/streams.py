@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from varseq_tf.data import batch_plans, checkpointable, origins
-from varseq_tf.ops import checks, host, sequences
+from varseq_tf.flat import checks, host, sequences
 
 _plain = tf.autograph.experimental.do_not_convert
 _MOST_BUCKETS = 32

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf.data import arrow, components, reader
-from varseq_tf.ops import host, segments, sequences
+from varseq_tf.flat import host, segments, sequences
 
 
 @host.for_data

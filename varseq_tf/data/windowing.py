@@ -10,7 +10,7 @@ import tensorflow as tf
 from varseq_tf.data import components, conversion, reader, sources
 from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
-from varseq_tf.ops import checks, host, segments
+from varseq_tf.flat import checks, host, segments
 
 _LARGEST_SIZE = 10**9
 # Each step of a batch is gathered by an index, which takes more memory than a value.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from varseq_tf.ops import host, segments
+from varseq_tf.flat import host, segments
 
 # Up to this many padded steps, memory is no concern and a second call would only add its own steps' time.
 SMALL_BATCH = 2**15

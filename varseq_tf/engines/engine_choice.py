@@ -5,11 +5,12 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.engines import cudnn, native, onnx_rnn, portable
 from varseq_tf.engines.job import Cell, Custom, Engine
 from varseq_tf.engines.portable import blocks
-from varseq_tf.ops import host, targets
+from varseq_tf.flat import host
 
 NAMES = ("auto", "native", "cudnn", "portable")
 _ENGINES = {"native": native, "cudnn": cudnn, "portable": portable, "blocks": blocks, "onnx": onnx_rnn}

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.ops import targets
 
 
 @dataclasses.dataclass(frozen=True)

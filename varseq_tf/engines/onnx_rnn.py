@@ -4,7 +4,8 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.engines.job import Cell, Job, Result, side_by_side
-from varseq_tf.ops import grid, onnx_nodes, segments
+from varseq_tf.flat import grid, segments
+from varseq_tf.targets import onnx_nodes
 
 _ACTIVATIONS = {
     keras.activations.tanh: "Tanh",

@@ -10,13 +10,14 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import tracing
 from varseq_tf.data import reader
+from varseq_tf.flat import checks, sequences
+from varseq_tf.flat.aliases import Nested, TensorLike
 from varseq_tf.generation import searching, stopping
 from varseq_tf.generation.reading_on import Reader
 from varseq_tf.graph import chunked, entry
-from varseq_tf.models import kept_traces
-from varseq_tf.ops import checks, sequences, tracing
-from varseq_tf.ops.aliases import Nested, TensorLike
+from varseq_tf.streaming import kept_traces
 
 
 @tf.autograph.experimental.do_not_convert

@@ -5,12 +5,12 @@ from collections.abc import Collection
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.flat import segments, sequences
+from varseq_tf.flat.aliases import Batch
 from varseq_tf.graph import calls, chunked
 from varseq_tf.graph.chunked import Path
 from varseq_tf.graph.plans import Site
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.ops import segments, sequences
-from varseq_tf.ops.aliases import Batch
 
 
 def inputs_to_cut(stepper: chunked.Stepper) -> dict[Path, Collection[int]]:

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
 from varseq_tf.engines.native import calling
+from varseq_tf.flat import checks, segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.generation import last_steps, scores
 from varseq_tf.graph import chunked, running
 from varseq_tf.graph.chunked import Path, States
 from varseq_tf.graph.plans import Site
 from varseq_tf.layers.attention import Memory, Projecting
-from varseq_tf.ops import checks, segments, sequences, targets
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 class State(NamedTuple):

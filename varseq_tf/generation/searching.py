@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
+from varseq_tf.flat import checks, segments, sequences
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.generation import stopping
 from varseq_tf.generation.reading_on import Reader, State
-from varseq_tf.ops import checks, segments, sequences
-from varseq_tf.ops.aliases import Nested
 
 MOST_STEPS, MOST_WIDTH = 1_000_000, 4_096
 _MOST_CANDIDATES = 250_000  # of all the rows' beams. Each has its own states, and a copy of its context.

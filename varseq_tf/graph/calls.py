@@ -8,11 +8,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import tracing
+from varseq_tf.batching.tracing import Spec
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.layers import time_distributed
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.ops import sequences, tracing
-from varseq_tf.ops.aliases import Batch, Nested
-from varseq_tf.ops.tracing import Spec
 
 
 class Form(NamedTuple):

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 import keras
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import evidence
 from varseq_tf.graph import calls, disagreements, inner_masks, opening, route_choice, routes, stepwise_calls
 from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.graph.route_choice import Context, NoRoute
 from varseq_tf.layers import statistics
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.ops import evidence, targets
 
 if TYPE_CHECKING:
     from varseq_tf.graph.plans import Plan

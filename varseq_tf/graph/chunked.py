@@ -10,6 +10,9 @@ from typing import NamedTuple, cast
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
+from varseq_tf.batching import evidence
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import plans, route_choice, routes, running, subclassed
 from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import twins
@@ -17,8 +20,6 @@ from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.base import Before, SequenceLayer
 from varseq_tf.layers.recurrent.layer import Recurring
 from varseq_tf.layers.sliding import Windowed
-from varseq_tf.ops import evidence, targets
-from varseq_tf.ops.aliases import Batch, Nested
 
 Path = tuple[int, ...]  # of a call in its model
 # The states of each call that has any, in running order.

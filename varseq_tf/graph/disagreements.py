@@ -6,10 +6,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf.batching import tracing, trial_runs
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch
 from varseq_tf.graph import calls, opening
 from varseq_tf.graph.calls import Call, Forms
-from varseq_tf.ops import sequences, tracing, trial_runs
-from varseq_tf.ops.aliases import Batch
 
 _SHAPES = ((1, 3), (2, 8), (1, 40), (1, 512))  # rows and steps; the first two that the layer takes are used
 _LENGTHS = (8, 12, 4)

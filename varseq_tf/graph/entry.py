@@ -10,11 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching import hard_rows
 from varseq_tf.data import components, declarations, reader
+from varseq_tf.flat import host
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import calls, plans
-from varseq_tf.ops import hard_rows, host, targets
-from varseq_tf.ops.aliases import Batch, Nested
 
 _is_read = contextvars.ContextVar("is_read", default=False)
 

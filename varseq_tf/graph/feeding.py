@@ -4,12 +4,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.flat import segments, sequences
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.graph import calls, plans, route_choice, routes
 from varseq_tf.graph.calls import Form
 from varseq_tf.graph.plans import Plan
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.ops import segments, sequences
-from varseq_tf.ops.aliases import Nested
 
 
 def feed(model: keras.Model, x: Nested, *, extra_padding: int = 0) -> Nested:

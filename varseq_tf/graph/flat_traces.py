@@ -11,13 +11,15 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching import tracing
+from varseq_tf.batching.tracing import Function, Spec, Trial
 from varseq_tf.engines import working_dtype
+from varseq_tf.engines.programs import replay
+from varseq_tf.flat import row_maths, segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import proofs
 from varseq_tf.graph.operation_rules import Axis, Unproved
 from varseq_tf.graph.proofs import SIZES, Kind
-from varseq_tf.ops import replay, row_maths, segments, sequences, tracing
-from varseq_tf.ops.aliases import Batch, Nested
-from varseq_tf.ops.tracing import Function, Spec, Trial
 
 _ROWS = 101  # A size that can be recognised in a shape.
 _TOGETHER: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {

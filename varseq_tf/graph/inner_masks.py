@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching.tracing import Trial
+from varseq_tf.flat.aliases import Batch
 from varseq_tf.graph import calls, disagreements
 from varseq_tf.graph.calls import Call, Form, Forms
-from varseq_tf.ops.aliases import Batch
-from varseq_tf.ops.tracing import Trial
 
 Maskers = Sequence[keras.Layer | None]  # for each input, the layer that finds its padding
 

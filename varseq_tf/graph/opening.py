@@ -14,10 +14,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching import attributes, evidence, tracing
+from varseq_tf.batching.tracing import Spec
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph.calls import Call
-from varseq_tf.ops import attributes, evidence, tracing
-from varseq_tf.ops.aliases import Batch, Nested
-from varseq_tf.ops.tracing import Spec
 
 
 class Closed(Exception):

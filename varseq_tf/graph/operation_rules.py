@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.ops import replay
+from varseq_tf.engines.programs import replay
 
 
 class Unproved(Exception):

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.engines import working_dtype
+from varseq_tf.flat import row_maths, segments
+from varseq_tf.flat.aliases import Batch
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.graph.calls import Call, Forms
-from varseq_tf.ops import row_maths, segments
-from varseq_tf.ops.aliases import Batch
-from varseq_tf.ops.sequences import Sequences
 
 OnSteps = Callable[[Sequences], Batch]
 _Rule = Callable[[Call, int], OnSteps | None]  # The number is the rank of the input.

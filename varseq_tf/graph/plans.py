@@ -11,7 +11,11 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import tracing
 from varseq_tf.data import declarations
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Nested
+from varseq_tf.flat.by_length import Recipe
 from varseq_tf.graph import calls, inner_masks, opening, products, route_choice, routes
 from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.graph.chooser import Chooser, Opened
@@ -19,9 +23,6 @@ from varseq_tf.layers import PerSequence, TimeDistributed, ToPadded, ToRagged, t
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.sliding import Windowed
 from varseq_tf.layers.transcription import CtcDecode
-from varseq_tf.ops import sequences, tracing
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.by_length import Recipe
 
 _TAKE_IDS = (keras.layers.Embedding, keras.layers.IntegerLookup, keras.layers.Hashing)
 _loading = contextvars.ContextVar("loading", default=False)

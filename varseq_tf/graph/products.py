@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import evidence
+from varseq_tf.batching.tracing import Function
+from varseq_tf.flat import row_maths, sequences, stepwise
+from varseq_tf.flat.aliases import Batch, Nested
+from varseq_tf.flat.stepwise import Role
 from varseq_tf.graph.calls import Call, Forms, OwnOperation
-from varseq_tf.ops import evidence, row_maths, sequences, stepwise
-from varseq_tf.ops.aliases import Batch, Nested
-from varseq_tf.ops.stepwise import Role
-from varseq_tf.ops.tracing import Function
 
 # Each step gets a product of its own. If that is this much larger than a step, the lengths route is quicker.
 _MOST_GROWTH = 8

@@ -14,13 +14,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching import attributes, tracing
+from varseq_tf.batching.tracing import Function, Spec, Trial
+from varseq_tf.engines.programs import replay
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.graph import operation_rules as rules
 from varseq_tf.graph.operation_rules import Axis, Unproved
 from varseq_tf.layers.recurrent.layer import Recurring
-from varseq_tf.ops import attributes, replay, targets, tracing
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.tracing import Function, Spec, Trial
 
 # Far apart, so that code which tests a size is seen to go two ways.
 SIZES = (2, 4099)

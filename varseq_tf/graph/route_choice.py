@@ -9,6 +9,10 @@ import tensorflow as tf
 from keras import layers
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import evidence, recipes, tracing
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested
+from varseq_tf.flat.by_length import Recipe
 from varseq_tf.graph import (
     calls,
     disagreements,
@@ -24,9 +28,6 @@ from varseq_tf.graph.calls import Call, Form, Forms
 from varseq_tf.layers import twins
 from varseq_tf.layers.base import SequenceLayer
 from varseq_tf.layers.recurrent import keras_cells
-from varseq_tf.ops import evidence, recipes, sequences, tracing
-from varseq_tf.ops.aliases import Batch, Nested
-from varseq_tf.ops.by_length import Recipe
 
 _REDUCTIONS = ("Mean", "Sum", "Max", "Amax")  # TensorFlow has these for nested ragged tensors.
 _RECURRENT = (layers.RNN, layers.Bidirectional)

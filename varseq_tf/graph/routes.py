@@ -9,14 +9,15 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import evidence, static_sizes
+from varseq_tf.batching.tracing import Function
+from varseq_tf.flat import by_length, segments, sequences, stepwise
+from varseq_tf.flat.aliases import Batch, Nested
+from varseq_tf.flat.stepwise import Role
 from varseq_tf.graph import calls, stepwise_calls
 from varseq_tf.graph.calls import Call
 from varseq_tf.graph.stepwise_calls import Layout
 from varseq_tf.layers import attention, fused, statistics, twins
-from varseq_tf.ops import by_length, evidence, segments, sequences, static_sizes, stepwise
-from varseq_tf.ops.aliases import Batch, Nested
-from varseq_tf.ops.stepwise import Role
-from varseq_tf.ops.tracing import Function
 
 
 @dataclasses.dataclass(frozen=True)

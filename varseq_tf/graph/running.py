@@ -5,13 +5,14 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
+from varseq_tf.flat import by_length, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import calls, entry, inner_masks, opening, plans, routes, subclassed
 from varseq_tf.graph.chooser import Opened
 from varseq_tf.graph.plans import Plan, Site
 from varseq_tf.layers import base, statistics
-from varseq_tf.ops import by_length, sequences, targets
-from varseq_tf.ops.aliases import Batch, Nested
 
 # Replaces one call. It gets the site, its inputs, and a function that makes the call as usual.
 Visit = Callable[[Site, list[Batch], Callable[[], Nested]], Nested]

@@ -10,11 +10,11 @@ import tensorflow as tf
 from keras import layers
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import tracing
+from varseq_tf.batching.tracing import Spec
+from varseq_tf.flat.stepwise import Role
 from varseq_tf.graph import proofs
 from varseq_tf.graph.calls import Call, Forms, is_users
-from varseq_tf.ops import tracing
-from varseq_tf.ops.stepwise import Role
-from varseq_tf.ops.tracing import Spec
 
 MERGES = (
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average),

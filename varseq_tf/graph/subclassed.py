@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching import evidence
+from varseq_tf.batching.tracing import Spec
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import calls, plans
 from varseq_tf.graph.calls import Form
 from varseq_tf.graph.plans import Known, Site
-from varseq_tf.ops import evidence, sequences
-from varseq_tf.ops.aliases import Batch, Nested
-from varseq_tf.ops.tracing import Spec
 
 _MOST_SITES = 16  # Plain arguments, such as a temperature, may be new at each call.
 

@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import evidence, tracing
+from varseq_tf.batching import evidence, tracing
 
 # What training and the package leave on a model. No `call` goes by these.
 _UPKEEP = (

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.batching import hard_rows, tracing
+from varseq_tf.flat.aliases import Batch
 from varseq_tf.graph import entry, plans, running
 from varseq_tf.graph.plans import Site
-from varseq_tf.ops import hard_rows, tracing
-from varseq_tf.ops.aliases import Batch
 
 # Tried in turn, since a model may need long rows for its pooling, or short ones for its positions.
 _LENGTHS = (32, 8, 512)

@@ -6,11 +6,11 @@ import keras
 
 from varseq_tf import layers, models
 from varseq_tf._compat import keras_names
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.graph import plans
 from varseq_tf.graph.calls import Call
 from varseq_tf.interop import comparison
 from varseq_tf.layers import twins
-from varseq_tf.ops.aliases import Nested
 
 _POOLING = {keras.layers.GlobalAveragePooling1D: "mean", keras.layers.GlobalMaxPooling1D: "max"}
 _ALONG_STEPS = ("RNN", "Bidirectional", "Masking", "TimeDistributed", "MultiHeadAttention", "Attention")

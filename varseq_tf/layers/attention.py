@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from varseq_tf import engines
 from varseq_tf._compat import keras_hooks, keras_names
-from varseq_tf.engines import working_dtype
+from varseq_tf.engines import attention_bands, grouped_attention, working_dtype
 from varseq_tf.engines.native import attention_op
+from varseq_tf.flat import checks, segments, sequences
+from varseq_tf.flat.aliases import Batch, Shape
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers import fused, hooked, limits
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states, register
-from varseq_tf.ops import attention_bands, checks, grouped_attention, segments, sequences
-from varseq_tf.ops.aliases import Batch, Shape
-from varseq_tf.ops.sequences import Sequences
 
 _Item = TypeVar("_Item")
 # The output, or the output and the attention scores.

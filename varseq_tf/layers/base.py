@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_hooks, keras_names
-from varseq_tf.ops import checks, host, sequences, targets
-from varseq_tf.ops.aliases import Batch, Config, Nested, Shape
-from varseq_tf.ops.sequences import Sequences
+from varseq_tf.flat import checks, host, sequences
+from varseq_tf.flat.aliases import Batch, Config, Nested, Shape
+from varseq_tf.flat.sequences import Sequences
 
 register = keras.saving.register_keras_serializable("varseq_tf.layers")
 

@@ -7,14 +7,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf.flat import segments
+from varseq_tf.flat.aliases import Config, Nested, Shape, TensorLike
 from varseq_tf.layers import rnn
 from varseq_tf.layers.base import Steps, register
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent import layer as recurrent
 from varseq_tf.layers.recurrent.inputs import Reading
 from varseq_tf.layers.recurrent.layer import Recurrent
-from varseq_tf.ops import segments
-from varseq_tf.ops.aliases import Config, Nested, Shape, TensorLike
 
 _MERGES = {
     "concat": lambda a, b: tf.concat([a, b], -1),

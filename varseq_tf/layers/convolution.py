@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.engines.native import step_ops
+from varseq_tf.flat.windows import Windows, convolve
 from varseq_tf.layers import fused
 from varseq_tf.layers.base import register
 from varseq_tf.layers.sliding import Windowed
-from varseq_tf.ops.windows import Windows, convolve
 
 _MOST_NATIVE_TAPS = 2**14  # The op reads every tap, even those that reach into no row.
 

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf.data import alignment, heads
 from varseq_tf.engines import working_dtype
+from varseq_tf.flat import checks, segments
+from varseq_tf.flat.aliases import Batch, Config, Shape, TensorLike
+from varseq_tf.flat.scan import Loop, scan
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.base import OwnLayer, Steps, register
-from varseq_tf.ops import alignment, checks, heads, segments
-from varseq_tf.ops.aliases import Batch, Config, Shape, TensorLike
-from varseq_tf.ops.scan import Loop, scan
-from varseq_tf.ops.sequences import Sequences
 
 # The score of what is forbidden. Minus infinity would give NaN in a gradient.
 _NEVER = -1e30

@@ -4,11 +4,11 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_hooks
+from varseq_tf.flat import segments
+from varseq_tf.flat.aliases import Shape
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers import hooked
 from varseq_tf.layers.base import OwnLayer, Steps, register
-from varseq_tf.ops import segments
-from varseq_tf.ops.aliases import Shape
-from varseq_tf.ops.sequences import Sequences
 
 
 @register

@@ -6,13 +6,13 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.flat import segments
+from varseq_tf.flat.aliases import Batch, Shape
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, checked_states, register
 from varseq_tf.layers.bidirectional import Bidirectional
 from varseq_tf.layers.padding import ToPadded, ToRagged
 from varseq_tf.layers.time_distributed import TimeDistributed
-from varseq_tf.ops import segments
-from varseq_tf.ops.aliases import Batch, Shape
-from varseq_tf.ops.sequences import Sequences
 
 # Layers after which each feature still belongs to the direction that it came from.
 _KEEP_FEATURES = (

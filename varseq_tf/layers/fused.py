@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from varseq_tf import engines
 from varseq_tf.engines.native import step_ops
-from varseq_tf.ops.aliases import Batch
+from varseq_tf.flat.aliases import Batch
 
 # Past the size of a core's cache, as in the last layer of a language model, TensorFlow's product is quicker.
 _MOST_DENSE_WEIGHTS = 2**18

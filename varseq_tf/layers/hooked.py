@@ -6,8 +6,9 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_hooks
-from varseq_tf.ops import by_length, recipes, static_sizes, tracing
-from varseq_tf.ops.aliases import Batch, Nested
+from varseq_tf.batching import recipes, static_sizes, tracing
+from varseq_tf.flat import by_length
+from varseq_tf.flat.aliases import Batch, Nested
 
 
 def run(layer: keras.Layer, function: tracing.Function, inputs: Sequence[Batch], shortest: int = 0) -> Nested:

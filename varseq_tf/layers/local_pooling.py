@@ -7,12 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf.engines import working_dtype
+from varseq_tf.flat import checks
+from varseq_tf.flat.aliases import Shape
+from varseq_tf.flat.windows import Windows, fold, read
 from varseq_tf.layers.base import register
 from varseq_tf.layers.sliding import Windowed
-from varseq_tf.ops import checks, targets
-from varseq_tf.ops.aliases import Shape
-from varseq_tf.ops.windows import Windows, fold, read
 
 
 class _Pooling(Windowed):

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from varseq_tf.flat import checks
+from varseq_tf.flat.aliases import Batch, Shape
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, register
 from varseq_tf.layers.recurrent.precise_cell import PreciseCell
 from varseq_tf.layers.rnn import RNN
-from varseq_tf.ops import checks
-from varseq_tf.ops.aliases import Batch, Shape
 
 _STEP_SIZES = (1e-3, 1e-1)  # The range in which `delta` starts out.
 _LINEAR = 20.0  # From here on softplus(x) is x, and LiteRT's would overflow.

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.data import reader
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested, Shape, TensorLike
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.base import OwnLayer, Steps, register
-from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Batch, Nested, Shape, TensorLike
-from varseq_tf.ops.sequences import Sequences
 
 _STEPS_AT_ONCE = 2**16  # bounds the float64 copy that `adapt` makes
 _LEAST_DEVIATION = 1e-10  # Below it lies only the rounding error of numbers near 0.

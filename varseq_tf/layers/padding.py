@@ -6,10 +6,11 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.data import heads
+from varseq_tf.flat import segments, sequences
+from varseq_tf.flat.aliases import Batch, Shape
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.base import OwnLayer, Steps, register
-from varseq_tf.ops import heads, segments, sequences
-from varseq_tf.ops.aliases import Batch, Shape
-from varseq_tf.ops.sequences import Sequences
 
 
 class _Conversion(OwnLayer):

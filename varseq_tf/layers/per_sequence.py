@@ -7,11 +7,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import evidence, recipes, static_sizes, tracing
+from varseq_tf.flat import by_length, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.layers import time_distributed
 from varseq_tf.layers.base import register
 from varseq_tf.layers.wrapper import Wrapper
-from varseq_tf.ops import by_length, evidence, recipes, sequences, static_sizes, tracing
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 @register

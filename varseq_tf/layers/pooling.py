@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.engines import working_dtype
+from varseq_tf.flat import checks, row_maths, segments
+from varseq_tf.flat.aliases import Batch, Shape
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.base import OwnLayer, register
-from varseq_tf.ops import checks, row_maths, segments
-from varseq_tf.ops.aliases import Batch, Shape
-from varseq_tf.ops.sequences import Sequences
 
 _REDUCTIONS = {"mean": row_maths.mean, "max": row_maths.greatest, "sum": row_maths.total}
 _MODES = (*_REDUCTIONS, "first", "last")

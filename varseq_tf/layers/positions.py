@@ -5,10 +5,10 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf.flat import checks, segments
+from varseq_tf.flat.aliases import Batch, Shape
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states, register
-from varseq_tf.ops import checks, segments
-from varseq_tf.ops.aliases import Batch, Shape
-from varseq_tf.ops.sequences import Sequences
 
 
 @register

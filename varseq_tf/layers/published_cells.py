@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from varseq_tf.flat import checks
+from varseq_tf.flat.aliases import Config, Shape
 from varseq_tf.layers.base import register
 from varseq_tf.layers.recurrent.precise_cell import PreciseCell
-from varseq_tf.ops import checks
-from varseq_tf.ops.aliases import Config, Shape
 
 _Result = tuple[tf.Tensor, list[tf.Tensor]]
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
+from varseq_tf.flat import checks, segments
+from varseq_tf.flat.aliases import Batch, Shape
 from varseq_tf.layers.base import SequenceLayer, Steps, register
-from varseq_tf.ops import checks, segments
-from varseq_tf.ops.aliases import Batch, Shape
 
 
 @register

@@ -5,12 +5,12 @@ from typing import Any, cast
 import tensorflow as tf
 
 from varseq_tf._compat import keras_hooks
+from varseq_tf.flat import checks, host, segments, sequences
+from varseq_tf.flat.aliases import Batch, Shape
+from varseq_tf.flat.sequences import Sequences
+from varseq_tf.flat.windows import Windows
 from varseq_tf.layers import hooked, limits
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states
-from varseq_tf.ops import checks, host, segments, sequences
-from varseq_tf.ops.aliases import Batch, Shape
-from varseq_tf.ops.sequences import Sequences
-from varseq_tf.ops.windows import Windows
 
 
 class Windowed(OwnLayer):

@@ -11,8 +11,8 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import host, replicas
-from varseq_tf.ops.aliases import Batch, Nested
+from varseq_tf.flat import host, replicas
+from varseq_tf.flat.aliases import Batch, Nested
 
 
 def normalizers(operation: keras.Operation) -> list[keras.layers.BatchNormalization]:

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested, Shape
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers import statistics
 from varseq_tf.layers.base import Steps, register
 from varseq_tf.layers.wrapper import Wrapper
-from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Batch, Nested, Shape
-from varseq_tf.ops.sequences import Sequences
 
 
 @register

@@ -5,10 +5,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.engines.ctc import ctc_paths
+from varseq_tf.flat import segments
+from varseq_tf.flat.aliases import Batch, Nested, Shape
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.base import Before, Chunk, OwnLayer, checked_states, register
-from varseq_tf.ops import ctc_paths, segments
-from varseq_tf.ops.aliases import Batch, Nested, Shape
-from varseq_tf.ops.sequences import Sequences
 
 
 @register

@@ -4,8 +4,8 @@ from typing import Any, Self
 
 import keras
 
+from varseq_tf.flat.aliases import Config, Nested
 from varseq_tf.layers.base import SequenceLayer
-from varseq_tf.ops.aliases import Config, Nested
 
 
 class Wrapper(SequenceLayer):

@@ -6,9 +6,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.data import reader
+from varseq_tf.engines.ctc import ctc_logits, ctc_paths
+from varseq_tf.flat import segments
+from varseq_tf.flat.aliases import Batch, Config, Nested, TensorLike
 from varseq_tf.losses.sequence_loss import Part, RowLoss, register
-from varseq_tf.ops import ctc_logits, ctc_paths, segments
-from varseq_tf.ops.aliases import Batch, Config, Nested, TensorLike
 
 
 @register

@@ -6,8 +6,10 @@ The loss gets that shape, as it does in Keras. So a missing step stays in place,
 import keras
 import tensorflow as tf
 
-from varseq_tf.ops import checks, selection, tracing
-from varseq_tf.ops.alignment import Flat
+from varseq_tf.batching import tracing
+from varseq_tf.data import selection
+from varseq_tf.data.alignment import Flat
+from varseq_tf.flat import checks
 
 _ROWS, _STEPS = 7919, 7907  # unlike any other size in a trace
 

@@ -3,10 +3,12 @@
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
+from varseq_tf.batching import static_sizes, tracing
+from varseq_tf.batching.recipes import group_spec
+from varseq_tf.data import alignment, heads, selection
+from varseq_tf.flat import by_length, segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested, TensorLike
 from varseq_tf.losses.sequence_loss import Part, RowLoss, refuse_text, register
-from varseq_tf.ops import alignment, by_length, heads, segments, selection, sequences, static_sizes, tracing
-from varseq_tf.ops.aliases import Batch, Nested, TensorLike
-from varseq_tf.ops.recipes import group_spec
 
 
 @register

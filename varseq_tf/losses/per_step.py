@@ -6,11 +6,13 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_training
+from varseq_tf.batching import tracing
+from varseq_tf.data import alignment, heads, selection
+from varseq_tf.data.alignment import Flat
+from varseq_tf.flat import replicas, segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested, TensorLike
 from varseq_tf.losses import dense_gaps, probing
 from varseq_tf.losses.sequence_loss import Part, SequenceLoss, refuse_text, register
-from varseq_tf.ops import alignment, heads, replicas, segments, selection, sequences, tracing
-from varseq_tf.ops.aliases import Batch, Nested, TensorLike
-from varseq_tf.ops.alignment import Flat
 
 _OVER_CLASSES = (
     *("categorical_crossentropy", "categorical_focal_crossentropy", "sparse_categorical_crossentropy"),

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import hard_rows, tracing
-from varseq_tf.ops.alignment import Flat
+from varseq_tf.batching import hard_rows, tracing
+from varseq_tf.data.alignment import Flat
 
 _STEPS = 7
 

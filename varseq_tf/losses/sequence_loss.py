@@ -5,8 +5,9 @@ from typing import NamedTuple, Self
 import keras
 import tensorflow as tf
 
-from varseq_tf.ops import alignment, heads, replicas
-from varseq_tf.ops.aliases import Batch, Config, LossLike, Nested, TensorLike
+from varseq_tf.data import alignment, heads
+from varseq_tf.flat import replicas
+from varseq_tf.flat.aliases import Batch, Config, LossLike, Nested, TensorLike
 
 register = keras.saving.register_keras_serializable("varseq_tf.losses")
 _FOR_STEPS = " For a weight at each step, or `class_weight` with a label at each step, use vs.losses.PerStep."

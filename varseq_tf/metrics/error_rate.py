@@ -4,9 +4,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import reader
-from varseq_tf.ops import alignment, ctc_paths, sequences
-from varseq_tf.ops.aliases import Config, TensorLike
+from varseq_tf.data import alignment, reader
+from varseq_tf.engines.ctc import ctc_paths
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Config, TensorLike
 
 _MOST_PAIRS = 10**10  # of a predicted label and a true one, in one row
 

@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from varseq_tf import losses
 from varseq_tf.data import reader
+from varseq_tf.flat.aliases import MetricLike, TensorLike
 from varseq_tf.metrics.wrapping import MetricWrapper
-from varseq_tf.ops.aliases import MetricLike, TensorLike
 
 
 @keras.saving.register_keras_serializable("varseq_tf.metrics")

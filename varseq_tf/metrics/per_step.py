@@ -6,9 +6,9 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.data import alignment, selection
+from varseq_tf.flat.aliases import TensorLike
 from varseq_tf.metrics.wrapping import MetricWrapper
-from varseq_tf.ops import alignment, selection
-from varseq_tf.ops.aliases import TensorLike
 
 
 @keras.saving.register_keras_serializable("varseq_tf.metrics")

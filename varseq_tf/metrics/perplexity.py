@@ -4,9 +4,9 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.data import reader
-from varseq_tf.ops import alignment, checks, selection
-from varseq_tf.ops.aliases import Config, TensorLike
+from varseq_tf.data import alignment, reader, selection
+from varseq_tf.flat import checks
+from varseq_tf.flat.aliases import Config, TensorLike
 
 
 @keras.saving.register_keras_serializable("varseq_tf.metrics")

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops.aliases import Config, MetricLike
+from varseq_tf.flat.aliases import Config, MetricLike
 
 
 class MetricWrapper(keras.metrics.Metric):

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_training
-from varseq_tf.ops import replicas
+from varseq_tf.flat import replicas
 
 
 class Share(NamedTuple):

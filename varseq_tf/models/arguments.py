@@ -13,9 +13,9 @@ from varseq_tf.data import batch_plans, components, declarations, leaks, origins
 from varseq_tf.data.origins import Origin
 from varseq_tf.data.shuffling import Shuffler
 from varseq_tf.data.sources import Source
+from varseq_tf.flat import checks, host
 from varseq_tf.graph import entry
 from varseq_tf.models import class_weights, python_batches
-from varseq_tf.ops import checks, host
 
 _signature = functools.cache(inspect.signature)
 

@@ -7,13 +7,13 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.engines import adam
+from varseq_tf.flat import replicas, sequences
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.graph import plans
 from varseq_tf.layers import statistics
 from varseq_tf.models import accumulation, metric_updates, nan_guard, objective, truncation
 from varseq_tf.models.tracker import Extra
 from varseq_tf.models.truncation import Predicted
-from varseq_tf.ops import replicas, sequences
-from varseq_tf.ops.aliases import Nested
 
 
 def step(model: keras.Model, data: Nested, *, training: bool) -> dict[str, tf.Tensor]:

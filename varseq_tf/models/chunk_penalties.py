@@ -13,10 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import tracing
+from varseq_tf.flat import segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import calls, chunked
 from varseq_tf.graph.plans import Site
-from varseq_tf.ops import segments, sequences, tracing
-from varseq_tf.ops.aliases import Batch, Nested
 
 _Losses = Callable[[tf.RaggedTensor], list[tf.Tensor]]
 

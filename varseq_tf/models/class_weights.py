@@ -6,9 +6,9 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.data import alignment
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.losses.sequence_loss import refuse_text
-from varseq_tf.ops import alignment
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 def weighed(model: keras.Model, batch: Nested, class_weight: dict[int, float] | None) -> Nested:

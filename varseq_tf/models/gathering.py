@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Batch, Nested
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested
 
 
 def logs(values: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:

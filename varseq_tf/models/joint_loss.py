@@ -4,11 +4,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_training
+from varseq_tf.data import alignment, heads, selection
+from varseq_tf.data.alignment import Flat
+from varseq_tf.flat import checks, replicas, sequences
 from varseq_tf.losses import PerStep
 from varseq_tf.losses.sequence_loss import Part
 from varseq_tf.models.matching import Output, Term
-from varseq_tf.ops import alignment, checks, heads, replicas, selection, sequences
-from varseq_tf.ops.alignment import Flat
 
 
 def part(term: Term, outputs: list[Output], rows: tf.Tensor) -> Part:

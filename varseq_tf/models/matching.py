@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.losses.sequence_loss import SequenceLoss
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 class Output(NamedTuple):

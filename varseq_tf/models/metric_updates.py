@@ -5,13 +5,14 @@ import tensorflow as tf
 
 from varseq_tf import losses, metrics
 from varseq_tf._compat import keras_names, keras_training
+from varseq_tf.data import alignment, heads, selection
+from varseq_tf.data.alignment import Flat
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.losses import probing
 from varseq_tf.losses.sequence_loss import SequenceLoss
 from varseq_tf.models import matching
 from varseq_tf.models.matching import Output
-from varseq_tf.ops import alignment, heads, selection, sequences
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.alignment import Flat
 
 
 def update(model: keras.Model, y: Nested, y_pred: Nested, weight: Nested) -> None:

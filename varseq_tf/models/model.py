@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.data import reader
+from varseq_tf.flat.aliases import Config, Nested, TensorLike
 from varseq_tf.graph import entry, plans, running, subclassed
 from varseq_tf.layers import SequenceLayer
 from varseq_tf.models import (
@@ -28,7 +29,6 @@ from varseq_tf.models import (
     ragged_outputs,
     truncation,
 )
-from varseq_tf.ops.aliases import Config, Nested, TensorLike
 from varseq_tf.serving.onnx_graph import OPSET
 from varseq_tf.serving.saving import FORMATS, export
 

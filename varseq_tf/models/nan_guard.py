@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.data import components
+from varseq_tf.flat import checks, host, replicas, segments
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.models import objective
-from varseq_tf.ops import checks, host, replicas, segments
-from varseq_tf.ops.aliases import Batch, Nested
 
 FOR_NAN = "for_nan"  # in the names of the operations that an ordinary batch does not run
 _START = "Training stopped before an update that would make the weights NaN"

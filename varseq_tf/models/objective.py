@@ -6,6 +6,9 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.data import heads
+from varseq_tf.flat import replicas, sequences
+from varseq_tf.flat.aliases import LossLike, Nested
 from varseq_tf.graph import plans
 from varseq_tf.layers import CRF
 from varseq_tf.losses import ctc
@@ -14,8 +17,6 @@ from varseq_tf.losses.sequence_loss import Part, SequenceLoss
 from varseq_tf.models import accumulation, joint_loss, matching, truncation
 from varseq_tf.models.matching import Output, Term
 from varseq_tf.models.tracker import Extra, LossTracker
-from varseq_tf.ops import heads, replicas, sequences
-from varseq_tf.ops.aliases import LossLike, Nested
 
 
 def row_count(*structures: Nested) -> tf.Tensor:

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_training
 from varseq_tf.data import buffers, components, reader
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import entry
 from varseq_tf.models import feeds, loops, programs
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 class Rows(NamedTuple):

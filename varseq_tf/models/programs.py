@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import tensorflow_names
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.models.feeds import Feed
-from varseq_tf.ops import targets
-from varseq_tf.ops.aliases import Nested
 
 # How long a call may go on starting steps. Until it returns, the progress bar and Ctrl-C must wait.
 _SECONDS = 0.1

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training, tensorflow_names
 from varseq_tf.data import components, declarations, reader
+from varseq_tf.flat import checks
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import entry
 from varseq_tf.models import class_weights
-from varseq_tf.ops import checks
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 def is_one(x: object) -> bool:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops.aliases import Nested
+from varseq_tf.flat.aliases import Nested
 
 _ON_ALL_NUMBERS = (np.max, np.amax, np.min, np.amin, np.sum, np.mean, np.all, np.any)
 _ALONG_AN_AXIS = (*_ON_ALL_NUMBERS, np.argmax, np.argmin, np.argsort, np.sort)

@@ -9,6 +9,9 @@ import tensorflow as tf
 
 from varseq_tf import metrics
 from varseq_tf._compat import keras_names, keras_training
+from varseq_tf.data import alignment, selection
+from varseq_tf.flat import checks, segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import chunked, entry
 from varseq_tf.losses.per_step import PerStep
 from varseq_tf.losses.sequence_loss import RowLoss
@@ -16,8 +19,6 @@ from varseq_tf.models import chunk_penalties, matching
 from varseq_tf.models.chunk_penalties import Tally
 from varseq_tf.models.matching import Output
 from varseq_tf.models.tracker import Extra
-from varseq_tf.ops import alignment, checks, segments, selection, sequences
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 class Predicted(NamedTuple):

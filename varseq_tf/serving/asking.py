@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops.aliases import Batch
+from varseq_tf.flat.aliases import Batch
 from varseq_tf.serving.ports import Port
 from varseq_tf.serving.requests import Request
 

@@ -4,8 +4,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from varseq_tf.ops import by_length, checks, ctc_beams, grid, grouped_attention, scan, segments, targets
-from varseq_tf.ops.aliases import Nested
+from varseq_tf import targets
+from varseq_tf.engines import grouped_attention
+from varseq_tf.engines.ctc import ctc_beams
+from varseq_tf.flat import by_length, checks, grid, scan, segments
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.serving import grid_loops, requests
 
 ON_GRID: targets.Primitives = grid.PRIMITIVES | {

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from varseq_tf.ops import grid, grouped_attention, request_limits, segments
-from varseq_tf.ops.aliases import Shape
-from varseq_tf.ops.grouped_attention import Group, Rules, Side
-from varseq_tf.ops.scan import Loop, Scanned
+from varseq_tf.engines import grouped_attention
+from varseq_tf.engines.grouped_attention import Group, Rules, Side
+from varseq_tf.flat import grid, request_limits, segments
+from varseq_tf.flat.aliases import Shape
+from varseq_tf.flat.scan import Loop, Scanned
 
 # (steps done, states, the array that collects the outputs if they are wanted)
 _LoopVariables = tuple[tf.Tensor, list[tf.Tensor], list[tf.TensorArray]]

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import targets, tracing
+from varseq_tf import targets
+from varseq_tf.batching import tracing
 from varseq_tf.serving import atomic, one_row, quantizing, trials, verification
 from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.saved_model.writing import holder

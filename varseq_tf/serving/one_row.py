@@ -6,11 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
+from varseq_tf.batching.tracing import Function
+from varseq_tf.flat import by_length, request_limits, scan, segments, sequences
+from varseq_tf.flat.aliases import Nested, Shape
+from varseq_tf.flat.by_length import Output, Recipe
 from varseq_tf.layers import local_pooling
-from varseq_tf.ops import by_length, request_limits, scan, segments, sequences, targets
-from varseq_tf.ops.aliases import Nested, Shape
-from varseq_tf.ops.by_length import Output, Recipe
-from varseq_tf.ops.tracing import Function
 from varseq_tf.serving import converting, grid_loops, requests
 
 

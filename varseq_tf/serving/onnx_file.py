@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import grid, onnx_nodes, request_limits, targets
+from varseq_tf import targets
+from varseq_tf.flat import grid, request_limits
 from varseq_tf.serving import (
     atomic,
     converting,
@@ -20,6 +21,7 @@ from varseq_tf.serving import (
 )
 from varseq_tf.serving.refusals import Refusals, needed
 from varseq_tf.serving.signatures import Signatures
+from varseq_tf.targets import onnx_nodes
 
 _FEATURES_WORTH_A_GATHER = 16
 

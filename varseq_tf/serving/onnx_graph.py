@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import onnx_nodes
 from varseq_tf.serving.refusals import needed
+from varseq_tf.targets import onnx_nodes
 
 OPSET = 18
 MARK = "varseq_tf"  # the graph's description, in the files of every release

@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import entry
 from varseq_tf.layers import base
-from varseq_tf.ops import sequences
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 class Port(NamedTuple):

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph.plans import Site
-from varseq_tf.ops import targets
-from varseq_tf.ops.aliases import Batch, Nested
 
 
 class Refusal(ValueError):

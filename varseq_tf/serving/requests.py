@@ -5,8 +5,9 @@ Memory depends only on the size of what was sent, never on a length that the req
 
 import tensorflow as tf
 
-from varseq_tf.ops import checks, segments, targets
-from varseq_tf.ops.aliases import Batch
+from varseq_tf import targets
+from varseq_tf.flat import checks, segments
+from varseq_tf.flat.aliases import Batch
 from varseq_tf.serving.ports import Port
 
 Request = dict[str, tf.Tensor]

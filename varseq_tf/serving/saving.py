@@ -4,8 +4,8 @@ import os
 
 import keras
 
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.graph import entry
-from varseq_tf.ops.aliases import Nested
 from varseq_tf.serving import atomic, litert_file, onnx_file
 from varseq_tf.serving.saved_model import writing
 from varseq_tf.serving.signatures import Signatures

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.flat import segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import chunked, feeding, running, subclassed
-from varseq_tf.ops import segments, sequences, targets
-from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.serving import asking, ports, requests
 from varseq_tf.serving.ports import Port
 from varseq_tf.serving.requests import Request

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import hard_rows, tracing
+from varseq_tf.flat import segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import entry, running
-from varseq_tf.ops import hard_rows, segments, sequences, targets, tracing
-from varseq_tf.ops.aliases import Batch, Nested
 from varseq_tf.serving.signatures import Signatures
 
 CHUNKS = 3  # that a stream is sent. Each sequence in the model should have a step for each.

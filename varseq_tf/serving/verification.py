@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import hard_rows, segments, tracing
-from varseq_tf.ops.aliases import Nested
+from varseq_tf.batching import hard_rows, tracing
+from varseq_tf.flat import segments
+from varseq_tf.flat.aliases import Nested
 from varseq_tf.serving import ports
 from varseq_tf.serving.requests import Request
 from varseq_tf.serving.signatures import Signature, Signatures

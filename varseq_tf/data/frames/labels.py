@@ -11,7 +11,7 @@ import tensorflow as tf
 from varseq_tf.data import conversion
 from varseq_tf.data.frames import columns, rounding
 from varseq_tf.data.frames.grouping import Grouping
-from varseq_tf.ops import segments
+from varseq_tf.flat import segments
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from varseq_tf.data import reader, taking
 from varseq_tf.data.frames.grouping import Grouping, stable_order
-from varseq_tf.ops import host, sequences
+from varseq_tf.flat import host, sequences
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,7 +12,7 @@ from varseq_tf.data import buffers
 from varseq_tf.data.frames import columns, labels, result, rounding, times
 from varseq_tf.data.frames.grouping import Grouping, group
 from varseq_tf.data.frames.result import FrameData
-from varseq_tf.ops import host, segments
+from varseq_tf.flat import host, segments
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from varseq_tf.engines import grouped_attention
 from varseq_tf.engines.native import calling, library, step_ops
-from varseq_tf.ops import grouped_attention, host
+from varseq_tf.flat import host
 
 _ATTRIBUTES = ("heads", "key_heads", "causal", "window", "scale", "rate", *calling.MACHINE)
 _WIDEST = 2**60  # the op's limit on a window

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines.native import library
-from varseq_tf.ops import targets
 
 NOTHING, CHECKPOINTS, EVERYTHING = range(3)  # as in the C++ enum Keep
 MACHINE = ("instruction_set", "threads")

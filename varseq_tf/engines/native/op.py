@@ -12,7 +12,7 @@ from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines import portable
 from varseq_tf.engines.job import Cell, Custom, Job, Result, Weights
 from varseq_tf.engines.native import calling, library, other_activations
-from varseq_tf.ops import host
+from varseq_tf.flat import host
 
 _Attributes = dict[str, Any]
 _Inputs = dict[str, tf.Tensor | list[tf.Tensor]]

@@ -10,7 +10,7 @@ from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines.native import calling, library
 from varseq_tf.engines.programs import assembly, compiler, evaluation
 from varseq_tf.engines.programs.values import Kind, Step
-from varseq_tf.ops import host
+from varseq_tf.flat import host
 
 _SHARED_ATTRIBUTES = ("source", "keep", "instruction_set", "threads", "reverse")
 

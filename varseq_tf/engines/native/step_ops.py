@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines.native import calling, library
-from varseq_tf.ops import host
+from varseq_tf.flat import host
 
 _Gradients = list[tf.Tensor | None]
 _PADDINGS = ("valid", "same", "causal")  # as in the C++ enum Padding

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from varseq_tf.engines.job import Cell, Engine, Job, Result, side_by_side
 from varseq_tf.engines.portable import cells
-from varseq_tf.ops import by_length, segments
+from varseq_tf.flat import by_length, segments
 
 _FEW_ROWS = 4
 _NARROW = 40_000  # weights, for one direction

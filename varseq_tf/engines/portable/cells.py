@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from varseq_tf.engines import recompute
 from varseq_tf.engines.job import Cell, Job, Result, Weights, side_by_side
-from varseq_tf.ops import segments
-from varseq_tf.ops.scan import Loop, scan
+from varseq_tf.flat import segments
+from varseq_tf.flat.scan import Loop, scan
 
 # (projected inputs, h after recurrent dropout, states) -> new states
 Update = Callable[[tf.Tensor, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]

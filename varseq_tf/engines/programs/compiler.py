@@ -8,12 +8,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import tracing
 from varseq_tf.engines.programs import fusion, values
 from varseq_tf.engines.programs.lowering import Feed, Lowering
 from varseq_tf.engines.programs.step_graph import NoProgram, StepGraph
 from varseq_tf.engines.programs.values import Kind, Port, Step
-from varseq_tf.ops import tracing
-from varseq_tf.ops.aliases import Shape
+from varseq_tf.flat.aliases import Shape
 
 
 class Traced(NamedTuple):

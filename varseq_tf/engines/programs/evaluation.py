@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from varseq_tf.engines.programs import values
 from varseq_tf.engines.programs.values import Kind, Step, Value
-from varseq_tf.ops import segments
-from varseq_tf.ops.scan import Loop, Scanned, scan
+from varseq_tf.flat import segments
+from varseq_tf.flat.scan import Loop, Scanned, scan
 
 
 def _flag(compare: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:

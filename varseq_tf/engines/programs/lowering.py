@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.engines.programs import equations, formulas, fusion, shaping, step_graph, values
+from varseq_tf.engines.programs import equations, formulas, fusion, replay, shaping, step_graph, values
 from varseq_tf.engines.programs.step_graph import Level, NoProgram, StepGraph
 from varseq_tf.engines.programs.values import Kind, Port, Value
-from varseq_tf.ops import replay
 
 
 class Feed(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.ops import replay
+from varseq_tf.engines.programs import replay
 
 # With their shape as the first input.
 DRAWS = ["RandomUniform", "RandomStandardNormal", "TruncatedNormal"]

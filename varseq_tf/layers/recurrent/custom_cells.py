@@ -9,16 +9,18 @@ from typing import cast
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching import attributes, tracing
 from varseq_tf.engines import native
 from varseq_tf.engines.programs import compiler
 from varseq_tf.engines.programs.step_graph import NoProgram
+from varseq_tf.flat import segments
+from varseq_tf.flat.aliases import Nested, Shape
+from varseq_tf.flat.scan import Loop, scan
 from varseq_tf.layers.recurrent.inputs import Members, Reading
 from varseq_tf.layers.recurrent.passes import Pass
 from varseq_tf.layers.recurrent.precise_cell import PreciseCell
-from varseq_tf.ops import attributes, segments, targets, tracing
-from varseq_tf.ops.aliases import Nested, Shape
-from varseq_tf.ops.scan import Loop, scan
 
 # (inputs, flat states) -> (output, new flat states)
 _Step = Callable[[tf.Tensor, list[tf.Tensor]], tuple[tf.Tensor, list[tf.Tensor]]]

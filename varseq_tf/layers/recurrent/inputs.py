@@ -7,10 +7,10 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from varseq_tf.ops import checks, sequences, stepwise
-from varseq_tf.ops.aliases import Batch, Nested, Shape
-from varseq_tf.ops.sequences import Sequences
-from varseq_tf.ops.stepwise import Role
+from varseq_tf.flat import checks, sequences, stepwise
+from varseq_tf.flat.aliases import Batch, Nested, Shape
+from varseq_tf.flat.sequences import Sequences
+from varseq_tf.flat.stepwise import Role
 
 _EXACT = 2**24  # Whole numbers up to this keep their value in float32.
 

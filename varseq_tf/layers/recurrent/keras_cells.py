@@ -10,10 +10,10 @@ import tensorflow as tf
 from varseq_tf import engines
 from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.engines import native
+from varseq_tf.flat.aliases import Nested
+from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.recurrent.inputs import Reading
 from varseq_tf.layers.recurrent.passes import Pass
-from varseq_tf.ops.aliases import Nested
-from varseq_tf.ops.sequences import Sequences
 
 # By exact type: a subclass may compute something else.
 _KINDS: dict[type, Literal["lstm", "gru", "simple"]] = {

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from varseq_tf.ops.aliases import Nested
+from varseq_tf.flat.aliases import Nested
 
 
 class Pass(NamedTuple):

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from varseq_tf.ops import host, segments, sequences
-from varseq_tf.ops.sequences import Sequences
+from varseq_tf.flat import host, segments, sequences
+from varseq_tf.flat.sequences import Sequences
 
 
 class Pieces:

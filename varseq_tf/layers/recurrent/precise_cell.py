@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.engines import working_dtype
-from varseq_tf.ops.aliases import Shape
+from varseq_tf.flat.aliases import Shape
 
 
 class PreciseCell(keras.Layer):

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.flat.aliases import Config, Shape
 from varseq_tf.layers.base import register
-from varseq_tf.ops.aliases import Config, Shape
 
 
 @register

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from varseq_tf.ops.aliases import Batch
+from varseq_tf.flat.aliases import Batch
 from varseq_tf.serving.requests import Request
 from varseq_tf.serving.signatures import Signature
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names, saved_model_names, tensorflow_names
-from varseq_tf.engines import Custom, native, working_dtype
+from varseq_tf.engines import Custom, grouped_attention, native, working_dtype
+from varseq_tf.flat import request_limits, sequences
 from varseq_tf.layers.recurrent import keras_cells
 from varseq_tf.layers.recurrent.layer import Recurrent
-from varseq_tf.ops import grouped_attention, request_limits, sequences, targets
 from varseq_tf.serving import atomic, trials, verification
 from varseq_tf.serving.saved_model import warmup
 from varseq_tf.serving.signatures import Signatures

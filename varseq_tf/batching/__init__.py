@@ -1,0 +1,1 @@
+"""Runs code that was written for one sequence on a batch."""

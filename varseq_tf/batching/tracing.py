@@ -1,0 +1,148 @@
+"""Traces a call on placeholders, to learn what it does without doing it."""
+
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import keras
+import tensorflow as tf
+
+from varseq_tf._compat import keras_names, private, tensorflow_names
+from varseq_tf.batching import attributes
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested
+
+_Result = TypeVar("_Result")
+# From the flat list of a call's tensors to its outputs, in any structure.
+Function = Callable[[list[Batch]], Nested]
+LENGTHS = (1, 7, 40)  # for code that reads its number of steps in Python
+
+
+class Spec(NamedTuple):
+    """A tensor to try a call on."""
+
+    shape: tuple[int | None, ...]
+    dtype: tf.DType
+    ragged: bool = False
+    mask_rank: int = 0
+
+    def sized(self, rows: int, steps: int) -> "Spec":
+        """With these in place of its unknown sizes."""
+        sizes = ((steps if axis else rows) if size is None else size for axis, size in enumerate(self.shape))
+        return self._replace(shape=tuple(sizes))
+
+    def placeholder(self) -> Batch:
+        if not self.ragged:
+            tensor = tf.compat.v1.placeholder(self.dtype, self.shape)
+            mask = tf.compat.v1.placeholder(tf.bool, self.shape[: self.mask_rank]) if self.mask_rank else None
+            return keras_names.with_mask(tensor, mask)
+        depth = sequences.ragged_rank(self.shape)
+        values = tf.compat.v1.placeholder(self.dtype, [None, *self.shape[depth + 1 :]])
+        splits = [tf.compat.v1.placeholder(tf.int64, [None]) for _ in range(depth)]
+        return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)
+
+
+class Trial(NamedTuple):
+    inputs: list[Batch]
+    outputs: Nested
+    graph: tf.Graph
+    adds_loss: bool
+    changes_state: bool  # other than that of its random numbers
+    keeps_tensor: bool  # on an attribute, for other code to read
+
+
+class Effects(keras.StatelessScope):
+    """Holds back what a `call` assigns, so that a trial leaves no trace."""
+
+    def __init__(self, values: Sequence[tuple[keras.Variable, tf.Tensor]] = ()) -> None:
+        super().__init__(values, collect_losses=True)
+        self.outer = keras_names.stateless_scope()
+        self.updates: list[tuple[keras.Variable, tf.Tensor]] = []
+
+    @property
+    def seeds(self) -> list[tuple[keras.Variable, tf.Tensor]]:
+        """The updates that only move random numbers on."""
+        return [own for own in self.updates if is_seed(own[0])]
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        super().add_update(update)
+        self.updates.append(update)
+
+    def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
+        own = super().get_current_value(variable)
+        return self.outer.get_current_value(variable) if own is None and self.outer else own
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return "seed_generator_state" in variable.path
+
+
+def summary(error: Exception) -> str:
+    """Without what Keras wraps round it."""
+    text = str(error).rpartition("\x1b[1m")[2].partition("\x1b[0m")[0]
+    return f"{type(error).__name__}: {textwrap.shorten(text, 120)}"
+
+
+def attempt(function: Callable[..., _Result], *args: object) -> _Result | Exception:
+    """Layers refuse input with errors of every type, so any is returned."""
+    try:
+        return function(*args)
+    except private.Unsupported:
+        raise
+    except Exception as error:
+        return error
+
+
+def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> Trial | Exception:
+    """`function` calls `operation`."""
+
+    def trace() -> Trial:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            attributes.restored(operation) as left,
+            keras.StatelessScope(collect_losses=True) as scope,
+            keras_names.own_call_context(),
+            keras_names.inferring_shapes(),
+            tensorflow_names.scratch_graph() as graph,
+        ):
+            inputs = [spec.placeholder() for spec in specs]
+            outputs = function(inputs)
+            keras_names.refuse_dropped_steps(operation)
+        state = (
+            [*operation.weights, *operation.metrics_variables] if isinstance(operation, keras.Layer) else []
+        )
+        changed = any(scope.get_current_value(variable) is not None for variable in state)
+        kept = any(map(tf.is_tensor, keras.tree.flatten(left)))
+        return Trial(inputs, outputs, graph, bool(scope.losses), changed, kept)
+
+    return attempt(trace)
+
+
+def uneven(specs: Sequence[Spec]) -> list[list[Spec]]:
+    """For a call on several sequences: one row, in which each of them in turn is the longest."""
+    places = [index for index, own in enumerate(specs) if own.shape[:2] == (None, None)]
+    return [
+        [own.sized(1, 7 if index == longest else 5) for index, own in enumerate(specs)]
+        for longest in (places if len(places) > 1 else ())
+    ]
+
+
+def unrolls(operation: keras.Operation) -> bool:
+    """Keras's TimeDistributed traces its layer once for each step, if it knows their number."""
+    return any(isinstance(own, keras.layers.TimeDistributed) for own in keras_names.all_layers(operation))
+
+
+def sized(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> list[Trial]:
+    """Trials on one row of each of the `LENGTHS` that the call takes. Empty unless it takes several."""
+    if unrolls(operation):  # Its refusal names a quick remedy.
+        return []
+    trials = [run(function, [own.sized(1, steps) for own in specs], operation) for steps in LENGTHS[::-1]]
+    found = [own for own in trials if isinstance(own, Trial)]
+    return found if len(found) > 1 else []
+
+
+def dense(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> Trial | Exception:
+    """On rows of any one length. Code that needs the number gets one."""
+    trial = run(function, specs, operation)
+    return next(iter(sized(function, specs, operation)), trial) if isinstance(trial, Exception) else trial

@@ -1,0 +1,1 @@
+"""Paths, beams and alignments for CTC."""

@@ -1,1 +1,0 @@
-"""TensorFlow operations on rows of different lengths. They know nothing of layers."""

@@ -11,6 +11,7 @@ import collections
 import ctypes
 import itertools
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -292,4 +293,5 @@ def replay(path):
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parent / "support"))
     {"record": record, "replay": replay}[sys.argv[1]](sys.argv[2])

@@ -12,7 +12,7 @@ import tensorflow as tf
 from helpers import ROOT, close, draw, python, tagger
 
 import varseq_tf as vs
-from varseq_tf.ops import segments
+from varseq_tf.flat import segments
 from varseq_tf.serving import atomic, litert_file, onnx_file
 
 pytestmark = pytest.mark.slow

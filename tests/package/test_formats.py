@@ -13,7 +13,7 @@ from helpers import all_close, close
 
 import varseq_tf as vs
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 FILES = sorted(FORMATS.glob("*/*.keras"))
 
 

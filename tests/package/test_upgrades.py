@@ -17,7 +17,7 @@ from helpers import ROOT, all_close, draw, randomize
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names, keras_training, private, saved_model_names, tensorflow_names
-from varseq_tf.ops import tracing
+from varseq_tf.batching import tracing
 
 K, L = keras.layers, vs.layers
 ROWS, Y = draw([3, 1], 2), np.ones((2, 1))

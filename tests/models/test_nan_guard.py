@@ -135,7 +135,12 @@ print("stopped")
 @pytest.mark.slow
 def test_replicas_stop_together():
     """In its own process, since a failed step may abort the collective ops of later tests."""
-    assert "stopped" in python("-c", ON_REPLICAS, cwd=ROOT / "tests").stdout
+    assert (
+        "stopped"
+        in python(
+            "-c", ON_REPLICAS, cwd=ROOT / "tests" / "models", PYTHONPATH=str(ROOT / "tests" / "support")
+        ).stdout
+    )
 
 
 @pytest.mark.slow

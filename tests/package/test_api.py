@@ -70,7 +70,7 @@ def test_each_public_name_has_an_example_that_runs(name, names, monkeypatch, tmp
 # Each may import only from those after it.
 ORDER = (
     "__main__ __init__ wrappers testing inspection generation streaming interop models serving graph metrics "
-    "losses decoding layers engines data ops _compat"
+    "losses decoding layers engines batching data flat targets _compat"
 )
 
 

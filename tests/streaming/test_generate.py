@@ -12,8 +12,8 @@ from helpers import draw, python, randomize, slow
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names
+from varseq_tf.flat import sequences
 from varseq_tf.generation import scores
-from varseq_tf.ops import sequences
 
 L, K = vs.layers, keras.layers
 TOKENS, PROMPTS, SOURCES = 4, [[1, 2, 3], [2], [3, 1]], draw([3, 0, 5], 2)

@@ -12,8 +12,8 @@ from helpers import all_close, batch, close, draw, randomize
 
 import varseq_tf as vs
 from varseq_tf import engines
+from varseq_tf.flat.sequences import from_input
 from varseq_tf.layers.recurrent import keras_cells
-from varseq_tf.ops.sequences import from_input
 
 X = batch(draw([4, 0, 20, 2], 3), 3)
 

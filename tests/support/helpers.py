@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import varseq_tf as vs
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 FAILURES = (ValueError, tf.errors.InvalidArgumentError)
 
 

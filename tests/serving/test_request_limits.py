@@ -10,7 +10,7 @@ import tensorflow as tf
 from helpers import all_close, draw, python, randomize
 
 import varseq_tf as vs
-from varseq_tf.ops import grouped_attention
+from varseq_tf.engines import grouped_attention
 
 K, L = keras.layers, vs.layers
 pytestmark = pytest.mark.slow

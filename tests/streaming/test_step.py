@@ -11,7 +11,7 @@ import tensorflow as tf
 from helpers import FAILURES, close, draw, draw_ids, randomize, slow
 
 import varseq_tf as vs
-from varseq_tf.models import kept_traces
+from varseq_tf.streaming import kept_traces
 
 pytestmark = pytest.mark.filterwarnings("error:Model .* runs eagerly")
 L, K = vs.layers, keras.layers

@@ -180,7 +180,9 @@ def test_the_cpu_quota_is_the_tightest_of_the_groups_and_their_parents(
 @linux
 def test_fork_memory_and_a_failed_allocation():
     """In a process of its own, since it forks, measures its own memory and then limits it."""
-    assert python(os.path.join(os.path.dirname(__file__), "native", "in_process.py")).stdout.split() == [
+    assert python(
+        os.path.join(os.path.dirname(__file__), "..", "native", "in_process.py")
+    ).stdout.split() == [
         "fork",
         "memory",
         "growth",

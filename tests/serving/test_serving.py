@@ -180,7 +180,8 @@ def program(tmp_path_factory):
     ]
     libraries = ["-l:libtensorflow_cc.so.2", "-l:libtensorflow_framework.so.2", "-ldl"]
     subprocess.run(
-        ["cc", Path(__file__).parent / "native" / "consumer.c", "-o", program, *flags, *libraries], check=True
+        ["cc", Path(__file__).parents[1] / "native" / "consumer.c", "-o", program, *flags, *libraries],
+        check=True,
     )
     return program
 

@@ -8,7 +8,7 @@ from helpers import all_close, batch, close, draw, randomize, scatter
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names
-from varseq_tf.ops import sequences
+from varseq_tf.flat import sequences
 
 LENGTHS = [5, 0, 1, 8]
 ROWS = draw(LENGTHS, 3)

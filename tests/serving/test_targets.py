@@ -12,7 +12,7 @@ import tensorflow as tf
 from helpers import ROOT, all_close, batch, close, draw, draw_ids, randomize
 
 import varseq_tf as vs
-from varseq_tf.ops import sequences
+from varseq_tf.flat import sequences
 
 L = vs.layers
 LENGTHS = [5, 0, 1, 8]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from helpers import close, draw, randomize
 
 import varseq_tf as vs
-from varseq_tf.ops import hard_rows
+from varseq_tf.batching import hard_rows
 
 K, L = keras.layers, vs.layers
 

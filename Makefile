@@ -52,8 +52,13 @@ docs: $(call with,docs)
 	@# Signatures are formatted by ruff, which must be on the PATH.
 	PATH="$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
-bench: $(call with,bench)
+bench: $(call with,bench) $(VENV)/public-models
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Their own requirements would change TensorFlow, or cannot be met on Linux.
+$(VENV)/public-models: benchmarks/public_models.txt | $(BIN)/python
+	$(INSTALL) --no-deps -r $<
+	touch $@
 
 bench-quick: $(call with,bench)
 	$(BIN)/python -m benchmarks --quick

@@ -23,6 +23,7 @@ from benchmarks import (
     memory,
     models,
     pipeline,
+    public_models,
     report,
     results,
     scaling,
@@ -46,6 +47,7 @@ CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
     ],
     "Cells of your own": [cells.cells, cells.mamba],
     "Attention and convolution": [encoders.encoders, encoders.wait],
+    "Models that others wrote": [public_models.public],
     "Other models": [blocks.blocks, models.models, models.decoding, generating.generating],
     "Size and options": [
         memory.memory,
@@ -73,6 +75,7 @@ _EAGER_WHEN_QUICK = (
     "portable",
     "cells",
     "mamba",
+    "public",
 )
 
 

@@ -34,6 +34,7 @@ JOBS = [
     Job("An LSTM training step in bfloat16", "LSTM training in bfloat16"),
     Job("An epoch of a Transformer or of convolutions", "An epoch with attention or convolution"),
     Job("`predict` with a Transformer or convolutions", "`predict` with attention or convolution"),
+    Job("A training step of a public model", "Public models"),
     Job("Generating tokens", "Generating"),
     Job("A Mamba training step", "Mamba"),
     Job("A native SavedModel, a batch", "Exports", "native"),

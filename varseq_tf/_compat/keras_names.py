@@ -251,7 +251,9 @@ def set_dropout_masks(cell: keras.Layer, masks: Sequence[tf.Tensor | list[tf.Ten
 
 def keeps_dropout_masks(cell: keras.Layer) -> bool:
     """Whether it has Keras's own way of keeping them from step to step."""
-    return is_builtin(getattr(type(cell), "reset_recurrent_dropout_mask", None))
+    return any(
+        is_builtin(kind) and "reset_recurrent_dropout_mask" in vars(kind) for kind in type(cell).__mro__
+    )
 
 
 class Call(NamedTuple):

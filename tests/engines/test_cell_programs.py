@@ -85,6 +85,18 @@ def spiking(cell, x, level):
     return (fired := spike(level - 0.2)), level - tf.stop_gradient(fired) * 0.2
 
 
+def legendre(cell, x, memory):
+    """As in an LMU that learns its window, with more lines than a program writes out one by one."""
+    lines = tf.reshape(memory, [-1, 67, 2])
+    lines = tf.matmul(lines, cell.u) + tf.matmul((x @ cell.w)[..., None], cell.b)
+    return (tf.tanh(tf.reshape(lines, [-1, 134])),)
+
+
+def looped(cell, x, h):
+    turn = tf.while_loop(lambda n, _: n < 2, lambda n, u: (n + 1, tf.sin(u @ u)), (0, tf.identity(cell.u)))[1]
+    return (tf.tanh(x + h @ tf.cond(turn[0, 0] > 0, lambda: turn, lambda: -turn)),)
+
+
 class Subclass(K.GRUCell):
     def call(self, inputs, states, training=False):
         output, states = super().call(inputs, states, training)
@@ -109,6 +121,8 @@ CELLS = {
         lambda cell, x, h: (ops.tanh(h @ (cell.u / ops.norm(cell.u, axis=0)) + x @ ops.sin(cell.u)[:3]),),
         u=(5, 5),
     ),
+    "many lines": lambda: Cell(legendre, (134,), w=(3, 67), u=(2, 2), b=(1, 2)),
+    "a loop and a branch on a weight": lambda: Cell(looped, (3,), u=(3, 3)),
     "stacked": lambda: K.StackedRNNCells(
         [K.GRUCell(4, reset_after=False), K.LSTMCell(2), K.SimpleRNNCell(3)]
     ),
@@ -127,6 +141,12 @@ def test_cells(name):
 @pytest.mark.parametrize("name", ["peepholes", slow("inner layers"), slow("stacked")])
 def test_cells_in_a_graph(name):
     check(CELLS[name](), traced=True)
+
+
+@pytest.mark.slow
+def test_the_exponential_of_a_weight_in_a_graph():
+    cell = Cell(lambda cell, x, h: (tf.tanh(x + h @ tf.linalg.expm(1 * cell.u)),), (3,), u=(3, 3))
+    check(cell, traced=True, tolerance=1e-4)
 
 
 def random_cell(seed):
@@ -302,7 +322,13 @@ def test_random_masks_are_drawn_for_each_row_or_each_step_as_the_cell_draws_them
             [by_row(x, [h * 0], training=training)[0], by_step(x, training=training)], -1
         ), h
 
-    wrapped = K.SimpleRNNCell(200, None, kernel_initializer="identity", dropout=0.25)
+    class Resetting(K.SimpleRNNCell):
+        def reset_recurrent_dropout_mask(self):
+            super().reset_recurrent_dropout_mask()
+
+    wrapped = (Resetting if traced else K.SimpleRNNCell)(
+        200, None, kernel_initializer="identity", dropout=0.25
+    )
     layer = L.RNN(Cell(step, (200,), 400, [wrapped, K.Dropout(0.25)]), True, engine=engine)
     x = vs.ragged([np.ones((3, 200)), np.ones((2, 200))])
     close(layer(x).values, np.ones((5, 400)))

@@ -92,6 +92,12 @@ def capturing_graph(outside: dict[str, tf.Tensor], variables: list[tf.Variable])
     return Capturing("trial")
 
 
+def bodies(op: tf.Operation) -> list[tf.Graph]:
+    """A loop's condition and body, or the two sides of a branch. Empty if they are not kept."""
+    names = ("_cond_graph", "_body_graph", "_true_graph", "_false_graph")
+    return [getattr(op, name) for name in names if hasattr(op, name)]
+
+
 def constant_value(tensor: tf.Tensor) -> Any:
     """As `tf.get_static_value`, but it also does arithmetic."""
     evaluate = get("tensorflow.python.framework.tensor_util", "try_evaluate_constant")

@@ -42,6 +42,9 @@ class Compiled(NamedTuple):
                 return tf.cast(tf.reshape(drawn, [-1, feed.port.width]), tf.float32)
             tensor = tf.cast(self.graph.compute(feed.tensor), tf.float32)
             tensor = tf.transpose(tensor) if feed.transposed else tensor
+            if feed.copies > 1:
+                blocks = tf.eye(feed.copies)[:, None, :, None] * tensor[:, None]
+                return tf.reshape(blocks, [feed.port.width, feed.port.columns])
             if feed.rows is None:
                 return tensor
             return tf.reshape(tensor, [-1, feed.port.columns])[feed.rows]

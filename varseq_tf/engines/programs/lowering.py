@@ -22,6 +22,7 @@ class Feed(NamedTuple):
     tensor: tf.Tensor
     rows: slice | None = None
     transposed: bool = False
+    copies: int = 1  # of the matrix, along the diagonal of a larger one
 
 
 class Lowering:
@@ -196,10 +197,20 @@ def _times_matrix(lowering: Lowering, left: tf.Tensor, matrix: tf.Tensor, transp
             return functools.reduce(operator.add, map(times, value.args, (own.offset for own in spans)))
         return times(value, 0)
 
+    def of_lines(lines: range) -> Value:
+        piece = shaping.sliced(value, [count, depth], 0, lines)
+        port = Port(Kind.MATRIX, piece.size, len(lines) * columns)
+        feed = Feed(port, matrix, None, transposed, len(lines))
+        return Value("product", port.columns, [values.dense(piece), lowering.add_port(feed)])
+
     value = _in_lines(lowering, left)
-    if value.size % depth:
+    count, rest = divmod(value.size, depth)
+    if rest:
         raise NoProgram("the cell's Reshape moves numbers from one row to another")
-    return shaping.piecewise(value, value.size // depth, of_vector)
+    if count <= shaping.MOST_PIECES:
+        return shaping.piecewise(value, count, of_vector)
+    each = math.ceil(count / shaping.MOST_PIECES)
+    return values.side_by_side([of_lines(range(count)[i : i + each]) for i in range(0, count, each)])
 
 
 def _einsum(lowering: Lowering, op: tf.Operation, _: tf.Tensor) -> Value:

@@ -9,7 +9,7 @@ from varseq_tf.engines.programs import values
 from varseq_tf.engines.programs.step_graph import NoProgram
 from varseq_tf.engines.programs.values import Span, Value, view
 
-_MOST_PIECES = 64  # A view has two axes, so a third is written out piece by piece.
+MOST_PIECES = 64  # A view has two axes, so a third is written out piece by piece.
 
 
 def _around(shape: Sequence[int], axis: int) -> tuple[int, int]:
@@ -17,7 +17,7 @@ def _around(shape: Sequence[int], axis: int) -> tuple[int, int]:
 
 
 def piecewise(value: Value, count: int, function: Callable[[Value], Value]) -> Value:
-    if count > _MOST_PIECES:
+    if count > MOST_PIECES:
         raise NoProgram("the cell works along the middle one of three long axes")
     size = value.size // count
     return values.side_by_side([function(view(value, Span(i * size, 1, 0, size))) for i in range(count)])

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.engines.programs import replay
+from varseq_tf.engines.programs import control_flow, replay
 
 # With their shape as the first input.
 DRAWS = ["RandomUniform", "RandomStandardNormal", "TruncatedNormal"]
 DRAWS += ["StatelessRandomUniformV2", "StatelessRandomNormalV2", "StatelessTruncatedNormalV2"]
-_ROWS = 4099  # A size that can be recognised in a shape.
+SOME_ROWS = 4099  # A size that can be recognised in a shape.
 
 
 class NoProgram(Exception):
@@ -32,12 +32,14 @@ class StepGraph(replay.Recording):
     def __init__(self) -> None:
         super().__init__()
         self._levels: dict[str, Level] = {}
+        self._given: list[tf.Tensor] = []
 
     def placeholder(self, shape: Iterable[int | None], dtype: tf.DType = tf.float32) -> tf.Tensor:
         """For something of this shape in each row."""
         with self.graph.as_default():
             tensor = tf.compat.v1.placeholder(dtype, [None, *shape])
         self._levels[tensor.name] = Level.ROWS
+        self._given.append(tensor)
         return tensor
 
     def complete_shapes(self) -> None:
@@ -47,19 +49,22 @@ class StepGraph(replay.Recording):
         ]
         if not (unknown := [own for own in tensors if not own.shape[1:].is_fully_defined()]):
             return
-        with tf.Graph().as_default():
-            given = [own for own in tensors if own.op.type == "Placeholder" and own.name in self._levels]
-            fixed = {own.name: tf.compat.v1.placeholder(own.dtype, [_ROWS, *own.shape[1:]]) for own in given}
-            copies = tf.import_graph_def(
-                self.graph.as_graph_def(add_shapes=True), fixed, [own.name for own in unknown]
-            )
-        for tensor, copy in zip(unknown, copies, strict=True):
+        for tensor, shape in zip(unknown, self.fixed_shapes(unknown), strict=True):
             if (
-                copy.shape.is_fully_defined()
-                and copy.shape[:1] == [_ROWS]
-                and all(n % _ROWS for n in copy.shape[1:])
+                shape.is_fully_defined()
+                and shape[:1] == [SOME_ROWS]
+                and all(n % SOME_ROWS for n in shape[1:])
             ):
-                tensor.set_shape([None, *copy.shape[1:]])
+                tensor.set_shape([None, *shape[1:]])
+
+    def fixed_shapes(self, tensors: list[tf.Tensor]) -> list[tf.TensorShape]:
+        """Those that they have for `SOME_ROWS`."""
+        with tf.Graph().as_default():
+            fixed = {
+                t.name: tf.compat.v1.placeholder(t.dtype, [SOME_ROWS, *t.shape[1:]]) for t in self._given
+            }
+            definition = self.graph.as_graph_def(add_shapes=True)
+            return [copy.shape for copy in tf.import_graph_def(definition, fixed, [t.name for t in tensors])]
 
     def require_no_effects(self) -> None:
         for op in self.graph.get_operations():
@@ -82,9 +87,7 @@ class StepGraph(replay.Recording):
             return Level.ROW_COUNT
         if level is Level.ROW_COUNT and op.type in ("Fill", "BroadcastTo", "Tile", *DRAWS):
             return Level.ROWS
-        if "Random" in op.type and tensor.dtype.is_floating and level is not Level.ROWS:
-            raise NoProgram("the cell draws random numbers that all the rows share")
-        return level
+        return max(level, Level.WEIGHTS) if _is_draw(op) else level
 
     def numbers(self, tensor: tf.Tensor) -> np.ndarray:
         """Those of a constant."""
@@ -101,7 +104,9 @@ class StepGraph(replay.Recording):
         if self.level(tensor) > Level.WEIGHTS:
             raise NoProgram("the cell computes with the number of its rows")
         for op in self.sources([tensor]):
-            if not replay.can_make_again(op):
+            if _is_draw(op):
+                raise NoProgram("the cell draws random numbers that all the rows share")
+            if not (control_flow if op.type in control_flow.TYPES else replay).can_make_again(op):
                 raise lacks(op)
 
     def sources(self, tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
@@ -115,6 +120,11 @@ class StepGraph(replay.Recording):
         size = _static_size(tensor)
         return super().compute(tensor) if size is None else tf.constant(size, tensor.dtype)
 
+    def made_again(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        if op.type in control_flow.TYPES:
+            return control_flow.made_again(self, op, inputs)
+        return super().made_again(op, inputs)
+
     def draw(self, tensor: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         """A random tensor, for so many rows."""
         shape = tf.stack([tf.cast(count, tf.int32), *tensor.shape[1:]])
@@ -127,6 +137,10 @@ def lacks(op: tf.Operation) -> NoProgram:
     if replay.OWN_GRADIENT in op.node_def.attr:
         return NoProgram("the cell has a custom gradient of its weights, or of several results")
     return NoProgram(f"the cell uses TensorFlow's {op.type}, which a program lacks")
+
+
+def _is_draw(op: tf.Operation) -> bool:
+    return "Random" in op.type and op.outputs[0].dtype.is_floating
 
 
 def _static_size(tensor: tf.Tensor) -> Any:

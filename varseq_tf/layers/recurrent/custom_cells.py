@@ -13,7 +13,7 @@ from varseq_tf import targets
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.batching import attributes, tracing
 from varseq_tf.engines import native
-from varseq_tf.engines.programs import compiler
+from varseq_tf.engines.programs import compiler, separation
 from varseq_tf.engines.programs.step_graph import NoProgram
 from varseq_tf.flat import segments
 from varseq_tf.flat.aliases import Nested, Shape
@@ -152,18 +152,34 @@ def _on_portable(
             )
         known = len(cell.losses)
         outputs, new = one_step(inputs, live)
-        if training and not tf.executing_eagerly() and targets.is_real_call() and len(cell.losses) > known:
+        if training and targets.is_real_call() and len(cell.losses) > known:
             raise ValueError(_ADDS_LOSS.format(layer.name))
         new = [tf.cast(own, old.dtype) for own, old in zip(new, live, strict=True)]
         return tf.cast(outputs, carried[0].dtype), carried[: len(lead)] + new + live_masks
 
+    def by_row(inputs: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        results = [
+            tf.TensorSpec(shape, carried[0].dtype),
+            *(tf.TensorSpec(t.shape[1:], t.dtype) for t in carried),
+        ]
+        outputs, *carried = separation.row_by_row(_on_list(step), [inputs, *carried], results)
+        return outputs, carried
+
+    def trial(given: list[tf.Tensor]) -> list[tf.Tensor]:
+        with attributes.restored(cell), _own_masks(cell):
+            return _on_list(one_step)(given)
+
+    is_proved = separation.is_proved(trial, [values, *flat], f"The cell of layer '{layer.name}'")
+    shape = output_shape_of(cell, () if reading.members.specs else values.shape[1:], flat[0].shape[1:])
     with _own_masks(cell) as owners:
         masks = _draw_dropout(owners, one_step, values, flat) if training else [(None, None)] * len(owners)
-
-        shape = output_shape_of(cell, () if reading.members.specs else values.shape[1:], flat[0].shape[1:])
-        loop = Loop(step, shape, layer.go_backwards)
+        loop = Loop(step if is_proved else by_row, shape, layer.go_backwards)
         outputs, finals = scan(loop, values, reading.steps.row_splits, lead + flat + _drawn(masks))
     return outputs, finals[len(lead) : len(lead) + len(flat)]
+
+
+def _on_list(step: _Step) -> separation.Function:
+    return lambda given: list(tf.nest.flatten(step(given[0], given[1:])))
 
 
 def _draw_dropout(

@@ -1,15 +1,17 @@
 """Turns Keras's own LSTM, GRU and SimpleRNN cells into a job for an engine."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Literal
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
 
-from varseq_tf import engines
+from varseq_tf import engines, targets
 from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.engines import native
+from varseq_tf.engines.programs import separation
 from varseq_tf.flat.aliases import Nested
 from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers.recurrent.inputs import Reading
@@ -37,14 +39,46 @@ def run(
 ) -> Pass:
     first, steps = layers[0], reading.steps
     first._check_features(steps.source.shape, first.cell.kernel.shape[0])
+    for layer in layers:
+        _refuse_activity_loss(layer)
     choice = first.choose_engine()
     # An engine that rounds the weights itself spares four casts of each.
     rounds = choice.name == "native" and _is_bfloat16(layers) and native.library.has_bfloat16()
     with keras_names.no_autocast() if rounds else contextlib.nullcontext():
         job = make_job(layers, steps, initial_states, training, choice.dtype)
+    if choice.name == "portable":
+        names, like = ("activation", "recurrent_activation"), tf.zeros([0, job.cell.units], choice.dtype)
+        safe: dict[str, Any] = {name: _for_each_row(getattr(job.cell, name), like, first) for name in names}
+        job = dataclasses.replace(job, cell=dataclasses.replace(job.cell, **safe))
     outputs, joined = choice.run(job)
     parts = [tf.split(state, len(layers), axis=1) if len(layers) > 1 else [state] for state in joined]
     return Pass(outputs, joined[0], [list(own) for own in zip(*parts, strict=True)])
+
+
+def _refuse_activity_loss(layer: keras.Layer) -> None:
+    """No engine calls the cell, and nothing here tells `evaluate` from `predict`."""
+    if layer.cell.activity_regularizer is None or targets.is_inference() or keras_names.is_inferring_shapes():
+        return
+    raise ValueError(
+        f"The cell of layer '{layer.name}' has an activity_regularizer, whose loss cannot leave the loop "
+        "over the steps. Set `cell.activity_regularizer = None`. To penalize each step's output, give the "
+        "regularizer to the layer, with return_sequences=True."
+    )
+
+
+def _for_each_row(
+    activation: Callable[[tf.Tensor], tf.Tensor] | None, like: tf.Tensor, layer: keras.Layer
+) -> Callable[[tf.Tensor], tf.Tensor] | None:
+    """A user's activation may mix the rows, as `x / norm(x)` does."""
+    if activation is None or any(activation is known for known in vars(keras.activations).values()):
+        return activation
+
+    def function(given: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [activation(given[0])]
+
+    if separation.is_proved(function, [like], f"An activation of layer '{layer.name}'"):
+        return activation
+    return lambda x: separation.row_by_row(function, [x], [tf.TensorSpec(x.shape[1:], x.dtype)])[0]
 
 
 def make_job(

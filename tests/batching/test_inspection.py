@@ -150,7 +150,7 @@ def test_a_model_that_cannot_run_fails_the_check_by_name():
     [
         ({"dropout": 0.1}, {"use_causal_mask": True}, None),
         ({}, {"return_attention_scores": True}, "returns its scores"),
-        ({}, {"attention_mask": np.ones((1, 1, 1), bool)}, "has an `attention_mask`"),
+        ({}, {"attention_mask": np.ones((1, 1, 1), bool)}, None),
         ({"dtype": "float64"}, {}, "computes in float64"),
     ],
 )

@@ -238,7 +238,7 @@ GOOD = {
     "attention": {
         **{"queries": ones(5, 8), "keys": ones(3, 4), "values": ones(3, 2), "query_splits": [0, 2, 5]},
         **{"key_splits": [0, 1, 3], "offsets": [], "seed": [], "heads": 4, "key_heads": 2, "causal": True},
-        **{"window": 0, "scale": 1.0, "rate": 0.0},
+        **{"window": 0, "scale": 1.0, "rate": 0.0, "visible": [], "bias": []},
     },
     "convolution": {
         **{"values": ones(5, 3), "kernel": ones(2, 3, 4), "bias": [ones(4)], "row_splits": [[0, 2, 5]]},
@@ -270,11 +270,14 @@ BAD = {
             ("window", -1),
             ("rate", np.nan),
         ),
+        *(("visible", [[True] * 2]), ("visible", [[[True]] * 3]), ("bias", [ones(8)])),
+        *(("bias", [ones(7, 4)]), ("bias", [ones(8, 2)]), ("bias", [ones(8, 0)])),
     ],
     "attention_grad": [
         ("contexts", ones(4, 4)),
         ("statistics", np.ones((5, 4), "int32")),
         ("gradient", ones(5)),
+        ("bias_gradients", 1),
     ],
     "convolution": [
         *(("values", ones(5, 0)), ("kernel", ones(3, 4)), ("bias", [ones(3)]), ("row_splits", [[1, 5]])),

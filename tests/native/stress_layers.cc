@@ -75,13 +75,29 @@ bool check_attention(Drawer& draw, bool is_long) {
   p.window = draw.between(0, 1) ? kNoWindow : draw.between(1, 60);
   p.scale = 0.5f;
   p.dropping = draw.dropping();
+  std::vector<unsigned char> visible(keys.back());
+  const Index shown = draw.between(0, 4);  // in four
+  for (unsigned char& flag : visible) flag = draw.between(0, 3) < shown;
+  p.visible = draw.between(0, 1) ? visible.data() : nullptr;
+  std::vector<Index> pair_splits(p.rows + 1);
+  if (!split_pairs(p, pair_splits.data())) return false;
+  p.pair_splits = pair_splits.data();
+  p.bias_heads = draw.between(0, 1) ? p.heads : 1;
+  const Index biases = pair_splits.back() * p.bias_heads, extremes = draw.between(0, 4);
+  const float lowest[] = {-INFINITY, -__FLT_MAX__, -0.7f * __FLT_MAX__};
+  std::vector<float> bias(biases);
+  for (float& value : bias) value = draw.between(0, 3) < extremes ? lowest[draw.between(0, 2)] : 0.1f * draw.between(-20, 20);
+  p.bias = draw.between(0, 1) ? bias.data() : nullptr;
+  const bool bias_gradient = p.bias && draw.between(0, 3);
   const float* upstream = draw.floats(lines * p.width);
   std::vector<float> statistics(2 * lines);
   p.statistics = statistics.data();
   return draw.all_agree([&](Machine machine, const auto& make) {
     p.contexts = make(lines * p.width);
     forward(p, machine);
-    backward(p, {upstream, make(lines * p.depth), make(key_lines * p.depth), make(key_lines * p.width)}, machine);
+    AttentionGradients g{upstream, make(lines * p.depth), make(key_lines * p.depth), make(key_lines * p.width)};
+    if (bias_gradient) g.bias = make(biases);
+    backward(p, g, machine);
   });
 }
 

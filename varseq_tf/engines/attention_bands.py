@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from varseq_tf import targets
-from varseq_tf.engines.grouped_attention import Rules, Side
+from varseq_tf.engines.grouped_attention import Bias, Rules, Side
 from varseq_tf.flat import host, segments
 
 _LEAST_QUERIES = 128  # Fewer would make the products too small.
@@ -26,5 +26,14 @@ def cut(queries: Side, keys: Side, rules: Rules) -> tuple[Side, Side, Rules]:
         first = tf.minimum(tf.maximum(place - rules.window + 1, 0), end)
         origins = tf.gather(keys.row_splits, rows)
         positions, key_splits = segments.ranges(origins + first, origins + end)
+        rules = rules._replace(offsets=place - first)
+        if (bias := rules.bias) is not None:
+            strides = tf.gather(bias.strides, rows)
+            corners = tf.gather(bias.starts, rows) + index * size * strides + first
+            rules = rules._replace(
+                bias=Bias(bias.values, corners, strides, segments.lengths_of(query_splits))
+            )
+        if rules.visible is not None:
+            rules = rules._replace(visible=tf.gather(rules.visible, positions))
     reached = Side([segments.take(own, positions) for own in keys.tensors], key_splits)
-    return Side(queries.tensors, query_splits), reached, rules._replace(offsets=place - first)
+    return Side(queries.tensors, query_splits), reached, rules

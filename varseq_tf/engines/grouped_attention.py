@@ -6,12 +6,12 @@ An export takes no gradient, so it scores long rows a block of queries at a time
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from varseq_tf import targets
-from varseq_tf.flat import by_length, request_limits, segments
+from varseq_tf.flat import by_length, host, request_limits, segments
 
 # One iteration of the loop costs about as much as this many more steps in each row, so short rows share a
 # group.
@@ -19,23 +19,35 @@ _TURN = 32
 _SCORES_IN_A_BLOCK = 2**24
 _FORBIDDEN = -1e30  # not minus infinity, which would give NaN to a query with no keys
 
+# It gets the weights, the numbers of their rows, and in a block how many queries came before.
+Drop: TypeAlias = Callable[[tf.Tensor, tf.Tensor, tf.Tensor | None], tf.Tensor]
+
 
 class Side(NamedTuple):
     """The queries, or the keys and values."""
 
     tensors: list[tf.Tensor]  # [steps, heads, features] each
     row_splits: tf.Tensor
-    places: tf.Tensor | None = None  # each step's column in `Rules.allowed`
+
+
+class Bias(NamedTuple):
+    """What is added to the scores. That of query i and key j is at `starts[row] + i * strides[row] + j`."""
+
+    values: tf.Tensor  # [1 + pairs, heads or 1]. Padding reads the first line, which is zeros.
+    starts: tf.Tensor
+    strides: tf.Tensor
+    queries: tf.Tensor  # how many each row has
 
 
 class Rules(NamedTuple):
     # From [n, heads, Q, F] and [n, heads, K, F] to [n, heads, Q, K].
     score: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-    drop: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # It gets the weights, and the numbers of their n rows.
+    drop: Drop
     causal: bool = False
     window: int | None = None  # A key must be fewer steps than this from its query.
-    allowed: tf.Tensor | None = None  # [rows or 1, heads or 1, queries or 1, keys or 1]
     offsets: tf.Tensor | None = None  # for each row, how many keys come before its first query
+    visible: tf.Tensor | None = None  # for each step of the keys
+    bias: Bias | None = None
 
 
 class Group(NamedTuple):
@@ -44,9 +56,8 @@ class Group(NamedTuple):
     query: tf.Tensor
     key: tf.Tensor
     value: tf.Tensor
-    is_key: tf.Tensor
+    is_key: tf.Tensor  # false for padding, and for a key that `Rules.visible` hides
     rows: tf.Tensor  # their numbers in the batch
-    places: list[tf.Tensor]  # with `Rules.allowed`: the `Side.places` of the queries and keys, padded
 
 
 class _Padded(NamedTuple):
@@ -77,7 +88,15 @@ def sides(
     return Side([queries * scale], splits[0]), Side([keys, values], splits[1])
 
 
-def keep_all(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+def bias_of(values: tf.Tensor, splits: list[tf.Tensor]) -> Bias:
+    """From `[pairs, heads or 1]`, where each row's pairs lie query by query."""
+    queries, keys = map(segments.lengths_of, splits)
+    with host.scope():
+        starts = segments.splits_of(queries * keys)[:-1] + 1
+    return Bias(tf.pad(values, [[1, 0], [0, 0]]), starts, keys, queries)
+
+
+def keep_all(weights: tf.Tensor, rows: tf.Tensor, first: tf.Tensor | None) -> tf.Tensor:
     """The `drop` of attention that has no dropout."""
     return weights
 
@@ -87,19 +106,15 @@ def traced_once() -> Callable[..., tuple[tf.Tensor, tf.RaggedTensor | None]]:
     usual = attend.__wrapped__  # type: ignore[attr-defined]
 
     @tf.function(autograph=False)
-    def shared(
-        queries: Side, keys: Side, causal: bool, window: int | None, offsets: tf.Tensor | None
-    ) -> tf.Tensor:
-        return usual(
-            queries, keys, Rules(dot_products, keep_all, causal, window, None, offsets), with_weights=False
-        )[0]
+    def shared(queries: Side, keys: Side, *rules: Any) -> tf.Tensor:
+        return usual(queries, keys, Rules(dot_products, keep_all, *rules), with_weights=False)[0]
 
     def call(
         queries: Side, keys: Side, rules: Rules, *, with_weights: bool
     ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
-        if with_weights or rules.allowed is not None or (rules.score, rules.drop) != (dot_products, keep_all):
+        if with_weights or (rules.score, rules.drop) != (dot_products, keep_all):
             return usual(queries, keys, rules, with_weights=with_weights)
-        return shared(queries, keys, rules.causal, rules.window, rules.offsets), None
+        return shared(queries, keys, *rules[2:]), None
 
     return call
 
@@ -126,14 +141,12 @@ def attend(
 
     def body(group: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
         rows, count = order[starts[group] : starts[group + 1]], counts[group]
-        query_parts, key_parts = query_side.read(group, count), key_side.read(group, count)
-        query, key, value = query_parts[0], key_parts[0], key_parts[1]
+        (query,), (key, value) = query_side.read(group, count), key_side.read(group, count)
         is_query, is_key = (
             tf.sequence_mask(tf.gather(own, rows), tf.shape(padded, tf.int64)[2])
             for own, padded in zip(lengths, (query, key), strict=True)
         )
-        places = [] if rules.allowed is None else [query_parts[-1][:, 0], key_parts[-1][:, 0]]
-        padded = Group(query, key, value, is_key, rows, places)
+        padded = Group(query, key, value, visible_keys(is_key, rows, keys, rules), rows)
         contexts, weights = (by_blocks(padded, rules, cost), None) if in_blocks else at_once(padded, rules)
         results = [tf.reshape(contexts, [-1, features])]
         if with_weights:
@@ -156,12 +169,20 @@ def attend(
     return contexts, tables(arrays[1].concat(), heads, lengths, order)
 
 
+def visible_keys(is_key: tf.Tensor, rows: tf.Tensor, keys: Side, rules: Rules) -> tf.Tensor:
+    """`is_key`, which is `[rows, keys]`, without those that the rules hide."""
+    if rules.visible is None:
+        return is_key
+    steps = tf.gather(keys.row_splits, rows)[:, None] + tf.range(tf.shape(is_key, tf.int64)[1])
+    flags = tf.pad(tf.cast(rules.visible, tf.int32), [[1, 0]])  # Padding reads the first.
+    return tf.gather(flags, (steps + 1) * tf.cast(is_key, tf.int64)) > 0
+
+
 def at_once(group: Group, rules: Rules, first: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
     """The contexts and the weights. In a block, `first` says how many queries came before."""
-    allowed = None if rules.allowed is None else part_of(rules.allowed, group.rows, *group.places)
-    weights = _weigh(rules.score(group.query, group.key), group.is_key, allowed, rules, group.rows, first)
+    weights = _weigh(rules.score(group.query, group.key), group, rules, first)
     # Padded values are zeros, so a query with no keys has a zero context.
-    return rules.drop(weights, group.rows) @ group.value, weights
+    return rules.drop(weights, group.rows, first) @ group.value, weights
 
 
 def by_blocks(group: Group, rules: Rules, cost: int) -> tf.Tensor:
@@ -173,8 +194,7 @@ def by_blocks(group: Group, rules: Rules, cost: int) -> tf.Tensor:
     def block(done: tf.Tensor, array: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
         # ONNX collects only results of one shape, so the last block repeats its last query.
         chosen = tf.minimum(done * size + tf.range(size), queries - 1)
-        places = [tf.gather(own, chosen, axis=1) for own in group.places[:1]] + group.places[1:]
-        part = group._replace(query=tf.gather(group.query, chosen, axis=2), places=places)
+        part = group._replace(query=tf.gather(group.query, chosen, axis=2))
         return done + 1, array.write(done, tf.transpose(at_once(part, rules, done * size)[0], [2, 0, 1, 3]))
 
     def in_a_loop() -> tf.Tensor:
@@ -237,37 +257,37 @@ def _padded(side: Side, order: tf.Tensor, starts: tf.Tensor) -> _Padded:
     slots = tf.reshape(in_first_head[:, None] + strides[:, None] * tf.range(heads, dtype=tf.int64), [-1])
     sizes = tf.pad(segments.lengths_of(starts) * widths * heads, [[0, 1]])
     tensors = [tf.reshape(own, [-1, own.shape[2]]) for own in side.tensors]
-    tensors += [] if side.places is None else [tf.repeat(side.places, heads)]
     pieces = [by_length.split(tf.math.unsorted_segment_sum(own, slots, splits[-1]), sizes) for own in tensors]
     return _Padded(pieces, widths, slots, heads)
 
 
-def part_of(allowed: tf.Tensor, rows: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    """A group's part of the mask. An axis of size 1 stands for all."""
-    last = tf.shape(allowed, tf.int64) - 1
-    allowed = tf.gather(allowed, tf.minimum(rows, last[0]))
-    allowed = tf.gather(allowed, tf.minimum(queries, last[2]), axis=2, batch_dims=1)
-    return tf.gather(allowed, tf.minimum(keys, last[3]), axis=3, batch_dims=1)
+def _padded_bias(bias: Bias, group: Group, first: tf.Tensor | None) -> tf.Tensor:
+    """The group's part, as `[rows, heads or 1, queries, keys]`."""
+    starts, strides, counts = (tf.gather(column, group.rows)[:, None, None] for column in bias[1:])
+    queries, keys = (tf.range(tf.shape(side, tf.int64)[2]) for side in (group.query, group.key))
+    queries = (queries if first is None else queries + tf.cast(first, tf.int64))[:, None]
+    real = (queries < counts) & group.is_key[:, None]
+    pairs = (starts + queries * strides + keys) * tf.cast(real, tf.int64)
+    return tf.transpose(segments.take(bias.values, pairs), [0, 3, 1, 2])
 
 
-def _weigh(
-    scores: tf.Tensor,
-    is_key: tf.Tensor,
-    allowed: tf.Tensor | None,
-    rules: Rules,
-    rows: tf.Tensor,
-    first: tf.Tensor | None,
-) -> tf.Tensor:
-    usable, shape = is_key[:, None, None], tf.shape(scores)
+def _weigh(scores: tf.Tensor, group: Group, rules: Rules, first: tf.Tensor | None) -> tf.Tensor:
+    usable, shape = group.is_key[:, None, None], tf.shape(scores)
     if rules.causal or rules.window:
         behind = tf.range(shape[2])[:, None] - tf.range(shape[3])
         behind = behind if first is None else behind + first
         if rules.offsets is not None:
-            behind += tf.cast(tf.gather(rules.offsets, rows), tf.int32)[:, None, None, None]
+            behind += tf.cast(tf.gather(rules.offsets, group.rows), tf.int32)[:, None, None, None]
         usable = usable & (behind >= 0) if rules.causal else usable
         usable = usable & (tf.abs(behind) < rules.window) if rules.window else usable
-    usable = usable if allowed is None else usable & allowed
-    weights = tf.nn.softmax(scores + tf.cast(~usable, scores.dtype) * _FORBIDDEN)
-    if allowed is None and not rules.window:
+    if rules.bias is None:
+        weights = tf.nn.softmax(scores + tf.cast(~usable, scores.dtype) * _FORBIDDEN)
+    else:
+        # A finite bias may lie below `_FORBIDDEN`, so each query's best score is moved to 0 first.
+        bias, lowest = _padded_bias(rules.bias, group, first), tf.constant(scores.dtype.min, scores.dtype)
+        usable, scores = usable & ~(bias < lowest), scores + bias
+        best = tf.stop_gradient(tf.reduce_max(tf.where(usable, scores, lowest), 3, keepdims=True))
+        weights = tf.nn.softmax(tf.where(usable, scores - best, tf.constant(_FORBIDDEN, scores.dtype)))
+    if rules.visible is None and rules.bias is None and not rules.window:
         return weights
     return weights * tf.cast(tf.reduce_any(usable, 3, keepdims=True), weights.dtype)

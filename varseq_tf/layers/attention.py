@@ -3,17 +3,18 @@
 import dataclasses
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
 
-from varseq_tf import engines
+from varseq_tf import engines, targets
 from varseq_tf._compat import keras_hooks, keras_names
-from varseq_tf.engines import attention_bands, grouped_attention, working_dtype
+from varseq_tf.engines import attending, grouped_attention, working_dtype
 from varseq_tf.engines.native import attention_op
-from varseq_tf.flat import checks, segments, sequences
+from varseq_tf.flat import checks, host, request_limits, segments, sequences
 from varseq_tf.flat.aliases import Batch, Shape
 from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers import fused, hooked, limits
@@ -81,29 +82,50 @@ class Attention(OwnLayer):
         with_scores = bool(arguments.get("return_attention_scores"))
         return self._obstacle(_Options(True, with_scores, allowed=arguments.get("attention_mask")), [])
 
-    def _stream(self, inputs: Batch, before: Before) -> Chunk:
-        """Causal self-attention. The states are the inputs so far, padded, and their number.
+    def _stream(self, inputs: Batch | Sequence[Batch], before: Before) -> Chunk:
+        """Causal attention, of one tensor to itself or of `[query, value, key]` with equal lengths.
 
+        The states are the values so far, padded; the keys, if they are another tensor; and their number.
         With a sliding window they hold only the last steps.
         """
-        with self._reading_chunk(inputs) as steps:
-            features, states = steps.values.shape[1], before.states
-            earlier = tf.zeros([steps.rows, 0, features]) if states is None else states[0]
-            (seen,) = checked_states(states and states[1:], [tf.zeros([steps.rows, 1], tf.int64)])
-            earlier = checks.same_rows(tf.cast(earlier, self.compute_dtype), steps.rows, self.name)
-            width = tf.shape(earlier, tf.int64)[1]
-            fits = (seen[:, 0] >= 0) & (seen[:, 0] <= width)
-            message = (
-                "The states of attention do not belong together: row {} counts {} steps that are not there."
-            )
-            seen = checks.require_rows(seen[:, 0], fits, message, seen[:, 0])
-            width = segments.longest(seen)  # A state of no rows may claim any width.
-            past = sequences.from_input(earlier[:, :width], tf.sequence_mask(seen, width)).to_ragged()
-            memory = sequences.from_input(segments.join_rows(past, steps.to_ragged()))
+        given = [*inputs[:2], inputs[-1]] if isinstance(inputs, list | tuple) else [inputs] * 3
+        with self._reading_chunk(given[0]) as query:
+            is_self = all(chunk is given[0] for chunk in given)
+            new = [query] if is_self else self._read_memory(given, query)
+            states, seen_states = before.states, before.states and before.states[len(new) :]
+            (seen,) = checked_states(seen_states, [tf.zeros([query.rows, 1], tf.int64)])
+            seen, memory = seen[:, 0], []
+            for index, steps in enumerate(new):
+                features = steps.values.shape[1]
+                earlier = tf.zeros([query.rows, 0, features]) if states is None else states[index]
+                past, seen = self._past(earlier, seen, query.rows)
+                memory.append(sequences.from_input(segments.join_rows(past, steps.to_ragged())))
             options = _Options(before.training, causal=True, offsets=seen)
-            outputs = self._attend(_Inputs(steps, memory, memory), options)
-            kept = self._in_window(memory.to_ragged())
-            return Chunk(outputs, [sequences.without_mask(sequences.pad(kept)), kept.row_lengths()[:, None]])
+            outputs = self._attend(_Inputs(query, memory[0], memory[-1]), options)
+            kept = [self._in_window(steps.to_ragged()) for steps in memory]
+            padded = [sequences.without_mask(sequences.pad(rows)) for rows in kept]
+            return Chunk(outputs, [*padded, kept[0].row_lengths()[:, None]])
+
+    def _read_memory(self, given: list[Batch], query: Sequences) -> list[Sequences]:
+        """A chunk's values, and its keys if they are another tensor."""
+        cast = {id(chunk): tf.cast(chunk, self.compute_dtype) for chunk in given}
+        _, value, key = self._read_all(
+            [cast[id(chunk)] for chunk in given], list(map(keras_names.get_mask, given))
+        )
+        message = "Expected a key for each query in a chunk, but row {} has {} queries and {} keys."
+        lengths = query.lengths, value.lengths
+        splits = checks.require_rows(value.row_splits, lengths[0] == lengths[1], message, *lengths)
+        value = dataclasses.replace(value, row_splits=splits)
+        return [value] if given[2] is given[1] else [value, key]
+
+    def _past(self, state: tf.Tensor, seen: tf.Tensor, rows: tf.Tensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
+        """The real steps of a padded state, and `seen` once it has been checked."""
+        state = checks.same_rows(tf.cast(state, self.compute_dtype), rows, self.name)
+        fits = (seen >= 0) & (seen <= tf.shape(state, tf.int64)[1])
+        message = "The states of attention do not belong together: row {} counts {} steps that are not there."
+        seen = checks.require_rows(seen, fits, message, seen)
+        width = segments.longest(seen)  # A state of no rows may claim any width.
+        return sequences.from_input(state[:, :width], tf.sequence_mask(seen, width)).to_ragged(), seen
 
     def _in_window(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
         if not self._window:
@@ -131,11 +153,6 @@ class Attention(OwnLayer):
             message = "Expected a key for each value, but row {} has {} values and {} keys."
             splits = checks.require_rows(splits, value.lengths == lengths, message, value.lengths, lengths)
         return _Inputs(query, dataclasses.replace(value, row_splits=splits), key)
-
-    def _dropping(self, options: _Options, seeded: keras.Layer) -> Callable[..., tf.Tensor]:
-        if not options.training or not self.dropout:
-            return grouped_attention.keep_all
-        return lambda weights, _: keras.random.dropout(weights, self.dropout, seed=seeded.seed_generator)
 
     def _scores_for(self, weights: tf.RaggedTensor, inputs: _Inputs) -> Batch:
         weights = tf.cast(weights, self.compute_dtype)
@@ -215,13 +232,19 @@ class Projecting(Attention):
         return (output, self._scores_for(weights, inputs)) if options.with_scores else output
 
     def _obstacle(self, options: _Options, tensors: list[tf.Tensor]) -> str | None:
-        if options.with_scores or options.allowed is not None:
-            return "it returns its scores" if options.with_scores else "it has an `attention_mask`"
+        if options.with_scores:
+            return "it returns its scores"
         if self.compute_dtype == "float64":
             return "it computes in float64"
-        if options.training and self.dropout and not fused.is_rate(self.dropout):
+        if (rate := self._rate(options)) is not None and not fused.is_rate(rate):
             return "its dropout is not a fixed rate below 1"
         return None if engines.may_attend(tensors, self) else "the native op does not run here"
+
+    def _rate(self, options: _Options) -> float | None:
+        """None for no dropout. As in Keras, `dropout` only switches it on; the inner layer has the rate."""
+        rate = keras_names.attention_parts(self)[-1].rate
+        is_off = any(isinstance(number, numbers.Real) and number <= 0 for number in (self.dropout, rate))
+        return rate if options.training and not is_off else None
 
     def _project(self, dense: keras.layers.EinsumDense, steps: Sequences, training: bool | None) -> tf.Tensor:
         self._check_features(steps.source.shape, dense.kernel.shape[0])
@@ -256,26 +279,24 @@ class Projecting(Attention):
     ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
         """From the projected queries, keys and values: `[query steps, heads x features]`, and any weights."""
         splits = [inputs.query.row_splits, inputs.value.row_splits]
-        if not self._obstacle(options, tensors):
-            drops = options.training and self.dropout
-            seed, rate = (fused.next_seed(dropout), self.dropout) if drops else (None, 0.0)
-            heads = heads._replace(rate=rate)
-            return attention_op.attend(tensors, splits, heads, options.offsets, seed), None
-        queries, keys = grouped_attention.sides(tensors, splits, heads.heads, heads.key_heads, heads.scale)
-        if (allowed := options.allowed) is not None:
-            allowed = self._checked_mask(allowed, inputs, heads.heads)
-            queries, keys = (
-                queries._replace(places=_columns(inputs.query)),
-                keys._replace(places=_columns(inputs.value)),
-            )
-        drop = self._dropping(options, dropout)
-        rules = grouped_attention.Rules(
-            grouped_attention.dot_products, drop, options.causal, self._window, allowed, options.offsets
-        )
-        if self._window and allowed is None and not options.with_scores:
-            queries, keys, rules = attention_bands.cut(queries, keys, rules)
-        contexts, weights = grouped_attention.attend(queries, keys, rules, with_weights=options.with_scores)
-        return tf.reshape(contexts, [-1, heads.heads * contexts.shape[2]]), weights
+        given = {"offsets": options.offsets}
+        if (rate := self._rate(options)) is not None:
+            heads, given["seed"] = heads._replace(rate=rate), fused.next_seed(dropout)
+        if options.allowed is not None:
+            given |= self._hiding(options.allowed, inputs, heads.heads)
+        if options.with_scores:
+            return attending.attend_with_weights(tensors, splits, heads, **given)
+        native = not self._obstacle(options, tensors)
+        return attending.attend(tensors, splits, heads, native=native, **given), None
+
+    def _hiding(self, given: Batch, inputs: _Inputs, heads: int) -> dict[str, tf.Tensor]:
+        """An `attention_mask` as `visible` if it is the same for all heads and queries, or else as a bias."""
+        given = given if isinstance(given, tf.RaggedTensor) else tf.convert_to_tensor(given)
+        mask = self._checked_mask(given, inputs, heads)
+        if all(size == 1 for size in given.shape[-2 if given.shape.rank == 2 else 1 : -1]):
+            return {"visible": _visible(mask, inputs.value)}
+        columns = given.shape[1] if given.shape.rank == 4 else 1
+        return {"bias": segments.with_shape(_bias(mask, inputs, given.shape[-1] == 1), [None, columns])}
 
     def _checked_mask(self, mask: Batch, inputs: _Inputs, heads: int) -> tf.Tensor:
         mask = tf.cast(sequences.to_tensor(mask) if isinstance(mask, tf.RaggedTensor) else mask, tf.bool)
@@ -402,14 +423,17 @@ class AdditiveAttention(Attention, keras.layers.AdditiveAttention):
         contexts, weights = grouped_attention.attend(
             grouped_attention.Side([queries], read.query.row_splits),
             grouped_attention.Side([keys, values], read.value.row_splits),
-            grouped_attention.Rules(
-                score, self._dropping(options, self), options.causal, offsets=options.offsets
-            ),
+            grouped_attention.Rules(score, self._dropping(options), options.causal, offsets=options.offsets),
             with_weights=options.with_scores,
         )
         output = self._finish(Steps(tf.cast(tf.squeeze(contexts, 1), self.compute_dtype)), read.query)
         # There is one head, so `values` drops its axis and leaves each row's [queries, keys].
         return output if weights is None else (output, self._scores_for(weights.values, read))
+
+    def _dropping(self, options: _Options) -> grouped_attention.Drop:
+        if not options.training or not self.dropout:
+            return grouped_attention.keep_all
+        return lambda weights, *_: keras.random.dropout(weights, self.dropout, seed=self.seed_generator)
 
     def _scorer(self, keys: tf.Tensor) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
         scale = tf.cast(self.scale, keys.dtype) if self.use_scale else tf.ones(keys.shape[2:], keys.dtype)
@@ -445,8 +469,50 @@ def checked_window(layer: keras.Layer) -> int | None:
 
 
 def _part_of_mask(queries: tf.Tensor, keys: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """What lies at these columns of each row's own mask."""
-    return grouped_attention.part_of(mask, tf.range(tf.shape(mask, tf.int64)[0]), queries, keys)
+    """What lies at these columns of each row's own mask. An axis of size 1 stands for all."""
+    last = tf.shape(mask, tf.int64) - 1
+    mask = tf.gather(mask, tf.minimum(queries, last[2]), axis=2, batch_dims=1)
+    return tf.gather(mask, tf.minimum(keys, last[3]), axis=3, batch_dims=1)
+
+
+def _cells(steps: Sequences, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+    """Where each step lies in a flat table of so many rows and columns. A size of 1 stands for all."""
+    with host.scope():
+        row = tf.minimum(segments.row_ids(steps.row_splits), rows - 1)
+        return row * columns + tf.minimum(_columns(steps), columns - 1)
+
+
+def _visible(mask: tf.Tensor, keys: Sequences) -> tf.Tensor:
+    """From `[rows or 1, 1, 1, keys or 1]`, a flag for each real key."""
+    shape = tf.shape(mask, tf.int64)
+    return tf.gather(tf.reshape(mask, [-1]), _cells(keys, shape[0], shape[3]))
+
+
+def _bias(mask: tf.Tensor, inputs: _Inputs, same_for_keys: bool) -> tf.Tensor:
+    """From `[rows, heads, queries, keys]`, each of which may be 1: 0 or minus infinity for each real pair."""
+    queries, keys, _ = inputs
+    rows, heads, height, width = tf.unstack(tf.shape(mask, tf.int64))
+    with host.scope():
+        row_ids = segments.row_ids(queries.row_splits)
+        counts, lines = tf.gather(keys.lengths, row_ids), _cells(queries, rows, height)
+        longest = segments.longest(counts)
+    if targets.current().exporting:
+        held = tf.cast(tf.size(counts), tf.float32) * tf.cast(longest * heads, tf.float32)
+        counts, longest = request_limits.attention([counts, longest], held, in_blocks=False)
+    if keys.positions is None and not same_for_keys:
+        # Each query reads a run of its line, which is far quicker to index.
+        copies = tf.where(width == 1, tf.maximum(longest, 1), tf.ones_like(width))
+        mask, width = tf.tile(mask, [1, 1, 1, copies]), width * copies
+        cells, _ = segments.ranges(lines * width, lines * width + counts)
+    else:
+        with host.scope():
+            starts = tf.gather(keys.row_splits, row_ids)
+            steps, splits = segments.ranges(starts, starts + counts)
+            cells = tf.gather(lines * width, segments.row_ids(splits))
+            cells += tf.gather(tf.minimum(_columns(keys), width - 1), steps)
+    allowed = tf.gather(tf.reshape(tf.transpose(mask, [0, 2, 3, 1]), [-1, heads]), cells)
+    # A logarithm, because LiteRT's converter makes an infinite constant finite.
+    return tf.math.log(tf.cast(allowed, tf.float32))
 
 
 def _projected(

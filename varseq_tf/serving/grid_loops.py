@@ -100,9 +100,6 @@ def attend(
 ) -> tuple[tf.Tensor, tf.RaggedTensor | None]:
     """All the rows as one group."""
 
-    def padded(values: tf.Tensor, side: Side) -> tf.Tensor:
-        return grid.pad(values, side.row_splits, grid.width(side.row_splits))
-
     def together(tensors: list[tf.Tensor], row_splits: tf.Tensor) -> list[tf.Tensor]:
         """The tensors as `[rows, heads, steps, features]`, and then which steps are real."""
         width = grid.width(row_splits)
@@ -114,15 +111,14 @@ def attend(
         query, key, value, is_key = together(queries.tensors + keys.tensors, keys.row_splits)
         is_query = is_key
     else:
-        (query, is_query), (key, value, is_key) = (together(*side[:2]) for side in sides)
+        (query, is_query), (key, value, is_key) = (together(*side) for side in sides)
     rows = tf.range(tf.size(queries.row_splits, tf.int64) - 1)
-    places = [] if rules.allowed is None else [padded(side.places, side) for side in sides]
     # LiteRT converts a loop only if all its shapes are fixed.
     in_blocks = not with_weights and not grid.is_one_row(queries.row_splits)
     cost = grouped_attention.cost_of_a_pair(queries, keys, rules)
     pairs = tf.cast(tf.size(is_query), tf.float32) * tf.cast(tf.shape(is_key)[1], tf.float32)
     query, key = request_limits.attention([query, key], pairs * cost, in_blocks=in_blocks)
-    group = Group(query, key, value, is_key, rows, places)
+    group = Group(query, key, value, grouped_attention.visible_keys(is_key, rows, keys, rules), rows)
     if in_blocks:
         contexts, weights = grouped_attention.by_blocks(group, rules, cost), None
     else:

@@ -1,14 +1,17 @@
 """Attention on ragged rows as one native op, whose memory is linear in the steps in both passes."""
 
+import itertools
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines import grouped_attention
 from varseq_tf.engines.native import calling, library, step_ops
 from varseq_tf.flat import host
 
 _ATTRIBUTES = ("heads", "key_heads", "causal", "window", "scale", "rate", *calling.MACHINE)
+_OPTIONAL = ("given_offsets", "seeds", "given_visible", "biases")  # how many there are of each, 0 or 1
 _WIDEST = 2**60  # the op's limit on a window
 
 
@@ -29,15 +32,14 @@ def attend(
     heads: Heads,
     offsets: tf.Tensor | None = None,
     seed: tf.Tensor | None = None,
+    visible: tf.Tensor | None = None,
+    bias: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """The contexts, from the queries, keys and values. Each is `[steps, heads x features]`.
-
-    `splits` are those of the queries and of the keys. `offsets` are as in `grouped_attention.Rules`.
-    """
+    """As `attending.attend`."""
     contexts, statistics = library.load().ops.varseq_attention(
         *tensors,
         *splits,
-        *([] if own is None else [own] for own in (offsets, seed)),
+        *([] if given is None else [given] for given in (offsets, seed, visible, bias)),
         **heads._replace(window=min(heads.window, _WIDEST))._asdict(),
         **calling.machine(),
     )
@@ -46,28 +48,36 @@ def attend(
     return contexts
 
 
-def _inputs(op: tf.Operation) -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
-    """The queries, keys and values; the splits; the offsets, if any; and the seed, if any."""
-    inputs, offsets = list(op.inputs), op.get_attr("given_offsets")
-    return inputs[:3], inputs[3:5], inputs[5 : 5 + offsets], inputs[5 + offsets :][: op.get_attr("seeds")]
+def _inputs(op: tf.Operation) -> list[list[tf.Tensor]]:
+    """The queries, keys and values; the splits; and a list for each optional input."""
+    inputs = iter(op.inputs)
+    return [list(itertools.islice(inputs, count)) for count in (3, 2, *map(op.get_attr, _OPTIONAL))]
 
 
 @tf.RegisterGradient("VarseqAttention")
 @host.pinned
 def _gradient(op: tf.Operation, gradient: tf.Tensor, _: tf.Tensor | None) -> list[tf.Tensor | None]:
-    tensors, splits, offsets, seed = _inputs(op)
-    gradients = library.load().ops.varseq_attention_grad(
-        *tensors, *splits, offsets, seed, *op.outputs, gradient, **calling.attributes_of(op, _ATTRIBUTES)
+    tensors, splits, *optional = _inputs(op)
+    wanted = optional[-1] if tensorflow_names.wants_gradient(op, len(op.inputs) - 1) else []
+    *gradients, of_bias = library.load().ops.varseq_attention_grad(
+        *tensors,
+        *splits,
+        *optional,
+        *op.outputs,
+        gradient,
+        bias_gradients=len(wanted),
+        **calling.attributes_of(op, _ATTRIBUTES),
     )
-    return [*calling.shaped(gradients, tensors), *[None] * (len(op.inputs) - 3)]
+    others = [None] * (len(op.inputs) - 3 - len(wanted))
+    return [*calling.shaped(gradients, tensors), *others, *calling.shaped(of_bias, wanted)]
 
 
 @tf.RegisterGradient("VarseqAttentionGrad")
 def _second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
-    tensors, splits, offsets, seed = _inputs(op)
+    tensors, splits, offsets, seed, visible, bias = _inputs(op)
     heads = Heads(**calling.attributes_of(op, Heads._fields))
 
-    def drop(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    def drop(weights: tf.Tensor, rows: tf.Tensor, _: tf.Tensor | None) -> tf.Tensor:
         if not seed:
             return weights
         queries = tf.gather(splits[0], rows)[:, None, None] + tf.range(tf.shape(weights, tf.int64)[2])
@@ -76,11 +86,19 @@ def _second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.T
 
     def contexts(copies: list[tf.Tensor]) -> list[tf.Tensor]:
         rules = grouped_attention.Rules(
-            grouped_attention.dot_products, drop, heads.causal, heads.window, None, next(iter(offsets), None)
+            grouped_attention.dot_products,
+            drop,
+            heads.causal,
+            heads.window,
+            next(iter(offsets), None),
+            next(iter(visible), None),
+            grouped_attention.bias_of(copies[3], splits) if bias else None,
         )
-        sides = grouped_attention.sides(copies, splits, heads.heads, heads.key_heads, heads.scale)
+        sides = grouped_attention.sides(copies[:3], splits, heads.heads, heads.key_heads, heads.scale)
         result, _ = grouped_attention.attend(*sides, rules, with_weights=False)
         return [tf.reshape(result, [-1, heads.heads * result.shape[2]])]
 
-    *second, last = calling.second_gradients(contexts, tensors, [op.inputs[-1]], upstream)
-    return [*second, *[None] * (len(op.inputs) - 4), last]
+    # The other gradients depend on the bias even where its own was left out.
+    given = [*upstream, None][: 3 + len(bias)]
+    *second, last = calling.second_gradients(contexts, [*tensors, *bias], [op.inputs[-1]], given)
+    return [*second[:3], *[None] * len([*splits, *offsets, *seed, *visible]), *second[3:], None, None, last]

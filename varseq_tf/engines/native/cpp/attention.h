@@ -2,6 +2,7 @@
 //
 // Scores lie as [keys, queries], so that each lane of a vector has one query's maximum and sum to itself.
 // They are kept in units of log(2). The backward pass computes them again.
+// With a bias they are in natural units until the maximum is taken off, since the lowest floats would overflow.
 #pragma once
 
 #include "dropout.h"
@@ -21,6 +22,7 @@ VARSEQ_INLINE Vector fade(Vector x) {
   return series * Vector(Bits(shifted) << 23);
 }
 
+template <bool kBiased>
 class QueryBlock {
  public:
   QueryBlock(const Attention& p, const AttentionMemory& memory, Index row, Index head, Index first)
@@ -33,8 +35,17 @@ class QueryBlock {
     const Index key_line = p.key_splits[row] * p.key_heads + head / (p.heads / p.key_heads);
     const Index keys = p.key_splits[row + 1] - p.key_splits[row];
     seen_ = {larger(0, place_ - p.window + 1), smaller(keys, place_ + count_ + (p.causal ? 0 : p.window - 1))};
+    if (p.visible && keys) {
+      visible_ = p.visible + p.key_splits[row];
+      while (seen_.begin < seen_.end && !visible_[seen_.begin]) ++seen_.begin;
+      while (seen_.begin < seen_.end && !visible_[seen_.end - 1]) --seen_.end;
+    }
+    if constexpr (kBiased) {
+      first_bias_ = (p.pair_splits[row] + first * keys) * p.bias_heads + head % p.bias_heads;
+      bias_stride_ = keys * p.bias_heads;
+    }
     if (keys) keys_ = p.keys + key_line * p.depth, values_ = p.values + key_line * p.width;
-    turn_across(p.queries, p.depth, m_.queries_across, p.scale * kLog2E);
+    turn_across(p.queries, p.depth, m_.queries_across, kBiased ? p.scale : p.scale * kLog2E);
     for (Index q = 0; q < count_ && p.dropping.threshold; ++q) {
       hashes_[q / kWidth][q % kWidth] = line_hash(p.dropping, line_ + q * p.heads);
     }
@@ -54,7 +65,7 @@ class QueryBlock {
           even = at_least(even, load(weights + k * kPanelWidth));
           odd = at_least(odd, load(weights + smaller(k + 1, keys - 1) * kPanelWidth));
         }
-        const Vector most = at_least(even, odd), shrink = fade(largest[v] - most);
+        const Vector most = at_least(even, odd), shrink = weight_of(largest[v] - most);
         const Vector added = p_.dropping.threshold ? weigh<true>(weights, key, keys, v, most) : weigh<false>(weights, key, keys, v, most);
         largest[v] = most;
         sum[v] = sum[v] * shrink + added;
@@ -74,7 +85,7 @@ class QueryBlock {
     }
   }
 
-  // Writes the gradients of the queries, and adds to those of the row's keys and values in the memory.
+  // Writes the gradients of the queries, and adds to those of the row's keys and values in the memory, and to that of the bias.
   void backward(const AttentionGradients& g) const {
     Vector largest[kTileVectors] = {}, share[kTileVectors] = {}, mean[kTileVectors] = {};
     for (Index q = 0; q < count_; ++q) {
@@ -105,6 +116,7 @@ class QueryBlock {
           weigh_back<false>(key, keys, v, largest[v], share[v], mean[v]);
         }
       }
+      if (kBiased && g.bias) add_to_bias(g.bias, key, keys);
       gather(keys_, p_.depth, key, keys, m_.score_gradients, m_.query_gradients);
       spread(m_.weights, key, keys, m_.contexts, p_.width, m_.width_stride, m_.value_gradients);
       spread(m_.score_gradients, key, keys, m_.queries, p_.depth, m_.depth_stride, m_.key_gradients);
@@ -113,6 +125,8 @@ class QueryBlock {
   }
 
  private:
+  static VARSEQ_INLINE Vector weight_of(Vector below_largest) { return fade(kBiased ? below_largest * kLog2E : below_largest); }
+
   void clear(float* across, Index features) const {
     for (Index f = 0; f < features; ++f) {
       for (Index v = 0; v < vectors_; ++v) store(across + f * kPanelWidth + v * kWidth, Vector{});
@@ -150,9 +164,31 @@ class QueryBlock {
     multiply({keys, count_, features, weights, kPanelWidth, 1, {lines, stride, kPanelWidth}, sums + key * stride, stride, true});
   }
 
+  void add_bias(Index key, Index keys) const {
+    const Index step = p_.bias_heads;
+    for (Index q = 0; q < count_; ++q) {
+      const float* bias = p_.bias + first_bias_ + q * bias_stride_ + key * step;
+      float* scores = m_.weights + q;
+      for (Index k = 0; k < keys; ++k) scores[k * kPanelWidth] += bias[k * step];
+    }
+  }
+
+  void add_to_bias(float* gradients, Index key, Index keys) const {
+    const Index step = p_.bias_heads;
+    for (Index q = 0; q < count_; ++q) {
+      float* sums = gradients + first_bias_ + q * bias_stride_ + key * step;
+      const float* of_scores = m_.score_gradients + q;
+      for (Index k = 0; k < keys; ++k) sums[k * step] += of_scores[k * kPanelWidth];
+    }
+  }
+
   // A key that a query may not see scores minus infinity.
   void score(Index key, Index keys) const {
     match(keys_, p_.depth, key, keys, m_.queries_across, m_.weights);
+    if constexpr (kBiased) add_bias(key, keys);
+    for (Index k = 0; k < keys && visible_; ++k) {
+      for (Index v = 0; v < vectors_ && !visible_[key + k]; ++v) store(m_.weights + k * kPanelWidth + v * kWidth, splat(-kInfinity));
+    }
     for (Index k = 0; k < keys && (p_.causal || p_.window != kNoWindow); ++k) {
       const Index level = key + k - place_;  // the query that stands at this key
       const int first = static_cast<int>(smaller(count_, larger(0, p_.causal ? level : level - p_.window + 1)));
@@ -172,7 +208,7 @@ class QueryBlock {
     const Bits hashes = hashes_[v];
     Vector sum{};
     for (Index k = 0; k < keys; ++k, weights += kPanelWidth) {
-      const Vector weight = fade(load(weights) - largest);
+      const Vector weight = weight_of(load(weights) - largest);
       sum += weight;
       if constexpr (kDrops) {
         store(weights, is_kept(d, hashes ^ column_hash(d, static_cast<std::uint32_t>(key + k))) ? weight : Vector{});
@@ -190,7 +226,7 @@ class QueryBlock {
     const Bits hashes = hashes_[v];
     float *weights = m_.weights + v * kWidth, *gradients = m_.score_gradients + v * kWidth;
     for (Index k = 0; k < keys; ++k, weights += kPanelWidth, gradients += kPanelWidth) {
-      const Vector weight = fade(load(weights) - largest) * share;
+      const Vector weight = weight_of(load(weights) - largest) * share;
       Vector kept = weight;
       if constexpr (kDrops) kept = is_kept(d, hashes ^ column_hash(d, static_cast<std::uint32_t>(key + k))) ? weight : Vector{};
       store(weights, kept);
@@ -205,11 +241,14 @@ class QueryBlock {
   const Index place_;  // of the first query among the keys
   Range seen_;         // the keys that any of the queries may see
   const float *keys_ = nullptr, *values_ = nullptr;
+  const unsigned char* visible_ = nullptr;
+  Index first_bias_ = 0, bias_stride_ = 0;  // that of the first query and the row's first key, and from one query to the next
   Bits hashes_[kTileVectors] = {};
 };
 
 void attend(const Attention& p, const AttentionMemory& memory, Index row, Index head, Index first_query) {
-  QueryBlock(p, memory, row, head, first_query).forward();
+  if (p.bias) return QueryBlock<true>(p, memory, row, head, first_query).forward();
+  QueryBlock<false>(p, memory, row, head, first_query).forward();
 }
 
 void attend_back(const Attention& p, const AttentionGradients& g, const AttentionMemory& m, Index row, Index key_head) {
@@ -218,7 +257,11 @@ void attend_back(const Attention& p, const AttentionGradients& g, const Attentio
   fill(m.value_gradients, keys * m.width_stride);
   for (Index head = key_head * group; head < (key_head + 1) * group; ++head) {
     for (Index first = 0; first < p.query_splits[row + 1] - p.query_splits[row]; first += kPanelWidth) {
-      QueryBlock(p, m, row, head, first).backward(g);
+      if (p.bias) {
+        QueryBlock<true>(p, m, row, head, first).backward(g);
+      } else {
+        QueryBlock<false>(p, m, row, head, first).backward(g);
+      }
     }
   }
   for (Index key = 0; key < keys; ++key) {

@@ -35,10 +35,11 @@ Index size_of_each(const char* name, const Shape& shape, Index count) {
 struct AttentionAttributes {
   Machine machine;
   Attention problem;
-  Index offsets, seeds;
+  Index offsets, seeds, visible, biases, bias_gradients;
   float rate;
 };
 
+template <bool kBackward>
 AttentionAttributes read_attention(const Construction& c) {
   Attention p{};
   p.heads = c.number("heads", 1, kMost);
@@ -48,7 +49,23 @@ AttentionAttributes read_attention(const Construction& c) {
   const Index window = c.number("window", 0, kNoWindow);
   p.window = window ? window : kNoWindow;
   p.scale = c.real("scale", 0, 1e30f);
-  return {machine_of(c), p, c.number("given_offsets", 0, 1), c.number("seeds", 0, 1), c.real("rate", 0, 1)};
+  const Index biases = c.number("biases", 0, 1), bias_gradients = kBackward ? c.number("bias_gradients", 0, biases) : 0;
+  return {machine_of(c), p, c.number("given_offsets", 0, 1), c.number("seeds", 0, 1), c.number("given_visible", 0, 1),
+          biases, bias_gradients, c.real("rate", 0, 1)};
+}
+
+// Returns its shape. `pair_splits` must outlive the problem.
+Shape read_bias(Arguments& arguments, Attention& p, std::vector<Index>& pair_splits) {
+  pair_splits.resize(p.rows + 1);
+  if (!split_pairs(p, pair_splits.data())) refuse("Expected fewer pairs of a query and a key for a `bias`.");
+  Shape shape{pair_splits.back(), kAny};
+  p.bias = arguments.input("bias", shape);
+  if (shape[1] != 1 && shape[1] != p.heads) {
+    refuse("Expected `bias` to have 1 column, or one for each of the " + std::to_string(p.heads) + " heads, got shape " + describe(shape) + ".");
+  }
+  p.pair_splits = pair_splits.data();
+  p.bias_heads = shape[1];
+  return shape;
 }
 
 template <bool kBackward>
@@ -72,6 +89,10 @@ void run_attention(const AttentionAttributes& a, Arguments& arguments) {
     refuse("Expected `offsets` from 0 to the number of keys, but row " + std::to_string(row) + " has " + std::to_string(p.offsets[row]) + ".");
   }
   p.dropping = a.seeds ? read_dropping(arguments, a.rate) : Dropping{0, 0, 1};
+  Shape key_steps{keys[0]};
+  if (a.visible) p.visible = arguments.input<unsigned char>("visible", key_steps);
+  std::vector<Index> pair_splits;
+  const Shape bias = a.biases ? read_bias(arguments, p, pair_splits) : Shape{};
   Shape contexts{queries[0], p.heads * p.width}, statistics{queries[0], p.heads, 2};
   if (!kBackward) {
     p.contexts = arguments.output(contexts);
@@ -80,7 +101,8 @@ void run_attention(const AttentionAttributes& a, Arguments& arguments) {
   }
   p.contexts = const_cast<float*>(arguments.input("contexts", contexts));
   p.statistics = const_cast<float*>(arguments.input("statistics", statistics));
-  const AttentionGradients g{arguments.input("gradient", contexts), arguments.output(queries), arguments.output(keys), arguments.output(values)};
+  AttentionGradients g{arguments.input("gradient", contexts), arguments.output(queries), arguments.output(keys), arguments.output(values)};
+  if (a.bias_gradients) g.bias = arguments.output(bias);
   backward(p, g, a.machine);
 }
 
@@ -185,14 +207,15 @@ Names joined(Names first, const Names& second) {
   const Names machine{"instruction_set: int", "threads: int"};
 
   Names attributes = joined(machine, {"heads: int", "key_heads: int", "causal: bool", "window: int", "scale: float", "rate: float",
-                                      "given_offsets: int >= 0", "seeds: int >= 0"});
+                                      "given_offsets: int >= 0", "seeds: int >= 0", "given_visible: int >= 0 = 0", "biases: int >= 0 = 0"});
   Names inputs{"queries: float",    "keys: float", "values: float", "query_splits: int64", "key_splits: int64",
-               "offsets: given_offsets * int64", "seed: seeds * int64"};
-  register_op<AttentionAttributes, read_attention, run_attention<false>>("VarseqAttention", attributes, inputs,
-                                                                         {"contexts: float", "statistics: int32"});
-  register_op<AttentionAttributes, read_attention, run_attention<true>>(
-      "VarseqAttentionGrad", attributes, joined(inputs, {"contexts: float", "statistics: int32", "gradient: float"}),
-      {"d_queries: float", "d_keys: float", "d_values: float"});
+               "offsets: given_offsets * int64", "seed: seeds * int64", "visible: given_visible * bool", "bias: biases * float"};
+  register_op<AttentionAttributes, read_attention<false>, run_attention<false>>("VarseqAttention", attributes, inputs,
+                                                                                {"contexts: float", "statistics: int32"});
+  register_op<AttentionAttributes, read_attention<true>, run_attention<true>>(
+      "VarseqAttentionGrad", joined(attributes, {"bias_gradients: int >= 0 = 0"}),
+      joined(inputs, {"contexts: float", "statistics: int32", "gradient: float"}),
+      {"d_queries: float", "d_keys: float", "d_values: float", "d_bias: bias_gradients * float"});
 
   attributes = joined(machine, {"columns: int", "taps: int", "dilation: int", "stride: int", "padding: int", "relu: bool",
                                 "biases: int >= 0", "given_splits: int >= 0"});

@@ -107,7 +107,10 @@ void backward(const Attention& p, const AttentionGradients& g, Machine machine) 
   const Kernels& kernels = kernels_for(machine.instruction_set);
   const AttentionRows rows(p);
   const Index block = kernels.panel_width;
-  const int threads = threads_for(2 * rows.work, p.rows * p.key_heads, machine);
+  // Heads that share a bias add to the same gradients, so they must stay on one thread.
+  const Index most_shares = g.bias && p.bias_heads == 1 ? 1 : p.key_heads;
+  const int threads = threads_for(2 * rows.work, p.rows * most_shares, machine);
+  if (g.bias) std::fill_n(g.bias, p.pair_splits[p.rows] * p.bias_heads, 0.0f);
   Memory memory;
   std::vector<AttentionMemory> own;
   for (int i = 0; i < threads; ++i) {
@@ -122,11 +125,23 @@ void backward(const Attention& p, const AttentionGradients& g, Machine machine) 
     m.value_gradients = memory.take(rows.most_keys, m.width_stride);
   }
   // A row's heads lie side by side in memory, so one thread takes them all if there are rows enough.
-  const Index shares = p.rows >= 8 * threads ? 1 : p.key_heads;
+  const Index shares = p.rows >= 8 * threads ? 1 : most_shares;
   deal(threads, p.rows * shares, [&](int thread, Index item) {
     const Range heads = Part{item % shares, shares}.of(p.key_heads);
     for (Index head = heads.begin; head < heads.end; ++head) kernels.layers.attend_back(p, g, own[thread], rows.order[item / shares], head);
   });
+}
+
+bool split_pairs(const Attention& p, Index* pair_splits) {
+  pair_splits[0] = 0;
+  for (Index row = 0; row < p.rows; ++row) {
+    Index pairs;
+    if (__builtin_mul_overflow(p.query_splits[row + 1] - p.query_splits[row], p.key_splits[row + 1] - p.key_splits[row], &pairs) ||
+        __builtin_add_overflow(pair_splits[row], pairs, &pair_splits[row + 1])) {
+      return false;
+    }
+  }
+  return true;
 }
 
 void split_outputs(const Convolution& p, Index* output_splits) {

@@ -28,6 +28,10 @@ struct Attention {
   const float* values;           // [K, key_heads width]
   const Index *query_splits, *key_splits;
   const Index* offsets;  // for each row, how many keys come before its first query; null for none
+  const unsigned char* visible;  // [K]: 0 hides a key. Null for none.
+  const float* bias;             // [pairs, bias_heads], added to the scaled scores. Null for none.
+  const Index* pair_splits;      // with a bias: where each row's pairs start. They lie query by query.
+  Index bias_heads;              // `heads`, or 1 for all
   bool causal;
   Index window;  // A key must be fewer steps than this from its query.
   float scale;
@@ -42,6 +46,7 @@ constexpr Index kNoWindow = Index{1} << 60;
 struct AttentionGradients {
   const float* contexts;
   float *queries, *keys, *values;
+  float* bias = nullptr;  // null to skip it
 };
 
 enum class Padding { kValid, kSame, kCausal };
@@ -82,6 +87,9 @@ struct Dropout {
   Dropping dropping;
   float* outputs;
 };
+
+// Fills [rows + 1] splits for the pairs of a query and a key. False if their number overflows.
+bool split_pairs(const Attention& attention, Index* pair_splits);
 
 // Fills [rows + 1] splits for the outputs.
 void split_outputs(const Convolution& convolution, Index* output_splits);

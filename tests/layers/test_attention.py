@@ -8,6 +8,7 @@ from helpers import FAILURES, all_close, batch, close, draw, python, randomize, 
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names
+from varseq_tf.layers.base import Before
 
 L, K = vs.layers, keras.layers
 # Lengths on both sides of the bounds between groups.
@@ -100,6 +101,80 @@ def test_an_attention_mask_counts_the_columns_of_the_input(form):
         ours(x, x, attention_mask=allowed[:, :7, :7])
 
 
+@pytest.mark.parametrize("form", ["ragged", "holes"])
+@pytest.mark.parametrize(
+    "shape", [(1, 42), (42, 42), (5, 1, 42), (1, 1, 1, 42), (5, 2, 1, 42), (1, 2, 42, 42), (5, 42, 1)]
+)
+def test_each_shape_of_attention_mask_stays_on_the_native_op(shape, form):
+    ours, theirs = pair("MultiHeadAttention", 2, 3)
+    padded, mask = scatter(QUERIES, 4, "right" if form == "ragged" else form)
+    x = vs.ragged(QUERIES) if form == "ragged" else keras_names.with_mask(padded, mask)
+    shape = tuple(padded.shape[1] if size == 42 else size for size in shape)
+    allowed = np.random.default_rng(0).random(shape) < 0.6
+    ours(x, x), theirs(padded.numpy(), padded.numpy())
+    theirs.set_weights(randomize(ours).get_weights())
+    whole = np.broadcast_to(allowed[:, None] if len(shape) == 3 else allowed, (5, 2, *[padded.shape[1]] * 2))
+    with tf.GradientTape(persistent=True) as tape:
+        got = vs.ragged(ours(x, x, attention_mask=allowed)).values
+        rows = []
+        for row, table, real in zip(QUERIES, whole, mask.numpy(), strict=True):
+            # With its scores, Keras too gives a zero context where all keys are hidden.
+            options = {"attention_mask": table[:, real][:, :, real][None], "return_attention_scores": True}
+            rows.append(theirs(row[None], row[None], **options)[0][0])
+        expected = tf.concat(rows, 0)
+    close(got, expected)
+    all_close(
+        tape.gradient(got, ours.trainable_weights), tape.gradient(expected, theirs.trainable_weights), 1e-4
+    )
+    if form == "ragged":
+        graph = (
+            tf.function(lambda: ours(x, x, attention_mask=allowed), autograph=False)
+            .get_concrete_function()
+            .graph
+        )
+        (op,) = (op for op in graph.get_operations() if op.type == "VarseqAttention")
+        is_of_keys = shape[-2] == 1 and 2 not in shape
+        assert (op.get_attr("given_visible"), op.get_attr("biases")) == (is_of_keys, not is_of_keys)
+
+
+def test_an_attention_mask_whose_shape_is_known_only_when_it_runs():
+    layer, x = L.MultiHeadAttention(2, 3), vs.ragged(draw([3, 0, 4], 4))
+    layer(x, x)
+    specs = tf.RaggedTensorSpec([None, None, 4], ragged_rank=1), tf.TensorSpec([None] * 4, tf.bool)
+    traced = tf.function(lambda x, allowed: layer(x, x, attention_mask=allowed), specs, autograph=False)
+    for shape in [(3, 2, 4, 4), (1, 1, 1, 5), (3, 2, 4, 1)]:
+        allowed = np.random.default_rng(0).random(shape) < 0.6
+        close(traced(x, allowed).values, layer(x, x, attention_mask=allowed).values)
+    assert traced(x[:0], np.ones((0, 1, 0, 0), bool)).values.shape == (0, 4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_rate_of_dropout_is_that_of_the_inner_layer(dtype):
+    x = vs.ragged(QUERIES[:1])
+    for outer, inner, drops in [(0.5, 0.0, False), (1e-9, 0.5, True), (0.0, 0.5, False)]:
+        layer = L.MultiHeadAttention(2, 3, dropout=outer, dtype=dtype)
+        expected = layer(x, x).values
+        keras_names.attention_parts(layer)[-1].rate = inner
+        assert (np.abs(layer(x, x, training=True).values - expected).max() > 1e-3) == drops
+
+
+@pytest.mark.parametrize("which", [(0, 1, 2), (0, 1, 1), (0, 0, 2), (0, 1, 0), (0, 0, 0)])
+@pytest.mark.parametrize("name", ["MultiHeadAttention", "AdditiveAttention"])
+def test_a_stream_whose_values_or_keys_are_not_its_queries(name, which):
+    windows = name == "MultiHeadAttention" and "sliding_window" in K.MultiHeadAttention(1, 1).get_config()
+    options = {"sliding_window": 3} if windows and which[1] else {}
+    layer = L.MultiHeadAttention(2, 3, **options) if name == "MultiHeadAttention" else L.AdditiveAttention()
+    whole = [vs.ragged(draw([7, 0, 3], 4, seed=seed)) for seed in range(3)]
+    expected, states = call(layer, [whole[index] for index in which], use_causal_mask=True), None
+    for start, stop in [(0, 2), (2, 2), (2, 6), (6, 7)]:
+        chunks = [rows[:, start:stop] for rows in whole]
+        outputs, states, _ = layer._stream([chunks[index] for index in which], Before(states, None, False))
+        close(outputs.values, expected[:, start:stop].values)
+    assert [state.shape[1] for state in states] == [*[3 if options else 7] * len(set(which[1:])), 1]
+    with pytest.raises(FAILURES, match="row 0 has 7 queries and 1 keys"):
+        layer._stream([whole[0], chunks[1], chunks[2]], Before(None, None, False))
+
+
 def test_a_query_with_no_keys_has_a_zero_context():
     x, memory = vs.ragged(draw([2, 3, 0], 4)), vs.ragged(draw([0, 2, 1], 4))
     output, scores = L.AdditiveAttention()([x, memory], return_attention_scores=True)
@@ -177,9 +252,10 @@ def test_positions():
 
 @pytest.mark.slow
 def test_memory_follows_each_rows_own_table():
-    """In the TensorFlow form, which a mask asks for."""
+    """In the TensorFlow form."""
     code = """
 import resource, numpy as np, tensorflow as tf, varseq_tf as vs
+vs.engines.may_attend = lambda *_: False
 layer = vs.layers.MultiHeadAttention(4, 16)
 
 @tf.function(input_signature=[tf.RaggedTensorSpec([None, None, 64], ragged_rank=1)])

@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import pytest
 import runtimes
-import tensorflow as tf
 from helpers import all_close, draw, python, randomize
 
 import varseq_tf as vs
@@ -81,10 +80,7 @@ def test_limits_under_a_cap_on_memory_and_time(code, request, tmp_path):
 def test_attention_in_blocks_of_queries_gives_the_models_numbers(target, monkeypatch, tmp_path):
     monkeypatch.setattr(grouped_attention, "_SCORES_IN_A_BLOCK", 500)
     x = keras.Input((None, 3), ragged=True)
-    # ONNX has no form of an `attention_mask`.
-    allowed = (
-        tf.constant(np.random.default_rng(0).random((1, 40, 40)) < 0.7) if target == "portable" else None
-    )
+    allowed = np.random.default_rng(0).random((1, 40, 40)) < 0.7
     h = L.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True, attention_mask=allowed)
     model = randomize(vs.Model(x, L.AdditiveAttention()([h, x])))
     served = runtimes.export(model, tmp_path / "model", target)

@@ -241,5 +241,19 @@ def test_attention_scores_and_masks(target, tmp_path):
         close(reply[f"{name}_outputs"], expected.to_tensor() if name != "pooled" else expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["native", "portable", "onnx", "litert"])
+def test_attention_masks_of_keys_and_of_pairs(target, tmp_path):
+    h = x = keras.Input((None, 3), ragged=True)
+    for shape in [(1, 8), (1, 2, 8, 8), (8, 1)]:
+        allowed = np.random.default_rng(0).random(shape) < 0.6
+        allowed.flat[0] = False  # So the first query sees no key.
+        h = h + L.MultiHeadAttention(2, 2)(h, h, attention_mask=allowed, use_causal_mask=True)
+    model = randomize(vs.Model(x, h))
+    served = runtimes.export(model, tmp_path / "model", target)
+    for lengths in ([7, 1],) if target == "litert" else ([0, 8, 2], [0, 0], []):
+        agrees(served, model, batch(draw(lengths, 3), 3))
+
+
 if __name__ == "__main__":
     print(table())

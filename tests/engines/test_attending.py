@@ -99,6 +99,21 @@ def test_the_tensorflow_form(heads, columns, hides):
     check(False, heads, columns, hides=hides, dtype="float64" if heads.causal else "float32")
 
 
+@both_forms
+def test_a_graph_for_any_number_of_pairs(native):
+    heads = Heads(2, 1, 0.4, window=3)
+    arrays, splits = problem([20, 0, 2], [20, 1, 3], heads, 2)
+
+    def step(*tensors):
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            got = attending.attend(tensors[:3], splits, heads, native=native, bias=tensors[3])
+        return got, *tape.gradient(got, tensors)
+
+    traced = tf.function(step, [tf.TensorSpec([None, array.shape[1]]) for array in arrays], autograph=False)
+    all_close(traced(*arrays), step(*map(tf.constant, arrays)))
+
+
 def test_second_derivatives():
     check(True, Heads(4, 2, 0.4, causal=True, window=60, rate=0.3), 1, second=True)
 

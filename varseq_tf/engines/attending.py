@@ -2,10 +2,11 @@
 
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf.engines import attention_bands, grouped_attention
 from varseq_tf.engines.native import attention_op
 from varseq_tf.engines.native.attention_op import Heads
-from varseq_tf.flat import checks, host, segments
+from varseq_tf.flat import checks, host, request_limits, segments
 
 
 def attend(
@@ -54,6 +55,14 @@ def attend_with_weights(
     return _side_by_side(contexts), weights
 
 
+def room_for_bias(counts: tf.Tensor, longest: tf.Tensor, columns: tf.Tensor) -> list[tf.Tensor]:
+    """Each query's number of keys and the greatest, once an export has checked that their bias fits."""
+    if not targets.current().exporting:
+        return [counts, longest]
+    held = tf.cast(tf.size(counts), tf.float32) * tf.cast(longest * columns, tf.float32)
+    return list(request_limits.attention([counts, longest], held, in_blocks=False))
+
+
 def _problem(
     tensors: list[tf.Tensor],
     splits: list[tf.Tensor],
@@ -69,12 +78,14 @@ def _problem(
         message = "Expected `visible` to have an entry for each of the {} keys, got {}."
         visible = checks.require_equal(visible, tf.shape(tensors[1])[0], tf.shape(visible)[0], message)
     if bias is not None:
-        if bias.shape.rank != 2 or bias.shape[1] not in (None, 1, heads.heads):
+        if bias.shape.rank != 2:
             raise ValueError(f"Expected `bias` of shape [pairs, {heads.heads} or 1], got {bias.shape}.")
+        shape = tf.shape(bias, splits[0].dtype)
         with host.scope():
             pairs = tf.reduce_sum(segments.lengths_of(splits[0]) * segments.lengths_of(splits[1]))
-        message = "Expected `bias` to have a line for each of the {} pairs of a query and a key, got {}."
-        bias = checks.require_equal(bias, pairs, tf.shape(bias, pairs.dtype)[0], message)
+            fits = (shape[0] == pairs) & ((shape[1] == 1) | (shape[1] == heads.heads))
+        message = f"Expected `bias` of shape [{{}}, {heads.heads} or 1], a line for each pair, got {{}}."
+        bias = checks.require(bias, fits, message, pairs, shape)
     rules = grouped_attention.Rules(
         grouped_attention.dot_products,
         grouped_attention.keep_all if seed is None else _dropping(seed, heads.rate),

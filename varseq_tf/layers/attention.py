@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
-from varseq_tf import engines, targets
+from varseq_tf import engines
 from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.engines import attending, grouped_attention, working_dtype
 from varseq_tf.engines.native import attention_op
-from varseq_tf.flat import checks, host, request_limits, segments, sequences
+from varseq_tf.flat import checks, host, segments, sequences
 from varseq_tf.flat.aliases import Batch, Shape
 from varseq_tf.flat.sequences import Sequences
 from varseq_tf.layers import fused, hooked, limits
@@ -496,9 +496,7 @@ def _bias(mask: tf.Tensor, inputs: _Inputs, same_for_keys: bool) -> tf.Tensor:
         row_ids = segments.row_ids(queries.row_splits)
         counts, lines = tf.gather(keys.lengths, row_ids), _cells(queries, rows, height)
         longest = segments.longest(counts)
-    if targets.current().exporting:
-        held = tf.cast(tf.size(counts), tf.float32) * tf.cast(longest * heads, tf.float32)
-        counts, longest = request_limits.attention([counts, longest], held, in_blocks=False)
+    counts, longest = attending.room_for_bias(counts, longest, heads)
     if keys.positions is None and not same_for_keys:
         # Each query reads a run of its line, which is far quicker to index.
         copies = tf.where(width == 1, tf.maximum(longest, 1), tf.ones_like(width))

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import keras
@@ -10,13 +10,11 @@ import tensorflow as tf
 
 from varseq_tf import targets
 from varseq_tf._compat import keras_names
-from varseq_tf.batching import tracing
+from varseq_tf.batching import calling, tracing
+from varseq_tf.batching.calling import Call
 from varseq_tf.flat.aliases import Nested
-from varseq_tf.graph import chunked, entry, feeding, plans, route_choice, routes, running, subclassed
-from varseq_tf.graph.chooser import Opened
-from varseq_tf.graph.plans import Site
+from varseq_tf.graph import entry, feeding, plans, running, subclassed
 from varseq_tf.layers import twins
-from varseq_tf.layers.attention import Attention
 from varseq_tf.layers.recurrent.layer import Recurrent
 from varseq_tf.serving import ports
 
@@ -43,7 +41,7 @@ def layer_outputs(
     Args:
         model: A `vs.Model`, or a Sequential or functional model of Keras's.
         x: One batch: tensors, or a list of arrays.
-        layers: The layers to return, or their names. By default all, with those inside opened layers, but
+        layers: The layers to return, or their names. By default all, with those inside other layers, but
             a nested model counts as one. A layer that is called more than once gives a list. An inner layer
             whose name another has too is called `"block/name"`.
         training: As in a call of the model.
@@ -51,26 +49,24 @@ def layer_outputs(
     x = feeding.feed(model, entry.inputs(model, x))
     if isinstance(model, keras.Sequential) and not model.built:
         model(x)
-    if not running.has_routes(model) and keras_names.graph_of(model) is None:
+    if not running.has_calls(model) and keras_names.graph_of(model) is None:
         raise ValueError(
             f"Expected a vs.Model, or a Sequential or functional model, got a {type(model).__name__}, which "
             "has no graph of layers. Subclass vs.Model, or return the outputs that you want from `call`."
         )
-    records: list[tuple[Site, Nested]] = []
+    records: list[tuple[Call, Nested]] = []
     with (
         keras_names.as_one_call(model),
-        targets.using(dataclasses.replace(targets.current(), opens_all=True)),
+        targets.using(dataclasses.replace(targets.current(), traces_all=True)),
     ):
         routed = isinstance(model, plans.Routed)
         running.run(model, x, training=training, routed=routed, visit=running.recorder(records))
     if subclassed.is_subclassed(model) and len(records) == 1:
         raise ValueError(
-            f"Model '{model.name}' is not opened, so its layers' outputs cannot be seen. vs.explain says "
+            f"Model '{model.name}' runs as a whole, so its layers' outputs cannot be seen. vs.explain says "
             "why. Return the outputs that you want from its `call`."
         )
-    found = _named(
-        [own for own in records if isinstance(own[0].operation, keras.Layer) and own[0].place.path]
-    )
+    found = _named([own for own in records if isinstance(own[0].operation, keras.Layer) and own[0].path])
     if isinstance(layers, str | keras.Layer):
         layers = [layers]
     wanted = [name for name, own in found.items() if own.is_default] if layers is None else []
@@ -91,13 +87,13 @@ class _Found(NamedTuple):
     outputs: list[Nested]
 
 
-def _named(records: list[tuple[Site, Nested]]) -> dict[str, _Found]:
-    sites = {site.place.path: site for site, _ in records}
+def _named(records: list[tuple[Call, Nested]]) -> dict[str, _Found]:
+    sites = {site.path: site for site, _ in records}
     found: dict[int, _Found] = {}
     for site, outputs in records:
-        path = site.place.path
+        path = site.path
         chain = [sites[path[:end]] for end in range(1, len(path) + 1) if path[:end] in sites]
-        is_default = len(chain) == 1 or any(own.call.is_inner for own in chain)
+        is_default = len(chain) == 1 or any(own.is_inner for own in chain)
         new = _Found(site.operation, "/".join(own.operation.name for own in chain), is_default, [])
         old = found.setdefault(id(site.operation), new)
         if is_default and not old.is_default:
@@ -108,74 +104,94 @@ def _named(records: list[tuple[Site, Nested]]) -> dict[str, _Found]:
     return {own.layer.name if names[own.layer.name] == 1 else own.path: own for own in found.values()}
 
 
-def explain(model: keras.Layer) -> str:
-    """Says how a model runs: the route of each call on sequences, then the engine of each recurrent layer.
+class Report(str):
+    """The text that `explain` gives.
 
-    >>> print(vs.explain(vs.layers.LSTM(8, engine="portable", name="encoder")))
+    Attributes:
+        slow: The names of the calls that loop over rows or lengths, run in Python, or run a recurrence on the
+            portable engine. It is empty when all runs once for the batch.
+    """
+
+    slow: tuple[str, ...] = ()
+
+
+def explain(model: keras.Layer) -> Report:
+    """Says how each call on sequences runs, and then the engine of each recurrent layer.
+
+    >>> print(report := vs.explain(vs.layers.LSTM(8, engine="portable", name="encoder")))
     encoder (LSTM): portable engine, because it was asked for.
+    >>> report.slow
+    ('encoder',)
     >>> inputs = keras.Input((None, 3), ragged=True)
     >>> print(vs.explain(vs.Model(inputs, keras.layers.Dense(2, name="head")(inputs))))
-    head (Dense): steps route, because it treats each step by itself.
+    head (Dense): once for the batch, on its real steps.
 
-    Only a `vs.Model` has routes, and a subclassed one must have been called. They are given as for
-    training. The calls inside an opened layer follow its own line.
+    The result is a `str`. Its attribute `slow` has the names of the calls that loop over rows or lengths, run
+    in Python, or run a recurrence on the portable engine. Calls are given as for training on rows of
+    different lengths. Only a `vs.Model` has such lines, and a subclassed one must have been called.
     """
     if not isinstance(model, keras.Layer):
         raise ValueError(f"Expected a Keras model or layer, got {model!r}.")
-    twinned: dict[int, keras.Layer] = {}
-    lines = [line for own in _routed_models(model) for site in _sites(own) for line in _routes(site, twinned)]
+    reports = [report for inner in _batching_models(model) for report in _reports(inner)]
+    shown: dict[int, calling.Report] = {}
+    for report in reports:  # A later one says more, but a slow one stays.
+        if not (id(report.operation) in shown and shown[id(report.operation)].is_slow):
+            shown[id(report.operation)] = report
+    lines = [(report.operation, f"{report.text}.", report.is_slow) for report in shown.values()]
+    layers = [report.operation for report in reports if report.runs_as not in (None, report.operation)]
+    twinned = {id(inner) for layer in layers for inner in keras_names.all_layers(layer)}
     for layer in keras_names.all_layers(model):
-        title, runs_as = f"{layer.name} ({type(layer).__name__})", twinned.get(id(layer), layer)
+        runs_as = twins.of(layer) if id(layer) in twinned and twins.has_twin(layer) else layer
         if isinstance(runs_as, Recurrent):
             try:
                 choice = runs_as.choose_engine()
-                lines.append(f"{title}: {choice.name} engine, because {choice.reason}.")
+                lines.append(
+                    (layer, f"{choice.name} engine, because {choice.reason}.", choice.name == "portable")
+                )
             except ValueError as error:
-                lines.append(f"{title}: will fail. {error}")
+                lines.append((layer, f"will fail. {error}", False))
         elif isinstance(layer, keras.layers.RNN):
-            lines.append(f"{title}: Keras's own layer, which runs on none of our engines.")
-    if isinstance(model, keras.Model) and not lines and not isinstance(model, subclassed.Opens):
-        return f"{model.name} has no recurrent layers. Only a vs.Model has routes."
-    return "\n".join(lines) or f"{model.name} has no recurrent layers."
+            lines.append((layer, "Keras's own layer, which runs on none of our engines.", False))
+    text = "\n".join(f"{layer.name} ({type(layer).__name__}): {line}" for layer, line, _ in lines)
+    if not text and isinstance(model, keras.Model) and not isinstance(model, subclassed.Batches):
+        text = f"{model.name} has no recurrent layers. Only a vs.Model batches other calls."
+    result = Report(text or f"{model.name} has no recurrent layers.")
+    result.slow = tuple(dict.fromkeys(layer.name for layer, _, is_slow in lines if is_slow))
+    return result
 
 
-def _routed_models(layer: keras.Layer) -> list[keras.Model]:
-    """The outermost models that have routes."""
-    if isinstance(layer, subclassed.Opens) and running.has_routes(layer):
+def _batching_models(layer: keras.Layer) -> list[keras.Model]:
+    """The outermost ones."""
+    if isinstance(layer, subclassed.Batches) and running.has_calls(layer):
         return [layer]
-    return [model for inner in keras_names.inner_layers(layer) for model in _routed_models(inner)]
+    return [model for inner in keras_names.inner_layers(layer) for model in _batching_models(inner)]
 
 
-def _sites(model: keras.Model) -> Iterable[Site]:
-    if not subclassed.is_subclassed(model):
-        return plans.required(model).walk()
-    if site := subclassed.latest_site(model):
-        return [site]
-    if isinstance(specs := tracing.attempt(ports.input_specs, model, None), Exception):
-        return []
-    return subclassed.site_for(model, (keras.tree.map_structure(subclassed.example, specs),), {})[:1]
+def _reports(model: keras.Model) -> list[calling.Report]:
+    """From a run in a graph that is thrown away."""
+    arguments = subclassed.latest_arguments(model)
+    if arguments is None:
+        if isinstance(specs := tracing.attempt(running.input_specs, model), Exception):
+            return []
+        specs = ports.input_specs(model, None) if specs is None and model.built else specs
+        if specs is None:
+            return []
+        arguments = (specs,), {}
+    failed: list[Call] = []
 
+    def visit(call: Call, proceed: Callable[[], Nested]) -> Nested:
+        failed.append(call)
+        outputs = proceed()
+        failed.pop()
+        return outputs
 
-def _routes(site: Site, twinned: dict[int, keras.Layer]) -> Iterator[str]:
-    """Adds to `twinned` what each of Keras's recurrent layers runs as."""
-    layer = site.operation
-    title = f"{layer.name} ({type(layer).__name__})"
-    try:
-        route = site.expected_route()
-    except route_choice.NoRoute as error:
-        when = "" if isinstance(tracing.attempt(site.expected_route, False), Exception) else " in training"
-        yield f"{title}: will fail{when} on rows of different lengths. {error}"
-        return
-    if route is not None:
-        certain = (
-            site.marks_its_own_padding or site.holds_masker or any(own and own.certain for own in site.known)
+    with calling.listening() as reports:
+        outcome = running.rehearse(
+            model, arguments, lambda args, kwargs: running.values_of(model, args, kwargs, True, visit)
         )
-        when = "" if certain else " when it gets lists, ragged input or a mask"
-        yield f"{title}: {route.name} route{when}, because {route.reason}."
-    ours = chunked.as_ours(site) if isinstance(route, routes.Own | routes.Twin) else None
-    if isinstance(ours, Attention) and (reason := ours._explain(site.bare.named_arguments())):
-        yield f"{title}: TensorFlow's ops, with memory for queries x keys, because {reason}."
-    if isinstance(route, Opened):
-        yield from (line for inner in route.plan.walk() for line in _routes(inner, twinned))
-    elif isinstance(route, routes.Twin):
-        twinned |= {id(own): twins.of(own) for own in keras_names.all_layers(layer) if twins.has_twin(own)}
+    if isinstance(outcome, Exception):
+        text = f"will fail in training on rows of different lengths. {tracing.summary(outcome, 400)}".rstrip(
+            "."
+        )
+        reports.append(calling.Report(failed[-1].operation if failed else model, text, True))
+    return reports

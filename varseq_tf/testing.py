@@ -11,11 +11,11 @@ import tensorflow as tf
 from varseq_tf import targets
 from varseq_tf._compat import keras_names
 from varseq_tf.batching import hard_rows
+from varseq_tf.batching.calling import Call
 from varseq_tf.data import declarations
 from varseq_tf.flat import segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import entry, feeding, plans, running, subclassed
-from varseq_tf.graph.plans import Site
 
 __all__ = ["check_invariance"]
 
@@ -48,8 +48,8 @@ def check_invariance(model: keras.Model, x: Nested, *, tolerance: float | None =
     >>> model = keras.Sequential([keras.Input((None, 3), ragged=True), vs.layers.LSTM(4)])
     >>> vs.testing.check_invariance(model, [np.ones((5, 3)), np.ones((2, 3))])
 
-    It compares the inference outputs of every layer and operation, also inside the layers and subclassed
-    models that are opened. A plain Keras model that cannot take ragged input gets the batch padded, a
+    It compares the inference outputs of every layer and operation, also of those inside other layers and
+    subclassed models. A plain Keras model that cannot take ragged input gets the batch padded, a
     little past its longest row. A row is compared as far as the model can run it alone.
 
     Args:
@@ -93,7 +93,7 @@ def _as_ragged(model: keras.Model, x: Nested) -> Nested:
     def convert(tensor: Batch, declared: keras.KerasTensor) -> Batch:
         if not isinstance(tensor, tf.Tensor) or not declarations.is_sequence(declared):
             return tensor
-        maskers = [layer for site in plan.readers(declared) for layer in site.maskers()]
+        maskers = list(filter(plans.finds_padding, plan.first_readers(declared)))
         masks = [keras_names.get_mask(tensor), *(layer.compute_mask(tensor, None) for layer in maskers)]
         return sequences.outer_steps(tensor, next((m for m in masks if m is not None), None)).to_ragged()
 
@@ -116,24 +116,26 @@ def _run(model: keras.Model, x: Nested) -> _Run:
     records: dict[object, _Record] = {}
     started: list[str] = []
 
-    def watch(key: object, title: str, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-        masks = list(map(keras_names.get_mask, values))
+    def watch(key: object, title: str, given: list[Batch], proceed: Callable[[], Nested]) -> Nested:
+        masks = list(map(keras_names.get_mask, given))
         started.append(title)
         outputs = proceed()
         started.pop()
-        flat = [own for own in keras.tree.flatten(outputs) if isinstance(own, Batch)]
+        flat = [own for own in keras.tree.flatten(running.batches(outputs)) if isinstance(own, Batch)]
         real = list(map(sequences.real_steps, flat))
-        masked = [value for value, mask in zip(values, masks, strict=True) if mask is not None]
+        masked = [value for value, mask in zip(given, masks, strict=True) if mask is not None]
         took = [value for value in masked if keras_names.get_mask(value) is None]
-        records[key] = _Record(title, values, masks, flat, real, took)
+        if flat:
+            records[key] = _Record(title, given, masks, flat, real, took)
         return outputs
 
-    def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-        title = site.call.title.rpartition(" (")[0]
-        return proceed() if site.inner else watch(site.place.path, title, values, proceed)
+    def visit(call: Call, proceed: Callable[[], Nested]) -> Nested:
+        if plans.graph_of(call.operation) is not None:
+            return proceed()
+        return watch(call.path, call.title.rpartition(" (")[0], running.batches(call.values), proceed)
 
     try:
-        if running.has_routes(model):
+        if running.has_calls(model):
             running.run(model, x, training=False, routed=isinstance(model, plans.Routed), visit=visit)
         else:
             watch(model, f"Model '{model.name}'", [], lambda: model(x, training=False))
@@ -184,7 +186,7 @@ def _blame(run: _Run, record: _Record, alone: _Record, rows: int) -> str:
 
 def _remedy(model: keras.Model) -> str:
     rows = "No layer may mix rows."
-    if isinstance(model, subclassed.Opens):
+    if isinstance(model, subclassed.Batches):
         return f"{rows} One that takes ragged input or a mask must honour it."
     return f"{rows} In a vs.Model or vs.Sequential, none sees padding."
 

@@ -1,11 +1,13 @@
 """Methods of Keras's layers that users override, and that our own `call` of such a layer would pass by."""
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Iterator
 
 import keras
 
-from varseq_tf._compat import keras_names
+from varseq_tf._compat import keras_names, private
 
 # Our layers run these as Keras's do. Any other method, also one of a later release, counts as a hook.
 _RUN_ANYWAY = {
@@ -42,7 +44,30 @@ def overridden(layer: keras.Layer) -> list[str]:
 
 def replaced(layer: keras.Layer) -> bool:
     """Whether an object of one of Keras's own classes no longer computes what its class does."""
-    return "call" in vars(layer) or bool(overridden(layer))
+    return has_own_call(layer) or bool(overridden(layer))
+
+
+def has_own_call(layer: keras.Layer) -> bool:
+    """Whether a user has put a `call` on the object. The one that a trace puts there does not count."""
+    call = vars(layer).get("call")
+    return getattr(call, "on_the_object", call) is not None
+
+
+def recomputes(layer: keras.Layer) -> bool:
+    return bool((mode := private.get(layer, "_remat_mode")) and mode.mode)
+
+
+@contextlib.contextmanager
+def without_remat(layers: list[keras.Layer]) -> Iterator[list[keras.Layer]]:
+    """Gives those that were made in a `keras.RematScope`. Inside, they do not recompute."""
+    modes = [(layer, layer._remat_mode) for layer in filter(recomputes, layers)]
+    for layer, _ in modes:
+        vars(layer)["_remat_mode"] = None
+    try:
+        yield [layer for layer, _ in modes]
+    finally:
+        for layer, mode in modes:
+            vars(layer)["_remat_mode"] = mode
 
 
 def keras_call(layer: keras.Layer) -> functools.partial:

@@ -72,6 +72,19 @@ def has_logits(tensor: object) -> bool:
     return hasattr(tensor, "_keras_logits")
 
 
+def logits(tensor: object) -> tf.Tensor | None:
+    return getattr(tensor, "_keras_logits", None) if has_logits(tensor) else None
+
+
+def with_logits(tensor: tf.Tensor, logits: tf.Tensor) -> None:
+    tensor._keras_logits = logits
+
+
+def assign_now(variable: keras.Variable, value: tf.Tensor) -> None:
+    """Even in a stateless scope."""
+    get(variable, "_direct_assign")(value)
+
+
 @functools.cache
 def _check_logits() -> None:
     with tf.Graph().as_default():
@@ -170,8 +183,8 @@ def activity_loss_over(
 
 
 @contextlib.contextmanager
-def no_warning_of_lost_mask(layer: keras.Layer) -> Iterator[None]:
-    names = "|".join(re.escape(own.name) for own in all_layers(layer))
+def no_warning_of_lost_mask(layer: keras.Layer | None = None) -> Iterator[None]:
+    names = ".*" if layer is None else "|".join(re.escape(own.name) for own in all_layers(layer))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f"Layer '({names})' .* was passed an input with a mask")
         yield
@@ -196,7 +209,7 @@ def required_arguments(layer: keras.Layer) -> int:
 
 def autocast(layer: keras.Layer) -> AbstractContextManager[object]:
     """The scope in which `__call__` reads a layer's weights in its compute dtype."""
-    return get(_COMMON, "AutocastScope")(layer.compute_dtype)
+    return get(_COMMON, "AutocastScope")(layer.compute_dtype if "float" in layer.compute_dtype else None)
 
 
 def no_autocast() -> AbstractContextManager[None]:
@@ -223,7 +236,7 @@ def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(get(layer, "_layers"))
 
 
-def all_layers(layer: keras.Operation) -> list[keras.Layer]:
+def all_layers(layer: object) -> list[keras.Layer]:
     """The layer and all that it holds, at any depth, in the order in which they were added."""
     if not isinstance(layer, keras.Layer):
         return []
@@ -281,26 +294,6 @@ def producer(tensor: keras.KerasTensor) -> Call | None:
 def calls_of(layer: keras.Layer) -> list[Call]:
     """Every call of the layer on symbolic tensors, in any model."""
     return [_call(node) for node in get(layer, "_inbound_nodes")]
-
-
-def take_calls_after(source: keras.Operation) -> list[Call]:
-    """The symbolic calls that follow from the outputs of `source`, in running order. Keras forgets them."""
-    known = {id(tensor) for node in get(source, "_inbound_nodes") for tensor in node.outputs}
-    pending, found = [source], dict[int, Call]()
-    for operation in pending:
-        readers = get(operation, "_outbound_nodes")
-        for node in [own for own in readers if known.issuperset(map(id, own.input_tensors))]:
-            # A layer records its call twice: last with the arguments as they were written.
-            if node.outputs and node in (made := get(node.operation, "_inbound_nodes")):
-                made.remove(node)
-                found.pop(id(node.outputs[0]), None)
-                found[id(node.outputs[0])] = _call(node)
-                known.update(map(id, node.outputs))
-                pending.append(node.operation)
-    for operation in pending:
-        readers = get(operation, "_outbound_nodes")
-        readers[:] = [node for node in readers if known.isdisjoint(map(id, node.input_tensors))]
-    return list(found.values())
 
 
 def graph_of(model: keras.Layer) -> keras.Model | None:

@@ -17,6 +17,9 @@ is_saving = private.function(_SAVING, "in_save_context")
 # Whether an open gradient tape follows any of a list of tensors.
 is_watched = private.function("tensorflow.python.eager.record", "should_record_backprop")
 has_tape = private.function("tensorflow.python.eager.record", "could_possibly_record")
+gradient_function = private.function("tensorflow.python.framework.ops", "get_gradient_function")
+# Tells the open tapes and the graph that a variable is read.
+variable_accessed = private.function("tensorflow.python.ops.resource_variable_ops", "variable_accessed")
 is_deterministic = private.function(_CONFIG, "is_op_determinism_enabled")
 
 
@@ -75,10 +78,14 @@ def scratch_graph() -> AbstractContextManager[tf.Graph]:
     return get(tf.__internal__, "FuncGraph")("trial").as_default()
 
 
-def capturing_graph(outside: dict[str, tf.Tensor], variables: list[tf.Variable]) -> tf.Graph:
+def capturing_graph(
+    outside: dict[str, tf.Tensor],
+    variables: list[tf.Variable],
+    on_operation: Callable[[tf.Operation], None] = lambda _: None,
+) -> tf.Graph:
     """A graph to trace in. It notes the variables that it reads, and what each captured tensor was."""
     base = get(tf.__internal__, "FuncGraph")
-    usual, _ = get(base, "capture"), get(base, "watch_variable")
+    usual, create, _ = get(base, "capture"), get(base, "_create_op_internal"), get(base, "watch_variable")
 
     class Capturing(base):  # type: ignore[misc, valid-type]
         def capture(self, tensor: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
@@ -89,6 +96,10 @@ def capturing_graph(outside: dict[str, tf.Tensor], variables: list[tf.Variable])
         def watch_variable(self, variable: tf.Variable) -> None:
             variables.append(variable)
 
+        def _create_op_internal(self, *args: Any, **kwargs: Any) -> tf.Operation:
+            on_operation(op := create(self, *args, **kwargs))
+            return op
+
     return Capturing("trial")
 
 
@@ -96,6 +107,22 @@ def bodies(op: tf.Operation) -> list[tf.Graph]:
     """A loop's condition and body, or the two sides of a branch. Empty if they are not kept."""
     names = ("_cond_graph", "_body_graph", "_true_graph", "_false_graph")
     return [getattr(op, name) for name in names if hasattr(op, name)]
+
+
+def copy_operation(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """The same operation in the graph that is being traced, with the functions that it calls."""
+    graph, attributes = tf.compat.v1.get_default_graph(), dict(op.node_def.attr)
+    for attribute in attributes.values():
+        for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
+            get(graph, "_add_function_recursive")(get(op.graph, "_get_function")(function.name))
+    new = get(graph, "_create_op_internal")(op.type, inputs, [x.dtype for x in op.outputs], attrs=attributes)
+    for old, output in zip(op.outputs, new.outputs, strict=True):
+        output.set_shape(old.shape)
+    return list(new.outputs)
+
+
+def count_of_inputs(op_type: str) -> int:
+    return len(get("tensorflow.python.framework.op_def_registry", "get")(op_type).input_arg)
 
 
 def constant_value(tensor: tf.Tensor) -> Any:

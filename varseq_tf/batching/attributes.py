@@ -5,18 +5,27 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 
 
 @contextlib.contextmanager
-def restored(operation: keras.Operation) -> Iterator[list[object]]:
-    """Undoes what a trial leaves on a user's built layers. Afterwards the list holds what that was."""
+def restored(
+    operation: object, notes: list[tuple[dict[str, Any], str, Any]] | None = None
+) -> Iterator[list[object]]:
+    """Undoes what a trial leaves on a user's built layers. Afterwards the list holds what that was.
+
+    With `notes`, only tensors of a graph are taken off. That list gets each with the attributes and its name.
+    """
     users = [
-        vars(own) for own in keras_names.all_layers(operation) if own.built and is_users_class(type(own))
+        vars(layer)
+        for layer in keras_names.all_layers(operation)
+        if layer.built and is_users_class(type(layer))
     ]
     before = [
-        (own, dict(own), {n: _entries(v) for n, v in own.items() if _is_changeable(n, v)}) for own in users
+        (found, dict(found), {n: _entries(v) for n, v in found.items() if _is_changeable(n, v)})
+        for found in users
     ]
     left: list[object] = []
     try:
@@ -24,11 +33,39 @@ def restored(operation: keras.Operation) -> Iterator[list[object]]:
     finally:
         for attributes, old, contents in before:
             for name, value in list(attributes.items()):
-                if value is not old.get(name) and not _is_kerass_own(name):
-                    left.append(value)
+                is_same = value is old.get(name)
+                if _is_kerass_own(name) or (is_same and name not in contents):
+                    continue
+                new = _added(value, contents[name]) if is_same else [value]
+                if notes is not None and any(map(tf.is_symbolic_tensor, keras.tree.flatten(new))):
+                    notes.append((attributes, name, _plain(value)))
+                elif notes is not None or not new:
+                    continue
+                left += new
+                if is_same:
+                    value.clear()
+                    value.update(contents[name]) if isinstance(value, dict) else value.extend(
+                        contents[name].values()
+                    )
+                else:
                     attributes.update({name: old[name]}) if name in old else attributes.pop(name)
-            for name, content in contents.items():
-                left += _refill(old[name], content)
+
+
+def is_users(operation: object) -> bool:
+    """Whether the `call` of a layer is code that is neither Keras's nor ours."""
+    owner = next((kind for kind in type(operation).__mro__ if "call" in vars(kind)), type(operation))
+    return isinstance(operation, keras.layers.Lambda) or is_users_class(owner)
+
+
+def has_users_code(layer: keras.Layer) -> bool:
+    def is_stock(layer: keras.Layer) -> bool:
+        activation = getattr(layer, "activation", None)
+        is_plain = (
+            activation is None or keras_names.is_builtin(activation) or isinstance(activation, keras.Layer)
+        )
+        return is_plain and not is_users(layer)
+
+    return not all(map(is_stock, keras_names.all_layers(layer)))
 
 
 def is_users_class(kind: type) -> bool:
@@ -36,7 +73,14 @@ def is_users_class(kind: type) -> bool:
 
 
 def _is_kerass_own(name: str) -> bool:
-    return name.startswith("_self_") or name in ("_called", "_inbound_nodes", "_outbound_nodes", "_tracker")
+    return name.startswith(("_self_", "_varseq")) or name in (
+        "_losses",
+        "_layers",
+        "_called",
+        "_inbound_nodes",
+        "_outbound_nodes",
+        "_tracker",
+    )
 
 
 def _is_changeable(name: str, value: object) -> bool:
@@ -47,10 +91,12 @@ def _entries(container: Any) -> dict[Any, object]:
     return dict(container.items() if isinstance(container, dict) else enumerate(container))
 
 
-def _refill(container: Any, old: dict[Any, object]) -> list[object]:
-    """Gives a list or a dict its old entries, and returns the new ones."""
-    new = [value for key, value in _entries(container).items() if value is not old.get(key)]
-    if new:
-        container.clear()
-        container.update(old) if isinstance(container, dict) else container.extend(old.values())
-    return new
+def _added(container: Any, old: dict[Any, object]) -> list[object]:
+    return [value for key, value in _entries(container).items() if value is not old.get(key)]
+
+
+def _plain(value: Any) -> Any:
+    """A copy that Keras does not track."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value

@@ -11,12 +11,9 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names, private, tensorflow_names
 from varseq_tf.batching import attributes
 from varseq_tf.flat import sequences
-from varseq_tf.flat.aliases import Batch, Nested
+from varseq_tf.flat.aliases import Batch, Function, Nested
 
 _Result = TypeVar("_Result")
-# From the flat list of a call's tensors to its outputs, in any structure.
-Function = Callable[[list[Batch]], Nested]
-LENGTHS = (1, 7, 40)  # for code that reads its number of steps in Python
 
 
 class Spec(NamedTuple):
@@ -49,7 +46,6 @@ class Trial(NamedTuple):
     graph: tf.Graph
     adds_loss: bool
     changes_state: bool  # other than that of its random numbers
-    keeps_tensor: bool  # on an attribute, for other code to read
 
 
 class Effects(keras.StatelessScope):
@@ -78,10 +74,10 @@ def is_seed(variable: keras.Variable) -> bool:
     return "seed_generator_state" in variable.path
 
 
-def summary(error: Exception) -> str:
+def summary(error: Exception, width: int = 120) -> str:
     """Without what Keras wraps round it."""
     text = str(error).rpartition("\x1b[1m")[2].partition("\x1b[0m")[0]
-    return f"{type(error).__name__}: {textwrap.shorten(text, 120)}"
+    return f"{type(error).__name__}: {textwrap.shorten(text, width)}"
 
 
 def attempt(function: Callable[..., _Result], *args: object) -> _Result | Exception:
@@ -100,7 +96,7 @@ def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -
     def trace() -> Trial:
         with (
             warnings.catch_warnings(action="ignore"),
-            attributes.restored(operation) as left,
+            attributes.restored(operation),
             keras.StatelessScope(collect_losses=True) as scope,
             keras_names.own_call_context(),
             keras_names.inferring_shapes(),
@@ -113,36 +109,6 @@ def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -
             [*operation.weights, *operation.metrics_variables] if isinstance(operation, keras.Layer) else []
         )
         changed = any(scope.get_current_value(variable) is not None for variable in state)
-        kept = any(map(tf.is_tensor, keras.tree.flatten(left)))
-        return Trial(inputs, outputs, graph, bool(scope.losses), changed, kept)
+        return Trial(inputs, outputs, graph, bool(scope.losses), changed)
 
     return attempt(trace)
-
-
-def uneven(specs: Sequence[Spec]) -> list[list[Spec]]:
-    """For a call on several sequences: one row, in which each of them in turn is the longest."""
-    places = [index for index, own in enumerate(specs) if own.shape[:2] == (None, None)]
-    return [
-        [own.sized(1, 7 if index == longest else 5) for index, own in enumerate(specs)]
-        for longest in (places if len(places) > 1 else ())
-    ]
-
-
-def unrolls(operation: keras.Operation) -> bool:
-    """Keras's TimeDistributed traces its layer once for each step, if it knows their number."""
-    return any(isinstance(own, keras.layers.TimeDistributed) for own in keras_names.all_layers(operation))
-
-
-def sized(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> list[Trial]:
-    """Trials on one row of each of the `LENGTHS` that the call takes. Empty unless it takes several."""
-    if unrolls(operation):  # Its refusal names a quick remedy.
-        return []
-    trials = [run(function, [own.sized(1, steps) for own in specs], operation) for steps in LENGTHS[::-1]]
-    found = [own for own in trials if isinstance(own, Trial)]
-    return found if len(found) > 1 else []
-
-
-def dense(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> Trial | Exception:
-    """On rows of any one length. Code that needs the number gets one."""
-    trial = run(function, specs, operation)
-    return next(iter(sized(function, specs, operation)), trial) if isinstance(trial, Exception) else trial

@@ -109,7 +109,7 @@ def _may_be_native(layer: keras.Layer) -> bool:
         return False
     if not host.has_gpu():
         return True
-    return _device_type(next(map(keras_names.device_of, layer.weights), "")) == "CPU"
+    return _device_type(next(map(keras_names.device_of, getattr(layer, "weights", ())), "")) == "CPU"
 
 
 def working_dtype(compute_dtype: str) -> str:

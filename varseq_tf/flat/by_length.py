@@ -5,7 +5,7 @@ shape for each row.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
@@ -38,7 +38,6 @@ class Recipe(NamedTuple):
     outputs: list[Output]
     shortest: int = 1  # Shorter rows are not run. They give zeros, or no steps.
     alone: bool = False  # whether each row is run by itself
-    needs_sizes: bool = False  # whether it cannot be traced for all lengths at once
 
 
 class Rows(NamedTuple):
@@ -95,10 +94,11 @@ def run(
     return keras.tree.pack_sequence_as(recipe.structure, list(finished))
 
 
-@targets.primitive
-def run_dense(function: Function, inputs: list[Batch], recipe: Callable[[], Recipe | None]) -> Nested:
-    """For inputs that have no lengths. The recipe is None unless they stand for rows that would."""
-    return function(inputs)
+def with_lengths(sequence: Batch) -> Batch:
+    """A dense one, whose steps are all real, gets a mask that says so."""
+    if sequences.has_lengths(sequence):
+        return sequence
+    return keras_names.with_mask(tf.identity(sequence), tf.ones(tf.shape(sequence)[:2], tf.bool))
 
 
 def with_their_masks(outputs: Nested, recipe: Recipe) -> list[tf.Tensor]:

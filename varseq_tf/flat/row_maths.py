@@ -1,45 +1,29 @@
 """Reductions, softmaxes and slices along each row, on flat values. An empty row gives zeros or no steps."""
 
-import math
-from collections.abc import Callable, Sequence
-
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
-from varseq_tf.flat import checks, grid, host, segments, sequences
+from varseq_tf.flat import checks, grid, host, segments
 
-# From values, row splits, and the axes of features to reduce as well, which stay with a size of 1.
-Reduction = Callable[[tf.Tensor, tf.Tensor, Sequence[int]], tf.Tensor]
+_TILE = 32
 
 
-def total(values: tf.Tensor, row_splits: tf.Tensor, axes: Sequence[int] = ()) -> tf.Tensor:
-    return segments.sum_rows(tf.reduce_sum(values, axes, keepdims=True) if axes else values, row_splits)
+def total(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
+    return segments.sum_rows(values, row_splits)
 
 
-def mean(values: tf.Tensor, row_splits: tf.Tensor, axes: Sequence[int] = ()) -> tf.Tensor:
-    counts = tf.maximum(segments.lengths_of(row_splits), 1) * math.prod(values.shape[axis] for axis in axes)
-    counts = tf.reshape(tf.cast(counts, values.dtype), [-1, *[1] * (values.shape.rank - 1)])
-    return total(values, row_splits, axes) / counts
+def mean(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
+    counts = tf.cast(tf.maximum(segments.lengths_of(row_splits), 1), values.dtype)
+    return total(values, row_splits) / tf.reshape(counts, [-1, *[1] * (values.shape.rank - 1)])
 
 
-def greatest(values: tf.Tensor, row_splits: tf.Tensor, axes: Sequence[int] = ()) -> tf.Tensor:
-    found = segments.max_rows(tf.reduce_max(values, axes, keepdims=True) if axes else values, row_splits)
-    return segments.where_rows(segments.lengths_of(row_splits) > 0, found, 0)
+def greatest(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
+    """TensorFlow starts from the lowest finite number. Where that is left, a row has no steps or only -inf."""
+    found = segments.max_rows(values, row_splits)
+    return tf.where(found == values.dtype.min, segments.edge_steps(values, row_splits, last=False), found)
 
 
-def least(values: tf.Tensor, row_splits: tf.Tensor, axes: Sequence[int] = ()) -> tf.Tensor:
-    return -greatest(-values, row_splits, axes)
-
-
-def variance(values: tf.Tensor, row_splits: tf.Tensor, axes: Sequence[int] = ()) -> tf.Tensor:
-    centred = values - segments.repeat_rows(mean(values, row_splits, axes), row_splits)
-    return mean(tf.square(centred), row_splits, axes)
-
-
-def log_sum_exp(values: tf.Tensor, row_splits: tf.Tensor, axes: Sequence[int] = ()) -> tf.Tensor:
-    highest = tf.stop_gradient(greatest(values, row_splits, axes))
-    sums = total(tf.exp(values - tf.gather(highest, segments.row_ids(row_splits))), row_splits, axes)
-    return highest + tf.math.log(segments.where_rows(segments.lengths_of(row_splits) > 0, sums, 1))
+def least(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
+    return -greatest(-values, row_splits)
 
 
 def log_softmax(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
@@ -52,10 +36,38 @@ def softmax(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
     return weights / segments.repeat_rows(total(weights, row_splits), row_splits)
 
 
-def running_total(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
-    """On padded rows. In one sum over all the steps, a huge number would spoil the rows after its own."""
-    padded = sequences.pad(segments.by_splits(values, row_splits))
-    return sequences.from_input(tf.cumsum(padded, 1), keras_names.get_mask(padded)).values
+def tiles(row_splits: tf.Tensor, size: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Cuts each row into tiles of `size` steps, so that padding adds less than one tile to a row.
+
+    Returns the tiles' row splits; `[tiles, size]`, the step in each place, or the number of steps if there is
+    none; and each step's place among all those.
+    """
+    with host.scope():
+        lengths = segments.lengths_of(row_splits)
+        numbers, splits = segments.times(segments.quotient(lengths + size - 1, size))
+        rows = segments.row_ids(splits)
+        steps = (tf.gather(row_splits, rows) + numbers * size)[:, None] + tf.range(size, dtype=tf.int64)
+        steps = tf.where(steps < tf.gather(row_splits, rows + 1)[:, None], steps, row_splits[-1])
+        return splits, steps, segments.ranges(splits[:-1] * size, splits[:-1] * size + lengths)[0]
+
+
+def running(
+    values: tf.Tensor, row_splits: tf.Tensor, *, exclusive: bool, product: bool = False, levels: int = 2
+) -> tf.Tensor:
+    """A cumulative sum or product. In one over all the steps, a huge number would spoil the rows after its own.
+
+    So it is taken within tiles, and then over the tiles' totals. Only the last level is padded to the longest.
+    """
+    scan, combine = (tf.math.cumprod, tf.multiply) if product else (tf.cumsum, tf.add)
+    if not levels or grid.is_one_row(row_splits):
+        padded = grid.pad(values, row_splits, grid.width(row_splits), int(product))
+        return grid.unpad(scan(padded, 1, exclusive), row_splits)
+    splits, steps, places = tiles(row_splits, _TILE)
+    tiled = segments.take(grid.with_filler(values, int(product)), steps)
+    totals = (tf.reduce_prod if product else tf.reduce_sum)(tiled, 1)
+    before = running(totals, splits, exclusive=True, product=product, levels=levels - 1)
+    tiled = combine(scan(tiled, 1, exclusive), tf.expand_dims(before, 1))
+    return segments.take(tf.reshape(tiled, [-1, *values.shape[1:]]), places)
 
 
 def step_at(values: tf.Tensor, row_splits: tf.Tensor, index: int, name: str) -> tf.Tensor:
@@ -85,18 +97,6 @@ def sliced(values: tf.Tensor, row_splits: tf.Tensor, part: slice) -> tf.RaggedTe
         times, new_splits = segments.times(counts)
         positions = tf.gather(row_splits[:-1] + first, segments.row_ids(new_splits)) + times * abs(stride)
     return segments.by_splits(segments.take(values, positions), new_splits)
-
-
-def padded(
-    values: tf.Tensor, row_splits: tf.Tensor, before: int, after: int, value: float
-) -> tf.RaggedTensor:
-    with host.scope():
-        positions, new_splits = segments.ranges(row_splits[:-1] - before, row_splits[1:] + after)
-        rows = segments.row_ids(new_splits)
-        inside = (positions >= tf.gather(row_splits, rows)) & (positions < tf.gather(row_splits, rows + 1))
-        positions = tf.where(inside, positions, row_splits[-1])
-    taken = segments.take(grid.with_filler(values, value), positions)
-    return segments.by_splits(taken, new_splits)
 
 
 def _lowered(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:

@@ -11,7 +11,7 @@ from varseq_tf.flat import checks, host, segments, sequences
 from varseq_tf.flat.aliases import Batch, Function, Nested
 from varseq_tf.flat.sequences import Sequences
 
-_UNEQUAL = "The inputs of '{name}' must have equal lengths, but row {{}} has {{}} steps and {{}}."
+UNEQUAL = "The inputs of '{name}' must have equal lengths, but row {{}} has {{}} steps and {{}}."
 
 
 class Role(enum.Enum):
@@ -87,7 +87,7 @@ def _on_same_places(tensor: Batch, first: Batch, name: str) -> Batch:
         expected, got = (tf.cast(own.row_lengths(), tf.int64) for own in (first, tensor))
         got = checks.same_rows(got, tf.size(expected), name)
         same = expected == got
-    return checks.require_rows(tensor, same, _UNEQUAL.format(name=name), expected, got)
+    return checks.require_rows(tensor, same, UNEQUAL.format(name=name), expected, got)
 
 
 def _by_order(inputs: list[Batch], name: str) -> tuple[Sequences, list[Batch]]:
@@ -99,7 +99,7 @@ def _by_order(inputs: list[Batch], name: str) -> tuple[Sequences, list[Batch]]:
     for steps in all_steps[1:]:
         own = checks.same_rows(steps.lengths, tf.size(lengths), name)
         fits = (own == lengths) | (own == 1) | (lengths == 1)
-        own = checks.require_rows(own, fits, _UNEQUAL.format(name=name), lengths, own)
+        own = checks.require_rows(own, fits, UNEQUAL.format(name=name), lengths, own)
         lengths = tf.where(lengths == 1, own, lengths)
     times, row_splits = segments.times(lengths)
     rows = segments.row_ids(row_splits)

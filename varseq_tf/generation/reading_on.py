@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from varseq_tf import targets
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import values
+from varseq_tf.batching.calling import Call
+from varseq_tf.batching.carrying import States
 from varseq_tf.engines.native import calling
 from varseq_tf.flat import checks, segments, sequences
-from varseq_tf.flat.aliases import Batch, Nested
-from varseq_tf.generation import last_steps, scores
-from varseq_tf.graph import chunked, running
-from varseq_tf.graph.chunked import Path, States
-from varseq_tf.graph.plans import Site
+from varseq_tf.flat.aliases import Batch, Nested, Shape
+from varseq_tf.generation import scores
+from varseq_tf.graph import chunked
 from varseq_tf.layers.attention import Memory, Projecting
 
 
@@ -24,7 +25,7 @@ class State(NamedTuple):
     """What changes from token to token. All of it has the rows on its first axis."""
 
     layers: States
-    attention: dict[Path, Memory]  # of each causal self-attention
+    attention: dict[int, Memory]  # of each causal self-attention
 
 
 class Reader:
@@ -41,8 +42,9 @@ class Reader:
             )
         self._place = self._stepper.cuts_input.index(True)
         self.prompts: tf.RaggedTensor = self._inputs[self._place]
-        self._results: dict[Path, tuple[Site, Nested]] = {}  # of the calls on the context alone
-        self._memories: dict[Path, Memory] = {}  # of each attention to the context
+        # Of the calls on the context alone: the outputs, and their shapes, with None for the rows.
+        self._results: dict[tuple[int, ...], tuple[Nested, list[Shape]]] = {}
+        self._memories: dict[int, Memory] = {}  # of each attention to the context
         self._packed: list[tf.Tensor] = []  # the weights of each call of the native engine that a token needs
 
     def repeat(self, rows: tf.Tensor) -> None:
@@ -55,18 +57,17 @@ class Reader:
 
         self._inputs = list(map(taken, self._inputs))
         self._memories = {path: list(map(taken, own)) for path, own in self._memories.items()}
-        for path, (site, outputs) in self._results.items():
-            has_rows = [own.shape[:1] == (None,) for own in site.call.outputs]
-            flat = list(map(taken, keras.tree.flatten(outputs), has_rows))
-            self._results[path] = site, keras.tree.pack_sequence_as(outputs, flat)
+        for path, (outputs, shapes) in self._results.items():
+            flat = list(map(taken, keras.tree.flatten(outputs), [shape[:1] == [None] for shape in shapes]))
+            self._results[path] = keras.tree.pack_sequence_as(outputs, flat), shapes
 
     def read(self, tokens: tf.RaggedTensor, state: State | None) -> tuple[tf.Tensor, tf.Tensor, State]:
         """The logits of each row's next token, whether the model gave any for that row, and the new state."""
-        attention: dict[Path, Memory] = {}
+        attention: dict[int, Memory] = {}
         target, numbers = targets.current(), itertools.count()
         graph = tf.compat.v1.get_default_graph()
         once = dataclasses.replace(target, keeps_state=False, streaming=True)
-        to_cut = last_steps.inputs_to_cut(self._stepper) if state is None else {}
+        attentions = itertools.count()
 
         def hoisted(make: Callable[[], tf.Tensor]) -> tf.Tensor | None:
             if keras_names.is_inferring_shapes() or tf.compat.v1.get_default_graph() is not graph:
@@ -81,31 +82,29 @@ class Reader:
             else {calling.hoisted: hoisted}
         )
 
-        def visit(site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-            path = site.place.path
-            for number in to_cut.get(path, ()):
-                values[number] = last_steps.cut(values[number])  # `proceed` reads this very list.
-            if path in self._stepper.whole:
-                if path not in self._results:
-                    with targets.using(once):
-                        self._results[path] = site, proceed()
-                return self._results[path][1]
-            if path not in self._stepper.attending or not isinstance(
-                layer := chunked.as_ours(site), Projecting
-            ):
+        def visit(call: Call, proceed: Callable[[], Nested]) -> Nested:
+            if call.path in self._results:
+                outputs, shapes = self._results[call.path]
+                return dataclasses.replace(call, shapes=shapes).results(outputs)
+            if state or not call.is_whole or any(value.is_chunk or value.is_late for value in call.values):
                 return proceed()
-            named: dict[str, Any] = site.bare.named_arguments(running.bare_values(site, values))
-            query, value = named["query"], named["value"]
-            if causal := path in self._stepper.stateful:
-                attention[path] = layer._remember(query, query, state and state.attention[path])
-            elif path not in self._memories:
-                self._memories[path] = layer._remember(
-                    value, value if named.get("key") is None else named["key"]
-                )
-            memory = attention[path] if causal else self._memories[path]
-            return layer._recall(
-                query, memory, causal=causal, with_scores=bool(named.get("return_attention_scores"))
-            )
+            with targets.using(once):
+                found = keras.tree.flatten(outputs := proceed())
+            if all(value is not None and value.dims[:1] == (values.ROW,) for value in found):
+                shapes = [value.shape() for value in found]
+                self._results[call.path] = keras.tree.map_structure(values.to_batch, outputs), shapes
+            return outputs
+
+        def attend(layer: Projecting, named: dict[str, Any], *, causal: bool) -> Nested:
+            number, value = next(attentions), named["value"]
+            key = value if named.get("key") is None else named["key"]
+            if causal:
+                attention[number] = layer._remember(value, key, state and state.attention[number])
+            elif number not in self._memories:
+                self._memories[number] = layer._remember(value, key)
+            memory = attention[number] if causal else self._memories[number]
+            with_scores = bool(named.get("return_attention_scores"))
+            return layer._recall(named["query"], memory, causal=causal, with_scores=with_scores)
 
         given = list(self._inputs)
         given[self._place] = tf.cast(tokens, self.prompts.dtype)
@@ -113,7 +112,9 @@ class Reader:
             given[self._place] = sequences.same_rows(given, "the prompts and the context", given[self._place])
         x = keras.tree.pack_sequence_as(self._x, given)
         with targets.using(target if target.exporting else dataclasses.replace(target, primitives=quicker)):
-            outputs, layers = self._stepper(self._model, x, state and state.layers, visit)
+            outputs, layers = self._stepper(
+                self._model, x, state and state.layers, visit, attend=attend, last_only=state is None
+            )
         return *self._last_logits(keras.tree.flatten(outputs)[0]), State(layers, attention)
 
     def _last_logits(self, output: Batch) -> tuple[tf.Tensor, tf.Tensor]:

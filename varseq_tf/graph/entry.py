@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from varseq_tf import targets
 from varseq_tf._compat import keras_names, tensorflow_names
-from varseq_tf.batching import hard_rows
+from varseq_tf.batching import hard_rows, padding_marks
 from varseq_tf.data import components, declarations, reader
 from varseq_tf.flat import host
 from varseq_tf.flat.aliases import Batch, Nested
-from varseq_tf.graph import calls, plans
+from varseq_tf.graph import plans
 
 _is_read = contextvars.ContextVar("is_read", default=False)
 
@@ -133,7 +133,7 @@ def standardized(plan: plans.Plan, inputs: Nested, mask: Nested, routed: bool) -
         if routed and own is None:
             known.refuse_sparse(raw)
     return [
-        value if own is None or own is keras_names.get_mask(value) else calls.narrowed(value, own)
+        value if own is None or own is keras_names.get_mask(value) else padding_marks.narrowed(value, own)
         for value, own in zip(values, masks, strict=False)
     ]
 

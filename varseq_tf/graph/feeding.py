@@ -1,13 +1,13 @@
-"""What a plain `keras.Model`, which has no routes, can be given: ragged input, or padding and a mask."""
+"""What a plain `keras.Model`, which does no batching of its own, can be given: ragged input, or padding and a mask."""
 
 import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching import attributes, tracing
 from varseq_tf.flat import segments, sequences
 from varseq_tf.flat.aliases import Nested
-from varseq_tf.graph import calls, plans, route_choice, routes
-from varseq_tf.graph.calls import Form
+from varseq_tf.graph import plans
 from varseq_tf.graph.plans import Plan
 from varseq_tf.layers.base import SequenceLayer
 
@@ -43,37 +43,42 @@ def refuse_dropped_masks(model: keras.Model) -> None:
         return
     for site in plan.walk():
         layer = site.operation
-        if not any(site.known) or not isinstance(layer, keras.Layer) or calls.is_users(layer):
+        if not site.has_steps or not isinstance(layer, keras.Layer) or attributes.is_users(layer):
             continue
         keeps_mask = layer.supports_masking or isinstance(
             layer, keras.layers.RNN | keras.layers.Bidirectional
         )
-        reads_across = isinstance(site.expected_route(False), routes.Lengths | routes.Twin | routes.Flat)
-        if reads_across and not keeps_mask and not _takes_ragged(plan):
+        if not keeps_mask and _reads_across(layer) and not _takes_ragged(plan):
             raise ValueError(
                 f"{site.call.title} takes no ragged input and drops masks, so this model reads padding as "
                 "data. Make it with vs.Model or vs.Sequential, in which it cannot, and train that."
             )
 
 
+def _reads_across(layer: keras.Layer) -> bool:
+    """For one of Keras's that drops masks."""
+    return any(
+        kind.__name__.endswith(("1D", "2D", "3D", "Flatten", "Attention")) for kind in type(layer).__mro__
+    )
+
+
 def _takes_ragged(plan: Plan) -> bool:
-    if plan.takes_ragged is None:
-        plan.takes_ragged = all(
-            isinstance(site.operation, SequenceLayer)
-            # Masking traces on ragged input, and fails only when it is run.
-            or (
-                not isinstance(site.operation, keras.layers.Masking)
-                and route_choice.works(site.call, [form and Form(True) for form in site.forms], True)
-            )
-            for site in plan.walk()
-            if any(site.known)
+    def works(site: plans.Site) -> bool:
+        specs = [tracing.Spec(x.shape, x.dtype, plans.has_steps(x)) for x in site.call.inputs]
+        # Masking traces on ragged input, and fails only when it is run.
+        return not isinstance(site.operation, keras.layers.Masking) and not isinstance(
+            tracing.run(lambda given: site.call(given, True), specs, site.operation), Exception
         )
+
+    if plan.takes_ragged is None:
+        sites = (site for site in plan.walk() if site.has_steps)
+        plan.takes_ragged = all(isinstance(site.operation, SequenceLayer) or works(site) for site in sites)
     return plan.takes_ragged
 
 
 def _pad_value(plan: Plan, declared: keras.KerasTensor, dtype: tf.DType) -> tf.Tensor | None:
     """The value that the model's own Masking layer, if it has one, looks for."""
-    for layer in (own for site in plan.readers(declared) for own in site.maskers()):
+    for layer in plan.first_readers(declared):
         if isinstance(layer, keras.layers.Masking):
             return tf.cast(layer.mask_value, dtype)
     return None

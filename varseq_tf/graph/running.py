@@ -1,21 +1,26 @@
-"""Runs a model's plan: each call on sequences by its route."""
+"""Runs a model: a graph by its plan, and a subclass as one call."""
 
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from varseq_tf import targets
 from varseq_tf._compat import keras_names
-from varseq_tf.flat import by_length, sequences
-from varseq_tf.flat.aliases import Batch, Nested
-from varseq_tf.graph import calls, entry, inner_masks, opening, plans, routes, subclassed
-from varseq_tf.graph.chooser import Opened
+from varseq_tf.batching import calling, padding_marks, stand_ins, traces, tracing, values
+from varseq_tf.batching.calling import Call, Visit
+from varseq_tf.batching.interpreter import Run
+from varseq_tf.batching.values import Value
+from varseq_tf.data import declarations
+from varseq_tf.flat import sequences
+from varseq_tf.flat.aliases import Batch, Nested, Shape
+from varseq_tf.graph import entry, plans, sites, subclassed
 from varseq_tf.graph.plans import Plan, Site
-from varseq_tf.layers import base, statistics
+from varseq_tf.layers import base, known
 
-# Replaces one call. It gets the site, its inputs, and a function that makes the call as usual.
-Visit = Callable[[Site, list[Batch], Callable[[], Nested]], Nested]
+__all__ = ["Visit"]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def run(
@@ -26,193 +31,207 @@ def run(
     mask: Nested = None,
     routed: bool = True,
     visit: Visit | None = None,
-    like: Nested = None,
 ) -> Nested:
-    """The outputs of a model that `has_routes`. If not `routed`, it is run as Keras would run it."""
+    """The outputs of a model that `has_calls`. If not `routed`, it is run as Keras would run it."""
+    this = Run(known.KNOWN, visit)
     if subclassed.is_subclassed(model):
-        return call(model, *subclassed.site_for(model, (inputs,), {}, like=like), training, visit)
-    return _Run(visit).model(model, plans.required(model), inputs, mask, training, routed)
+        return keras.tree.map_structure(
+            values.to_batch, subclassed.values_of(this, model, (inputs,), {}, training)
+        )
+    return keras.tree.map_structure(
+        values.to_batch, _Graph(this).outermost(model, inputs, mask, training, routed)
+    )
 
 
-def has_routes(model: keras.Model) -> bool:
+def values_of(
+    model: keras.Model,
+    args: Any,
+    kwargs: Any,
+    training: bool | None,
+    visit: Visit | None,
+    this: Run | None = None,
+) -> Nested:
+    """As `run`, for those who ask what the outputs are."""
+    this = this or Run(known.KNOWN, visit)
+    if subclassed.is_subclassed(model):
+        return subclassed.values_of(this, model, args, kwargs, training)
+    return _Graph(this).outermost(model, args[0], None, training, True)
+
+
+def has_calls(model: keras.Model) -> bool:
     return plans.graph_of(model) is not None or subclassed.is_subclassed(model)
 
 
-@tf.autograph.experimental.do_not_convert
-def call(
-    model: keras.Model, site: Site, values: list[Batch], training: bool | None, visit: Visit | None = None
-) -> Nested:
-    """The call of a subclassed model."""
-    with keras_names.as_one_call(model):
-        return _Run(visit).site(site, values, training, True)
+def sources(model: keras.Model, place: int) -> list[keras.Operation]:
+    """What an output came from."""
+    if (plan := plans.plan_of(model)) is None:
+        return plans.layers_before(calling.memory_of(model), place)
+    return plan.sources(plan.outputs[place]) if place < len(plan.outputs) else []
 
 
-def recorder(records: list[tuple[Site, Nested]]) -> Visit:
+def input_specs(model: keras.Model) -> Nested:
+    """Those of a graph, with every sequence ragged. None for a subclass."""
+    if plans.graph_of(model) is None:
+        return None
+
+    def spec(tensor: keras.KerasTensor) -> tf.TypeSpec:
+        if not declarations.is_sequence(tensor):
+            return tf.TensorSpec(tensor.shape, tensor.dtype)
+        return tf.RaggedTensorSpec(tensor.shape, tensor.dtype, sequences.ragged_rank(tensor.shape))
+
+    return keras.tree.map_structure(spec, plans.required(model).graph.input)
+
+
+def rehearse(model: keras.Model, arguments: Arguments, function: Callable[[Any, Any], Any]) -> Any:
+    """What `function` returns or raises for arguments of these specs, in a graph that is thrown away."""
+    leaves = [leaf for leaf in keras.tree.flatten(arguments) if isinstance(leaf, tf.TypeSpec)]
+    specs = [
+        tracing.Spec(tuple(leaf.shape), leaf.dtype, isinstance(leaf, tf.RaggedTensorSpec)) for leaf in leaves
+    ]
+
+    def on_placeholders(tensors: list[Batch]) -> Any:
+        remaining = iter(tensors)
+        return function(
+            *keras.tree.map_structure(
+                lambda x: next(remaining) if isinstance(x, tf.TypeSpec) else x, arguments
+            )
+        )
+
+    trial = tracing.run(on_placeholders, specs, model)
+    return trial if isinstance(trial, Exception) else trial.outputs
+
+
+def batches(structure: Nested) -> Nested:
+    """For looking at. A value that has no form for a batch, such as the positions of one row, becomes None."""
+
+    def batch(value: Any) -> Any:
+        return values.to_batch(value) if not isinstance(value, Value) or values.is_batch(value) else None
+
+    return keras.tree.map_structure(batch, structure)
+
+
+def recorder(records: list[tuple[Call, Nested]]) -> Visit:
     """Appends each call, with its outputs. Until a call has returned, those are None."""
 
-    def visit(site: Site, _: list[Batch], proceed: Callable[[], Nested]) -> Nested:
+    def visit(call: Call, proceed: Callable[[], Nested]) -> Nested:
         place = len(records)
-        records.append((site, None))
-        records[place] = (site, outputs := proceed())
+        records.append((call, None))
+        records[place] = (call, batches(outputs := proceed()))
         return outputs
 
     return visit
 
 
-class _Run:
-    def __init__(self, visit: Visit | None) -> None:
-        self._visit = visit
+class _Graph:
+    def __init__(self, run: Run) -> None:
+        self._run, self._rows = run, None
 
-    def model(
-        self,
-        model: keras.Model,
-        plan: Plan,
-        inputs: Nested,
-        mask: Nested,
-        training: bool | None,
-        routed: bool,
+    def outermost(
+        self, model: keras.Model, inputs: Nested, mask: Nested, training: bool | None, routed: bool
     ) -> Nested:
-        values = entry.standardized(plan, inputs, mask, routed)
+        plan = plans.required(model)
+        given = entry.standardized(plan, inputs, mask, routed)
+        self._rows = next((x.shape[0] for x in plan.inputs if x.shape), None)
         if routed and targets.current().loses_lengths:
-            for value, declared in zip(values, plan.inputs, strict=True):
-                if declared.ragged and not sequences.has_lengths(value) and value.shape[0] != 1:
+            for batch, declared in zip(given, plan.inputs, strict=True):
+                if declared.ragged and not sequences.has_lengths(batch) and batch.shape[0] != 1:
                     raise base.dense_export_error(model)
-        outputs = keras.tree.pack_sequence_as(plan.graph.output, self._plan(plan, values, training, routed))
+        shapes = [self._shape(tensor) for tensor in plan.inputs]
+        return self._plan(plan, subclassed.inputs(self._run, given, shapes), training, routed)
+
+    def _shape(self, tensor: keras.KerasTensor) -> Shape:
+        """With None for the rows, even if the model fixes their number."""
+        return [None, *tensor.shape[1:]] if tensor.shape[:1] == (self._rows,) else tensor.shape
+
+    def _plan(self, plan: Plan, given: list[Value], training: bool | None, routed: bool) -> Nested:
+        found = dict(
+            zip(map(id, plan.inputs), _without_padding(plan, given) if routed else given, strict=True)
+        )
+        for site in plan.sites:
+            outputs = self._site(site, found, site.call.training(training), routed)
+            found.update(zip(map(id, site.call.outputs), keras.tree.flatten(outputs), strict=False))
+        flat = [None if tensor is None else found[id(tensor)] for tensor in plan.outputs]
+        outputs = keras.tree.pack_sequence_as(plan.graph.output, flat)
         return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
-    def _plan(self, plan: Plan, values: list[Batch], training: bool | None, routed: bool) -> list[Batch]:
-        tensors = dict(zip(map(id, plan.inputs), values, strict=True))
-        for site in plan.sites:
-            outputs = self.site(site, [tensors[id(tensor)] for tensor in site.call.inputs], training, routed)
-            tensors.update(zip(map(id, site.call.outputs), keras.tree.flatten(outputs), strict=False))
-        return [None if own is None else tensors[id(own)] for own in plan.outputs]
+    def _site(self, site: Site, found: dict[int, Value], training: bool | None, routed: bool) -> Nested:
+        layer, given = site.operation, {id(tensor): found[id(tensor)] for tensor in site.call.inputs}
+        if routed:
+            for mask, tensor in site.passed.items():
+                if sites.says_lengths(given[id(tensor)]) and given[id(tensor)].lengths:
+                    given[mask] = sites.all_real(given[id(tensor)])
+            for tensor, mask in site.written:
+                if isinstance(real := given[id(mask)].batch, tf.Tensor) and not sequences.has_lengths(real):
+                    ends = padding_marks.between_ends(real) if real.shape.rank == 2 else None
+                    given |= {
+                        id(x): sites.without_ends(values.as_steps(given[id(x)]), ends) for x in (tensor, mask)
+                    }
+        args, kwargs = site.call.arguments(list(given.values()))
+        if "training" in kwargs:
+            kwargs["training"] = training
+        shapes = list(map(self._shape, site.call.outputs))
+        call = Call(self._run, layer, args, kwargs, training, site.path, site.memory, shapes)
+        if site.inner is not None and layer.activity_regularizer is None and not stand_ins.tracer():
+            return self._run.visited(
+                call, lambda: self._nested(site.inner, call, routed or isinstance(layer, plans.Routed))
+            )
+        batched = sites.batched(call) if routed else None
+        return sites.as_keras(call) if batched is None else self._run.call(batched)
 
-    def site(self, site: Site, values: list[Batch], training: bool | None, routed: bool) -> Nested:
-        def proceed() -> Nested:
-            return self._call(site, values, site.call.training(training), routed)
-
-        return proceed() if self._visit is None else self._visit(site, values, proceed)
-
-    def _call(self, site: Site, values: list[Batch], training: bool | None, routed: bool) -> Nested:
-        layer, forms = site.operation, tuple(map(calls.form_of, values))
-        if site.inner is not None and layer.activity_regularizer is None:
-            args, kwargs = site.call.arguments(values)
-            routed = isinstance(layer, plans.Routed) or (routed and not site.is_fixed(forms))
-            inputs = args[0] if args else kwargs["inputs"]
-            return self.model(layer, site.inner, inputs, kwargs.get("mask"), training, routed)
-        if not routed:
-            return site.call(values, training)
-        if not any(forms) and site.marks_its_own_padding:
-            values = [calls.narrowed(values[0], _without_ends(layer.compute_mask(values[0], None)))]
-            forms = (calls.Form(False),)
-        if not any(forms):
-            return self._without_lengths(site, values, training)
-        if site.wrapped is not None and sequences.depth(values[0]) > 1:
-            return self._on_inner_sequences(site.wrapped, site, values, training)
-        route = site.route(forms, training)
-        if targets.is_real_call():
-            site.warn_once(route)
-        masks = [keras_names.get_mask(value) for value in values]
-        outputs = self._route(
-            route, bare_values(site, values) if route.call is site.bare else values, training
+    def _nested(self, plan: Plan, call: Call, routed: bool) -> Nested:
+        given = keras_names.match_inputs(plan.graph, call.args[0] if call.args else call.kwargs["inputs"])
+        masks = (
+            keras_names.match_inputs(plan.graph, call.kwargs["mask"])
+            if call.kwargs.get("mask") is not None
+            else []
         )
-        for value, mask in zip(values, masks, strict=True):
-            if mask is not None:  # Attention takes the mask off its input, which others may still need.
-                keras_names.with_mask(value, mask)
-        return outputs
-
-    def _without_lengths(self, site: Site, values: list[Batch], training: bool | None) -> Nested:
-        """Mostly as in Keras. But a stream, or one row for LiteRT, needs our layers in place of Keras's."""
-        layer, target = site.operation, targets.current()
-        route = None
-        if any(site.known) and (target.one_row or target.streaming or getattr(layer, "takes_ragged", False)):
-            route = site.expected_route(training)
-        elif site.holds_masker or (
-            site.chooser.can_open and (target.opens_all or statistics.needs_care(layer, training))
-        ):
-            route = site.opened([None] * len(values), training)
-            if site.holds_masker and (found := site.unpadded(training, route)):
-                if targets.is_real_call():
-                    site.warn_once(found[0])
-                return self._route(found[0], inner_masks.masked(found[1], values), training)
-        if isinstance(route, Opened | routes.Twin):
-            return self._route(route, bare_values(site, values), training)
-        if route is not None and getattr(layer, "takes_ragged", False):
-            return _as_ragged(site, values, training)
-        is_normalization = len(values) == 1 and isinstance(layer, keras.layers.BatchNormalization)
-        if is_normalization and statistics.needs_care(layer, training):
-            return statistics.call(layer, lambda x: site.call([x], training), values[0], training)
-        return by_length.run_dense(lambda own: site.call(own, training), values, site.recipe)
-
-    def _route(self, route: routes.Route, values: list[Batch], training: bool | None) -> Nested:
-        if not isinstance(route, Opened):
-            return route.run(values, training)
-        call, graph = route.call, route.graph
-        if graph.computes:
-            graph = opening.for_real(call, call.specs(route.forms), training)
-        layer, values = call.operation, [calls.as_input(call.operation, value) for value in values]
-        with opening.as_if_called(layer, training):
-            flat = self._plan(route.plan, values + graph.tensors, training, True)
-        for output in flat if layer.activity_regularizer else ():
-            real = sequences.real_steps(output)
-            loss = layer.activity_regularizer(getattr(real, "flat_values", real))
-            layer.add_loss(tf.math.divide_no_nan(loss, tf.cast(sequences.row_count(real), loss.dtype)))
-        return keras.tree.pack_sequence_as(graph.outputs, flat)
-
-    def _on_inner_sequences(
-        self, wrapped: Site, site: Site, values: list[Batch], training: bool | None
-    ) -> Nested:
-        def inner(steps: Batch) -> Nested:
-            return _Run(None).site(wrapped, [steps], training, True)
-
-        return site.operation._apply(bare_values(site, values)[0], None, training=training, inner=inner)
+        for place, mask in enumerate(masks):
+            if isinstance(mask, Value) and not mask.constant:
+                given[place] = padding_marks.masked(given[place], mask)
+        for place, (value, declared) in enumerate(zip(given, plan.inputs, strict=True)):
+            if value is not None and (
+                value.dtype != declared.dtype or len(value.dims) != len(declared.shape)
+            ):
+                batches = [values.to_batch(value) for value in given]
+                inputs = keras.tree.pack_sequence_as(plan.graph.input, batches)
+                batch = entry.standardized(plan, inputs, None, routed)[place]
+                like = value.lengths[0] if value.lengths else None
+                given[place] = values.from_batch(value.rows, batch, self._shape(declared), like)
+                self._run.follow([value], [given[place]])
+        return self._plan(plan, given, call.training, routed)
 
 
-def _as_ragged(site: Site, values: list[Batch], training: bool | None) -> Nested:
-    """Dense sequences for a layer that sets `takes_ragged`. They come back dense."""
-
-    def dense(output: Batch) -> Batch:
-        return sequences.to_tensor(output) if isinstance(output, tf.RaggedTensor) else output
-
-    ragged = [
-        sequences.to_ragged(value) if fact else value for value, fact in zip(values, site.known, strict=True)
-    ]
-    return keras.tree.map_structure(dense, site.call(ragged, training))
-
-
-def _without_ends(mask: tf.Tensor) -> tf.Tensor:
-    """False on the padding at either end. A masked step inside a row is there when the row is alone, too."""
-    real = tf.cast(mask, tf.int32)
-    return (tf.cumsum(real, 1) > 0) & (tf.cumsum(real, 1, reverse=True) > 0)
-
-
-def bare_values(site: Site, values: list[Batch]) -> list[Batch]:
-    """The inputs of `site.bare`: a `mask=` argument is attached to its tensor instead."""
-    if not site.masks:
-        return values
-    given = dict(zip(map(id, site.call.inputs), values, strict=True))
-    for tensor, mask in site.masks:
-        given[id(tensor)] = calls.narrowed(given[id(tensor)], given[id(mask)])
-    return [given[id(tensor)] for tensor in site.bare.inputs]
+def _without_padding(plan: Plan, given: list[Value]) -> list[Value]:
+    """Padding that one layer finds in a dense input is padding for the others that read that input too."""
+    if not any(isinstance(value, Value) and padding_marks.is_bare(value) for value in given):
+        return given
+    found, ends = list(given), {}
+    for place, source in plan.padding_marks.items():
+        if padding_marks.is_bare(given[source]):
+            if source not in ends:
+                ends[source] = padding_marks.between_ends(given[source].batch)
+            found[place] = sites.without_ends(given[place], ends[source])
+    for place, tensor in enumerate(plan.inputs):
+        readers = [
+            site.operation for site in plan.readers(tensor) if type(site.operation).__name__ != "NotEqual"
+        ]
+        masker = next(filter(traces.makes_mask, readers), None)
+        if masker and len(readers) > 1 and padding_marks.is_bare(found[place]):
+            mask = masker.compute_mask(found[place].batch)
+            found[place] = sites.without_ends(
+                found[place], padding_marks.between_ends(mask) if mask.shape.rank == 2 else None
+            )
+    return found
 
 
 def chain(layers: list[keras.Layer], inputs: Nested, *, training: bool | None, mask: Nested) -> Nested:
     """For a Sequential model of which Keras could make no graph."""
     if tf.is_tensor(inputs) and mask is not None:
-        inputs = calls.narrowed(inputs, mask)
+        inputs = padding_marks.narrowed(inputs, mask)
     for layer in layers:
-        values = keras.tree.flatten(inputs)
-        if not any(map(sequences.has_lengths, values)) or isinstance(layer, base.SequenceLayer):
+        if stand_ins.tracer() or not any(map(sequences.has_lengths, keras.tree.flatten(inputs))):
             inputs = layer(inputs, training=training)
-            continue
-        symbols = [keras.KerasTensor(_any_batch(value), value.dtype) for value in values]
-        argument = keras.tree.pack_sequence_as(inputs, symbols)
-        keras_names.build(layer, argument)
-        site = Site(calls.Call(layer, [argument], {}), plans.Place(set()))
-        site.learn([form and plans.Known(form, True) for form in map(calls.form_of, values)])
-        inputs = _Run(None).site(site, values, training, True)
+        else:
+            outputs = subclassed.values_of(Run(known.KNOWN), layer, (inputs,), {}, training)
+            inputs = keras.tree.map_structure(values.to_batch, outputs)
     return inputs
-
-
-def _any_batch(tensor: Batch) -> tuple[int | None, ...]:
-    return (None, None, *tensor.shape[2:]) if sequences.has_lengths(tensor) else (None, *tensor.shape[1:])

@@ -8,14 +8,14 @@ import keras
 import tensorflow as tf
 
 from varseq_tf.batching import hard_rows, tracing
+from varseq_tf.batching.calling import Call
 from varseq_tf.flat.aliases import Batch
 from varseq_tf.graph import entry, plans, running
-from varseq_tf.graph.plans import Site
 
 # Tried in turn, since a model may need long rows for its pooling, or short ones for its positions.
 _LENGTHS = (32, 8, 512)
 _Rows = list[list[tf.Tensor]]  # for each row, the model's inputs as batches of one
-_Records = list[tuple[Site, list[tf.Tensor]]]  # each call, with its outputs
+_Records = list[tuple[Call, list[tf.Tensor]]]  # each call, with its outputs
 
 
 class Refusal(ValueError):
@@ -60,22 +60,22 @@ def check(original: keras.Model, converted: keras.Model, copies: dict[int, keras
                 calls = [own for other, own in got if other.operation is copies.get(id(site.operation))]
                 agrees = functools.partial(_agree, outputs, row, index, hard_rows.tolerance(original), again)
                 if calls and not any(map(agrees, calls)):
-                    raise Refusal(site.call.title, "in a batch it gives other numbers than on a row alone.")
+                    raise Refusal(site.title, "in a batch it gives other numbers than on a row alone.")
 
 
 def _recorded(model: keras.Model, inputs: list[Batch]) -> _Records:
-    """Each call of a layer. A model that has no routes runs as in Keras, but for any declared length."""
+    """Each call of a layer. A model of Keras's own runs as in Keras, but for any declared length."""
     records: list[Any] = []
     x = keras.tree.pack_sequence_as(plans.required(model).graph.input, inputs)
     visit, routed = running.recorder(records), isinstance(model, plans.Routed)
     result = tracing.attempt(lambda: running.run(model, x, training=False, routed=routed, visit=visit))
     if isinstance(result, Exception):
-        title = next((site.call.title for site, outputs in records[::-1] if outputs is None), model.name)
+        title = next((site.title for site, outputs in records[::-1] if outputs is None), model.name)
         raise Refusal(title, f"it fails on rows of different lengths. {result}") from result
     return [
         (site, keras.tree.flatten(outputs))
         for site, outputs in records
-        if site.inner is None and not site.call.is_inner
+        if plans.graph_of(site.operation) is None and not site.is_inner
     ]
 
 

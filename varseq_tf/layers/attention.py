@@ -12,13 +12,14 @@ import tensorflow as tf
 
 from varseq_tf import engines
 from varseq_tf._compat import keras_hooks, keras_names
+from varseq_tf.batching.carrying import checked_states
 from varseq_tf.engines import attending, grouped_attention, working_dtype
 from varseq_tf.engines.native import attention_op
 from varseq_tf.flat import checks, host, segments, sequences
 from varseq_tf.flat.aliases import Batch, Shape
 from varseq_tf.flat.sequences import Sequences
-from varseq_tf.layers import fused, hooked, limits
-from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states, register
+from varseq_tf.layers import fused, known, limits
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, register
 
 _Item = TypeVar("_Item")
 # The output, or the output and the attention scores.
@@ -67,20 +68,15 @@ class Attention(OwnLayer):
                 use_causal_mask=options.causal,
             )
 
-        output, *scores = keras.tree.flatten(hooked.run(self, function, given))
+        output, *scores = keras.tree.flatten(
+            known.run_alone(function, given, self, options.training, options[:3])
+        )
         output = self._finish(Steps(output.values), inputs.query)
         return (output, self._scores_for(scores[0], inputs)) if scores else output
 
     def _obstacle(self, options: _Options, tensors: list[tf.Tensor]) -> str | None:
         """Why the native op cannot serve, or None if it can."""
         return "the native op is for attention with several heads"
-
-    def _explain(self, arguments: dict[str, Any]) -> str | None:
-        """As `_obstacle`, for a call in training with these arguments."""
-        if names := keras_hooks.overridden(self):
-            return f"it overrides `{names[0]}`, and so runs Keras's own code on rows of equal length"
-        with_scores = bool(arguments.get("return_attention_scores"))
-        return self._obstacle(_Options(True, with_scores, allowed=arguments.get("attention_mask")), [])
 
     def _stream(self, inputs: Batch | Sequence[Batch], before: Before) -> Chunk:
         """Causal attention, of one tensor to itself or of `[query, value, key]` with equal lengths.

@@ -256,17 +256,6 @@ class OwnLayer(SequenceLayer):
         return super().get_config() | {name: getattr(self, name) for name in self._saved}
 
 
-def checked_states(given: list[tf.Tensor] | None, zeros: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The states that a chunk starts from, with the shapes and types of `zeros`."""
-    if given is None:
-        return zeros
-    message = "Expected a state of shape {}, one row for each sequence, got {}."
-    return [
-        checks.require_state(tf.cast(state, zero.dtype), zero, message)
-        for state, zero in zip(given, zeros, strict=True)
-    ]
-
-
 def dense_export_error(layer: keras.Layer) -> ValueError:
     return ValueError(
         f"'{layer.name}' takes ragged input, but is being exported with a dense one, whose padding it would "

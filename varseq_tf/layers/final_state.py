@@ -6,10 +6,11 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
+from varseq_tf.batching.carrying import checked_states
 from varseq_tf.flat import segments
 from varseq_tf.flat.aliases import Batch, Shape
 from varseq_tf.flat.sequences import Sequences
-from varseq_tf.layers.base import Before, Chunk, OwnLayer, checked_states, register
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, register
 from varseq_tf.layers.bidirectional import Bidirectional
 from varseq_tf.layers.padding import ToPadded, ToRagged
 from varseq_tf.layers.time_distributed import TimeDistributed
@@ -83,9 +84,13 @@ class FinalState(OwnLayer):
             return Chunk(final, [final])
 
     def _output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
-        if problem := self._contradiction(_source(inputs)):
-            raise ValueError(f"FinalState(bidirectional={self.bidirectional}) follows {problem}")
+        self.check_source(_source(inputs))
         return super()._output_spec(inputs)
+
+    def check_source(self, source: keras.Operation | None) -> None:
+        """Raises if the layer that arranged the input's features contradicts `bidirectional`."""
+        if problem := self._contradiction(source):
+            raise ValueError(f"FinalState(bidirectional={self.bidirectional}) follows {problem}")
 
     def _contradiction(self, source: keras.Operation | None) -> str | None:
         if isinstance(source, keras.layers.RNN) and self.bidirectional:

@@ -8,14 +8,14 @@ from varseq_tf.engines.native import step_ops
 from varseq_tf.flat.aliases import Batch
 
 # Past the size of a core's cache, as in the last layer of a language model, TensorFlow's product is quicker.
-_MOST_DENSE_WEIGHTS = 2**18
+MOST_DENSE_WEIGHTS = 2**18
 
 
 def call(layer: keras.Operation, values: Batch, training: bool | None) -> tf.Tensor | None:
     """The layer's result on `[steps, features]`, or None if it must be called as usual."""
     # By exact type: a subclass may compute something else.
     function = _FUNCTIONS.get(type(layer))
-    if function is None or not layer.built or layer.activity_regularizer is not None or "call" in vars(layer):
+    if function is None or not layer.built:
         return None
     return function(layer, values, training) if is_flat(layer, values) else None
 
@@ -36,7 +36,7 @@ def convolve(
 ) -> tf.Tensor | None:
     """For a layer with a `kernel`, a `bias` and an `activation`. None if the native op cannot serve."""
     kernel = tf.convert_to_tensor(layer.kernel)
-    fits = (size := kernel.shape.num_elements()) > 0 and (window.taps > 1 or size <= _MOST_DENSE_WEIGHTS)
+    fits = (size := kernel.shape.num_elements()) > 0 and (window.taps > 1 or size <= MOST_DENSE_WEIGHTS)
     if not fits or not engines.may_fuse([values, kernel], layer, training):
         return None
     bias = None if layer.bias is None else tf.convert_to_tensor(layer.bias)

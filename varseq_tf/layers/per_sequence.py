@@ -1,23 +1,22 @@
 """Any layer on each row, with no padding."""
 
-import functools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_names
-from varseq_tf.batching import evidence, recipes, static_sizes, tracing
-from varseq_tf.flat import by_length, sequences
+from varseq_tf.flat import sequences
 from varseq_tf.flat.aliases import Batch, Nested
-from varseq_tf.layers import time_distributed
+from varseq_tf.layers import known, time_distributed
 from varseq_tf.layers.base import register
 from varseq_tf.layers.wrapper import Wrapper
 
 
 @register
 class PerSequence(Wrapper):
-    """Runs any Keras layer or model on rows of equal length together, so that it never sees padding.
+    """Runs any Keras layer or model so that each row gets what it would get alone, with no padding.
 
     >>> x = vs.ragged([np.ones((5, 3)), np.ones((2, 3))])
     >>> vs.layers.PerSequence(keras.layers.MaxPooling1D(2))(x).row_lengths().numpy()
@@ -26,21 +25,16 @@ class PerSequence(Wrapper):
     >>> attend([x, x], use_causal_mask=True).shape
     TensorShape([2, None, 3])
 
-    A `vs.Model` does this by itself where it must. Use this layer in a plain `keras.Model`, or to vouch that
-    a layer keeps rows apart. It makes one call for each length in the batch.
+    A `vs.Model` does this by itself. Use this layer in a plain `keras.Model`.
 
     Args:
-        layer: Keeps the rows apart on its first axis, adds no loss and keeps no state.
+        layer: Any that is right for one sequence.
 
     Call arguments:
         inputs: One tensor, or a list or dict of them: ragged, masked, or with one entry for each row. A
             list becomes separate arguments if the layer needs several, as `(query, value)`.
         **options: Passed on to the layer.
     """
-
-    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
-        super().__init__(layer, **kwargs)
-        object.__setattr__(self, "_recipes", evidence.Answers())  # untracked: it is no state to save
 
     def __call__(self, inputs: Nested, *more: Any, **options: Any) -> Nested:
         if more and tf.as_dtype(getattr(keras.tree.flatten(more[0])[0], "dtype", "bool")).is_floating:
@@ -75,18 +69,18 @@ class PerSequence(Wrapper):
             for own, m in zip(tensors, masks, strict=True)
         ]
 
-        def function(group: list[Batch], mode: bool | None = training) -> Nested:
-            return self._call_layer(keras.tree.pack_sequence_as(inputs, group), {**options, "training": mode})
+        def function(rows: list[Batch]) -> Nested:
+            return self._call_layer(
+                keras.tree.pack_sequence_as(inputs, rows), {**options, "training": training}
+            )
 
         has_lengths = any(map(sequences.has_lengths, tensors))
         self._check_lengths_were_kept(tensors[0], has_lengths)
-        recipe = functools.cache(lambda: self._recipe(function, tensors, (training, options)))
-        if has_lengths:
-            specs, inference = list(map(recipes.group_spec, tensors)), functools.partial(function, mode=False)
-            exact = static_sizes.kept(function, specs, self.layer, recipe(), inference)
-            outputs = by_length.run(exact, tensors, recipe())
+        if has_lengths or (targets.is_one_row() and any(None in tensor.shape[1:] for tensor in tensors)):
+            structure = repr(keras.tree.map_structure(lambda _: 0, inputs))
+            outputs = known.run_alone(function, tensors, self.layer, training, (structure, options))
         else:
-            outputs = by_length.run_dense(function, tensors, recipe)
+            outputs = function(tensors)
         for output in keras.tree.flatten(outputs) if self._step_regularizer else ():
             real = sequences.real_steps(output)
             self._regularize(real, sequences.row_count(output))
@@ -97,21 +91,6 @@ class PerSequence(Wrapper):
         return (
             self.layer(*inputs, **options) if spread else time_distributed.call(self.layer, inputs, **options)
         )
-
-    def _recipe(self, function: tracing.Function, tensors: list[Batch], options: object) -> by_length.Recipe:
-        specs = tuple(map(recipes.group_spec, tensors))
-        read = evidence.of_call(
-            evidence.parts(self.layer), lambda: tracing.dense(function, specs, self.layer)
-        )
-        try:
-            return self._recipes.get(
-                (specs, repr(options)), read, lambda: recipes.make(function, specs, self.layer)
-            )
-        except recipes.Unfit as problem:
-            raise ValueError(
-                f"PerSequence cannot run layer '{self.layer.name}' ({type(self.layer).__name__}), which "
-                f"{problem} {problem.remedy}"
-            ) from problem
 
     def compute_output_spec(
         self, inputs: Nested, mask: Nested = None, training: bool | None = None, **options: Any

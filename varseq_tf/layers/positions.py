@@ -5,10 +5,11 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf.batching.carrying import checked_states
 from varseq_tf.flat import checks, segments
 from varseq_tf.flat.aliases import Batch, Shape
 from varseq_tf.flat.sequences import Sequences
-from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states, register
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, register
 
 
 @register

@@ -5,12 +5,13 @@ from typing import Any, cast
 import tensorflow as tf
 
 from varseq_tf._compat import keras_hooks
+from varseq_tf.batching.carrying import checked_states
 from varseq_tf.flat import checks, host, segments, sequences
 from varseq_tf.flat.aliases import Batch, Shape
 from varseq_tf.flat.sequences import Sequences
 from varseq_tf.flat.windows import Windows
 from varseq_tf.layers import hooked, limits
-from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps, checked_states
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, Steps
 
 
 class Windowed(OwnLayer):
@@ -70,8 +71,7 @@ class Windowed(OwnLayer):
         self._check_features(steps.source.shape, self._features_in())
         values = tf.cast(steps.values, self.compute_dtype)
         if keras_hooks.overridden(self):
-            shortest = self._span if self.padding == "valid" else 1
-            rows = hooked.on_rows(self, steps.to_ragged().with_values(values), shortest)
+            rows = hooked.on_rows(self, steps.to_ragged().with_values(values))
             message = f"Expected the hook of '{self.name}' to keep row {{}} at {{}} output steps, got {{}}."
             expected, got = self._output_lengths(steps.lengths), rows.row_lengths()
             outputs = checks.require_rows(rows.values, expected == got, message, expected, got)

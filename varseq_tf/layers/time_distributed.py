@@ -1,15 +1,15 @@
 """Any layer on the real steps."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from varseq_tf.batching import attributes
 from varseq_tf.flat import sequences
 from varseq_tf.flat.aliases import Batch, Nested, Shape
 from varseq_tf.flat.sequences import Sequences
-from varseq_tf.layers import statistics
+from varseq_tf.layers import known, statistics
 from varseq_tf.layers.base import Steps, register
 from varseq_tf.layers.wrapper import Wrapper
 
@@ -43,16 +43,8 @@ class TimeDistributed(Wrapper):
         if not self.layer.built:
             self.layer(keras.KerasTensor((None, *input_shape[2:]), self.layer.input_dtype))
 
-    def _compute(
-        self, steps: Sequences, training: bool | None, inner: Callable[[Batch], Nested] | None = None
-    ) -> Nested:
-        """A `vs.Model` gives `inner`, which calls the layer on inner sequences by one of its routes."""
-        if inner is not None:
-            return keras.tree.map_structure(Steps, inner(steps.values))
-        outputs = statistics.call(
-            self.layer, lambda x: self.layer(x, training=training), steps.values, training
-        )
-        return keras.tree.map_structure(Steps, outputs)
+    def _compute(self, steps: Sequences, training: bool | None) -> Nested:
+        return keras.tree.map_structure(Steps, on_each_step(self.layer, steps.values, training))
 
     def _output_spec(self, inputs: keras.KerasTensor) -> Nested:
         def spec(output: keras.KerasTensor) -> keras.KerasTensor:
@@ -61,6 +53,13 @@ class TimeDistributed(Wrapper):
             )
 
         return keras.tree.map_structure(spec, self.layer(step_spec(inputs)))
+
+
+def on_each_step(layer: keras.Layer, steps: Batch, training: bool | None) -> Nested:
+    """Each step is a row of its own to the layer."""
+    if sequences.has_lengths(steps) or attributes.has_users_code(layer) or known.holds_masker(layer):
+        return known.run_alone(lambda given: layer(given[0], training=training), [steps], layer, training)
+    return statistics.call(layer, lambda x: layer(x, training=training), steps, training)
 
 
 def step_spec(inputs: keras.KerasTensor) -> keras.KerasTensor:

@@ -5,11 +5,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.batching.carrying import checked_states
 from varseq_tf.engines.ctc import ctc_paths
 from varseq_tf.flat import segments
 from varseq_tf.flat.aliases import Batch, Nested, Shape
 from varseq_tf.flat.sequences import Sequences
-from varseq_tf.layers.base import Before, Chunk, OwnLayer, checked_states, register
+from varseq_tf.layers.base import Before, Chunk, OwnLayer, register
 
 
 @register

@@ -1,10 +1,8 @@
 """Runs one of Keras's own layers as our layer of the same name, on the weights that it has."""
 
-from collections.abc import Callable
 from typing import cast
 
 import keras
-import tensorflow as tf
 
 from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.layers import attention, convolution, local_pooling, rnn
@@ -23,20 +21,29 @@ PAIRS: dict[type, type[SequenceLayer]] = {
         *(attention.MultiHeadAttention, attention.AdditiveAttention),
     )
 }
-_TWINS = PAIRS | {
+_TWINS: dict[type | None, type[SequenceLayer]] = {**PAIRS} | {
     keras.layers.Attention: attention.ProductAttention,
     keras.layers.GroupQueryAttention: attention.GroupedAttention,
 }
 
 
+def _kind(layer: keras.Operation) -> type | None:
+    """Keras's class. A recurrent subclass counts if it leaves the loop alone, as one that only makes a cell does."""
+    if isinstance(layer, keras.layers.RNN) and not isinstance(layer, SequenceLayer):
+        return next(kind for kind in type(layer).__mro__ if "call" in vars(kind))
+    return type(layer)
+
+
 def has_twin(layer: keras.Operation) -> bool:
     """Whether there is one that has all the layer's options."""
-    if type(layer) not in _TWINS or keras_hooks.replaced(layer):
+    if _kind(layer) not in _TWINS or keras_hooks.replaced(layer):
         return False
     if type(layer) is keras.layers.Bidirectional:
         return has_twin(layer.forward_layer) and has_twin(layer.backward_layer)
     if type(layer) is keras.layers.MultiHeadAttention:
         return layer.attention_axes is None or tuple(layer.attention_axes) in ((1,), (-2,))
+    if hasattr(layer, "kernel_size") and not keras_names.is_builtin(layer.activation):
+        return False  # It may work along the steps.
     return (
         getattr(layer, "data_format", "channels_last") == "channels_last"
         and getattr(layer, "score_mode", "dot") == "dot"
@@ -48,13 +55,16 @@ def of(layer: keras.Layer) -> SequenceLayer:
 
     It is for one call: it would not see an attribute that is replaced later.
     """
-    twin: SequenceLayer = object.__new__(_TWINS[type(layer)])
+    twin: SequenceLayer = object.__new__(_TWINS[_kind(layer)])
     own: dict[str, object] = twin.__dict__
     own.update(vars(layer), _input_spec=None, _built_on_ragged=False)
-    own.update(_step_regularizer=layer.activity_regularizer, activity_regularizer=None)
+    own.update(_step_regularizer=None, activity_regularizer=None)  # Keras's `__call__` applies that.
+    own.pop("call", None)
     if isinstance(layer, keras.layers.RNN):
         engine = "cudnn" if getattr(layer, "use_cudnn", None) is True else "auto"
         own.update(engine=engine, recompute=False, weight_dropout=0.0)
+        if keras_hooks.overrides(layer, "get_initial_state"):
+            own.update(get_initial_state=layer.get_initial_state)
     elif isinstance(layer, keras.layers.Bidirectional):
         own.update(forward_layer=of(layer.forward_layer), backward_layer=of(layer.backward_layer))
     elif isinstance(twin, attention.Projecting):
@@ -62,13 +72,4 @@ def of(layer: keras.Layer) -> SequenceLayer:
     elif hasattr(layer, "padding"):
         own.update(padding=layer.padding.lower())
         cast(Windowed, twin)._check_window()
-        if hasattr(layer, "activation"):
-            own.update(activation=_as_one_row(layer.activation))
     return twin
-
-
-def _as_one_row(activation: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Keras gives an activation three axes."""
-    if keras_names.is_builtin(activation):
-        return activation
-    return lambda values: tf.squeeze(activation(tf.expand_dims(values, 0)), 0)

@@ -3,11 +3,10 @@
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, keras_training
-from varseq_tf.batching import static_sizes, tracing
-from varseq_tf.batching.recipes import group_spec
 from varseq_tf.data import alignment, heads, selection
-from varseq_tf.flat import by_length, segments, sequences
+from varseq_tf.flat import segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested, TensorLike
+from varseq_tf.layers import known
 from varseq_tf.losses.sequence_loss import Part, RowLoss, refuse_text, register
 
 
@@ -21,8 +20,7 @@ class PerSequence(RowLoss):
     >>> float(vs.losses.PerSequence(worst_step)(y_true, y_pred))
     3.0
 
-    Rows of equal length are given to the loss together. A row's loss is the mean of what comes back for it.
-    A loss that returns one number for all its rows gets them one at a time. A row with no steps has loss 0.
+    A row's loss is the mean of what the loss gives for that row alone. A row with no steps has loss 0.
 
     Args:
         loss: A name, function or object, as `compile` takes them. An object keeps its `reduction`.
@@ -63,20 +61,12 @@ class PerSequence(RowLoss):
         def unreduced(group: list[Batch]) -> tf.Tensor:
             return tf.convert_to_tensor(loss.call(*(tf.cast(tensor, loss.dtype) for tensor in group)))
 
-        def function(group: list[Batch]) -> tf.Tensor:
-            values, rows = unreduced(group), tf.shape(group[1])[0]
+        def function(row: list[Batch]) -> tf.Tensor:
+            values = unreduced(row)
             mask = keras_names.get_mask(values)  # as for an ignored class
-            counts = tf.ones_like(values) if mask is None else tf.cast(mask, values.dtype)
-            total, count = (tf.reduce_sum(tf.reshape(own, [rows, -1]), 1) for own in (values, counts))
-            return tf.cast(
-                total if self.reduction == "sum" else tf.math.divide_no_nan(total, count), self.dtype
-            )
+            total = tf.reduce_sum(values)
+            count = tf.reduce_sum(tf.ones_like(values) if mask is None else tf.cast(mask, values.dtype))
+            value = total if self.reduction == "sum" else tf.math.divide_no_nan(total, count)
+            return tf.fill(tf.shape(row[1])[:1], tf.cast(value, self.dtype))
 
-        # Rows run together only if the first axis of the loss's result is clearly that of the rows.
-        rows, specs = 101, list(map(group_spec, (y_true, y_pred)))
-        trial = tracing.run(unreduced, [spec._replace(shape=(rows, *spec.shape[1:])) for spec in specs], loss)
-        alone = isinstance(trial, Exception) or not trial.outputs.shape.rank or trial.outputs.shape[0] != rows
-        needs_sizes = isinstance(trial, Exception) and bool(tracing.sized(unreduced, specs, loss))
-        outputs = [by_length.Output((), tf.as_dtype(self.dtype))]
-        recipe = by_length.Recipe(self.name, 0, outputs, alone=alone, needs_sizes=needs_sizes)
-        return by_length.run(static_sizes.kept(function, specs, loss, recipe), [y_true, y_pred], recipe)
+        return known.run_alone(function, [y_true, y_pred], loss, None, self.reduction)

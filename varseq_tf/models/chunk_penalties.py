@@ -13,11 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.batching import tracing
+from varseq_tf.batching import tracing, values
+from varseq_tf.batching.calling import Call
+from varseq_tf.batching.values import Value
 from varseq_tf.flat import segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested
-from varseq_tf.graph import calls, chunked
-from varseq_tf.graph.plans import Site
+from varseq_tf.layers import known
 
 _Losses = Callable[[tf.RaggedTensor], list[tf.Tensor]]
 
@@ -39,23 +40,38 @@ class Tally(NamedTuple):
 class Recorder:
     """Sorts the penalties of one chunk. Its `visit` must be round the calls."""
 
-    def __init__(self, stepper: chunked.Stepper, training: bool) -> None:
-        self._stepper, self._training = stepper, training
+    def __init__(self) -> None:
         self._sums: list[tf.Tensor] = []
         self._means: list[tuple[tf.Tensor, tf.Tensor]] = []  # each with its number of steps
+        self._sorted: set[int] = set()
 
-    def visit(self, site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-        path, links = site.place.path, self._stepper.links
-        has_regularizer = getattr(site.operation, "activity_regularizer", None) is not None
-        if path not in links and not (has_regularizer and any(own[: len(path)] == path for own in links)):
-            return proceed()  # It gets no chunks, or only the calls inside it add losses on them.
-        layers = keras_names.all_layers(site.operation)
-        before = [len(keras_names.added_losses(layer)) for layer in layers]
+    def visit(self, call: Call, proceed: Callable[[], Nested]) -> Nested:
+        run, is_declared = call.run, known.is_declared(call.operation) or call.is_whole
+        layers = keras_names.all_layers(call.operation) if is_declared else []
+        before, traced = [len(keras_names.added_losses(layer)) for layer in layers], len(run.losses)
+        states = len(run.rows.stream.after) if run.rows.stream else 0
         outputs = proceed()
-        added = [keras_names.added_losses(layer)[count:] for layer, count in zip(layers, before, strict=True)]
-        if any(added):
-            self._sort(site, values, keras.tree.flatten(outputs), added)
+        for loss, value in run.losses[traced:]:
+            if id(loss) not in self._sorted:
+                self._sort_traced(call, loss, value)
+        added = [
+            [loss for loss in keras_names.added_losses(layer)[count:] if id(loss) not in self._sorted]
+            for layer, count in zip(layers, before, strict=True)
+        ]
+        if any(added) and any(value.is_chunk for value in call.values):
+            is_stateless = run.rows.stream is not None and states == len(run.rows.stream.after)
+            self._sort(call, values.leaves(outputs), added, is_stateless=is_stateless)
         return outputs
+
+    def _sort_traced(self, call: Call, loss: tf.Tensor, value: Value) -> None:
+        self._sorted.add(id(loss))
+        kind, length = value.penalty or ("sum" if value.is_chunk else None, None)
+        if kind == "other":
+            raise _refusal(call)
+        if kind == "sum":
+            self._sums.append(loss)
+        elif length is not None:
+            self._means.append((loss, tf.cast(length.total, tf.float64)))
 
     def tally(self, model: keras.Model) -> Tally:
         on_steps = {id(loss) for loss in self._sums} | {id(loss) for loss, _ in self._means}
@@ -67,28 +83,25 @@ class Recorder:
         )
 
     def _sort(
-        self, site: Site, values: list[Batch], outputs: list[Batch], added: list[list[tf.Tensor]]
+        self, call: Call, outputs: list[Value], added: list[list[tf.Tensor]], *, is_stateless: bool
     ) -> None:
-        """`added` has the new losses of the call's layer, and then of each layer inside."""
-        path, layer = site.place.path, site.operation
-        is_leaf = path in self._stepper.links
-        if is_leaf and path not in self._stepper.stateful and len(values) == 1:
-            losses = functools.partial(_losses_of_call, site, self._training)
-            self._add(site, [loss for own in added for loss in own], values[0], losses)
+        """For a known layer. `added` has its new losses, and then those of each layer inside."""
+        if is_stateless and len(call.values) == 1:
+            losses = functools.partial(_losses_of_call, call)
+            self._add(call, [loss for own in added for loss in own], values.to_batch(call.values[0]), losses)
             return
-        regularizer = getattr(chunked.as_ours(site), "_step_regularizer", layer.activity_regularizer)
-        if is_leaf and (any(added[1:]) or not regularizer or len(added[0]) > len(outputs)):
-            raise _refusal(site)
-        # The regularizer comes last, with a loss for each output. The calls inside a block sort their own.
-        for loss, output in zip(added[0][-len(outputs) :], outputs, strict=False):
-            if sequences.has_lengths(output):
-                self._add(site, [loss], output, lambda rows: [regularizer(rows.flat_values)])
+        regularizer = getattr(call.operation, "_step_regularizer", None)
+        if any(added[1:]) or not regularizer or len(added[0]) > len(outputs):
+            raise _refusal(call)
+        for loss, output in zip(added[0], outputs, strict=False):
+            if output.lengths:
+                self._add(call, [loss], values.to_batch(output), lambda rows: [regularizer(rows.flat_values)])
 
-    def _add(self, site: Site, added: list[tf.Tensor], rows: Batch, losses: _Losses) -> None:
+    def _add(self, call: Call, added: list[tf.Tensor], rows: Batch, losses: _Losses) -> None:
         steps = sequences.from_input(rows)
-        kinds = tracing.attempt(_are_means, site.operation, losses, steps.values)
+        kinds = tracing.attempt(_are_means, call.operation, losses, steps.values)
         if isinstance(kinds, Exception) or len(kinds) != len(added) or None in kinds:
-            raise _refusal(site) from (kinds if isinstance(kinds, Exception) else None)
+            raise _refusal(call) from (kinds if isinstance(kinds, Exception) else None)
         for loss, is_mean in zip(added, kinds, strict=True):
             if is_mean:
                 self._means.append((loss, tf.cast(steps.row_splits[-1], tf.float64)))
@@ -96,9 +109,9 @@ class Recorder:
                 self._sums.append(loss)
 
 
-def _refusal(site: Site) -> ValueError:
+def _refusal(call: Call) -> ValueError:
     return ValueError(
-        f"{site.call.title} adds a loss that cannot be worked out chunk by chunk. Expected a sum or a "
+        f"{call.title} adds a loss that cannot be worked out chunk by chunk. Expected a sum or a "
         "mean over its output's steps, as keras.layers.ActivityRegularization after it gives. Use that, or "
         "leave `chunk_steps` out."
     )
@@ -108,11 +121,10 @@ def _total(losses: list[tf.Tensor]) -> tf.Tensor:
     return tf.add_n([tf.zeros([], tf.float64), *(tf.reduce_sum(tf.cast(own, tf.float64)) for own in losses)])
 
 
-def _losses_of_call(site: Site, training: bool, rows: tf.RaggedTensor) -> list[tf.Tensor]:
-    mode = site.call.training(training)
-    run = functools.partial(site.route((calls.Form(True),), mode).run, [rows], mode)
-    with keras_names.own_call_context(mode):
-        return keras_names.losses_of_trial(keras_names.all_layers(site.operation), run)
+def _losses_of_call(call: Call, rows: tf.RaggedTensor) -> list[tf.Tensor]:
+    layer = call.operation
+    run = functools.partial(known.run_alone, lambda x: layer(x[0]), [rows], layer, call.training, "penalties")
+    return keras_names.losses_of_trial(keras_names.all_layers(layer), run)
 
 
 def _are_means(layer: keras.Layer, losses: _Losses, like: tf.Tensor) -> list[bool | None]:
@@ -122,8 +134,8 @@ def _are_means(layer: keras.Layer, losses: _Losses, like: tf.Tensor) -> list[boo
         # Weights that start at zero would hide the difference.
         weights = [(own, random.uniform(0.1, 0.5, own.shape)) for own in layer.trainable_weights]
         shape = (9, *like.shape[1:])
-        values = random.uniform(0.1, 1, shape) if like.dtype.is_floating else np.ones(shape)
-        rows = segments.by_lengths(tf.cast(values, like.dtype), [3, 6])
+        steps = random.uniform(0.1, 1, shape) if like.dtype.is_floating else np.ones(shape)
+        rows = segments.by_lengths(tf.cast(steps, like.dtype), [3, 6])
         found = []
         for part in (rows, rows[:, :1], rows[:, 1:]):
             with keras.StatelessScope(weights, collect_losses=True):

@@ -8,11 +8,13 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names, keras_training
+from varseq_tf._compat import keras_hooks, keras_names, keras_training
+from varseq_tf.batching import stand_ins
 from varseq_tf.data import reader
+from varseq_tf.flat import sequences
 from varseq_tf.flat.aliases import Config, Nested, TensorLike
 from varseq_tf.graph import entry, plans, running, subclassed
-from varseq_tf.layers import SequenceLayer
+from varseq_tf.layers import SequenceLayer, known
 from varseq_tf.models import (
     arguments,
     batch_step,
@@ -36,7 +38,7 @@ _register = keras.saving.register_keras_serializable("varseq_tf")
 
 
 @_register
-class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
+class Model(subclassed.Batches, keras_names.XlaOnRequest, keras_training.TrialRun, keras.Model):
     """`keras.Model` for sequences: functional as here, or subclassed.
 
     >>> inputs = keras.Input((None, 3), ragged=True)
@@ -71,22 +73,18 @@ class Model(subclassed.Opens, keras_names.XlaOnRequest, keras_training.TrialRun,
             super().__init__(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Nested:
-        """A `call` of a subclass takes the routes when it gets sequences, as the calls of a graph do."""
+        """The `call` of a subclass is batched when it gets sequences, as the calls of a graph are."""
         if args and kwargs.get("mask") is None:
             args = (entry.from_user(self, args[0]), *args[1:])
         is_outermost = not keras_names.is_inside_a_call()
-        if subclassed.takes_routes(self, args, kwargs):
-            training = kwargs.pop("training", keras_names.inherited_training())
-            outputs = running.call(self, *subclassed.site_for(self, args, kwargs), training)
+        if subclassed.may_need_batching(self, args, kwargs):
+            outputs = subclassed.call(self, args, kwargs)
         else:
-            outputs = super().__call__(*args, **kwargs)
+            with keras_hooks.without_remat(
+                [self] if any(map(sequences.has_lengths, keras.tree.flatten(args))) else []
+            ):
+                outputs = super().__call__(*args, **kwargs)
         return ragged_outputs.marked(outputs) if is_outermost else outputs
-
-    def add_loss(self, loss: Nested) -> None:
-        if isinstance(loss, keras.KerasTensor) and subclassed.is_subclassed(self):
-            subclassed.add_symbolic_loss(self, loss)
-        else:
-            super().add_loss(loss)
 
     def compile(
         self,
@@ -285,22 +283,12 @@ class _Graph(plans.Routed):
     def call(self: keras.Model, inputs: Nested, training: bool | None = None, mask: Nested = None) -> Nested:
         if keras_names.graph_of(self) is None:
             return running.chain(self.layers, inputs, training=training, mask=mask)
-        return running.run(self, inputs, training=training, mask=mask)
-
-    @classmethod
-    def from_config(cls, *args: Any, **kwargs: Any) -> Self:
-        with plans.loading():
-            return super().from_config(*args, **kwargs)  # type: ignore[misc]
-
-    def build_from_config(self, config: Config) -> None:
-        with plans.loading():
-            super().build_from_config(config)  # type: ignore[misc]
+        return running.run(self, inputs, training=training, mask=mask, routed=not stand_ins.tracer())
 
     def _make_plan(self: keras.Model) -> None:
         if (plan := plans.plan_of(self)) is not None:
-            plan.check()
-            # XLA cannot compile the routes, whose shapes depend on the lengths.
-            self.supports_jit = not any(any(site.known) for site in plan.sites)
+            # XLA cannot compile operations whose shapes depend on the lengths.
+            self.supports_jit = not (any(site.has_steps for site in plan.sites) or known.holds_masker(self))
 
 
 @_register
@@ -337,12 +325,11 @@ class Sequential(_Graph, Model, keras.Sequential):
         model = super().from_config(*args, **kwargs)
         layers = keras_names.inner_layers(model)
         if not model.built and len(layers) > 1 and isinstance(layers[0], keras.layers.InputLayer):
-            with plans.loading():
-                model.build(layers[0].batch_shape)
+            model.build(layers[0].batch_shape)
         return model
 
     def build(self, input_shape: Nested = None) -> None:
-        with keras_names.no_warning_of_lost_mask(self):  # The routes put it back.
+        with keras_names.no_warning_of_lost_mask(self):  # The plan keeps it.
             super().build(input_shape)
         self._make_plan()
 

@@ -9,7 +9,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.data import heads
 from varseq_tf.flat import replicas, sequences
 from varseq_tf.flat.aliases import LossLike, Nested
-from varseq_tf.graph import plans
+from varseq_tf.graph import running
 from varseq_tf.layers import CRF
 from varseq_tf.losses import ctc
 from varseq_tf.losses.per_step import Bare
@@ -87,14 +87,13 @@ def _as_sequence_loss(loss: LossLike | None) -> SequenceLoss | None:
 
 def _check_heads(model: keras.Model, terms: list[Term], outputs: list[Output]) -> None:
     """Raises if a loss comes after a CRF that no loss trains: a decoded path has no gradient."""
-    plan, named = plans.plan_of(model), {own.place: own.name for own in terms if isinstance(own.place, int)}
+    named = {own.place: own.name for own in terms if isinstance(own.place, int)}
     trained = [source.head for place in named if (source := heads.source_of(outputs[place].y_pred))]
     for place, name in named.items():
-        for site in plan.sources(plan.outputs[place]) if plan and place < len(plan.outputs) else ():
-            layer = site.operation
+        for layer in running.sources(model, place):
             if isinstance(layer, CRF) and layer.trainable and layer not in trained:
                 raise ValueError(
-                    f"Output '{name}' has a loss, but comes from a layer after CRF '{layer.name}', "
+                    f"{f'Output {name!r}' if name else 'The output'} has a loss, but comes from a layer after CRF '{layer.name}', "
                     "whose decoded path has no gradient. End the output with the CRF, or with ToPadded or "
                     "ToRagged after it. To use a trained CRF inside a model, set its `trainable` to False."
                 )

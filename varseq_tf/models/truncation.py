@@ -155,7 +155,7 @@ class _Batch:
         ending = segments.true_positions(((self._lengths > start) | (start == 0)) & (self._lengths <= stop))
 
         def predict() -> Predicted:
-            recorder = chunk_penalties.Recorder(self._stepper, self._training)
+            recorder = chunk_penalties.Recorder()
             with keras_names.as_one_call(self._model):
                 y_pred, new = self._stepper(self._model, x, states, recorder.visit)
             tally, self.has_penalties = recorder.tally(self._model), bool(self._model.losses)

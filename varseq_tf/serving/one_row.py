@@ -3,52 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from varseq_tf import targets
-from varseq_tf.batching.tracing import Function
-from varseq_tf.flat import by_length, request_limits, scan, segments, sequences
-from varseq_tf.flat.aliases import Nested, Shape
-from varseq_tf.flat.by_length import Output, Recipe
+from varseq_tf.flat import request_limits, scan, segments, sequences
+from varseq_tf.flat.aliases import Shape
 from varseq_tf.layers import local_pooling
 from varseq_tf.serving import converting, grid_loops, requests
-
-
-def _run_dense(
-    function: Function, inputs: list[tf.Tensor], make_recipe: Callable[[], Recipe | None]
-) -> Nested:
-    """The lengths route with no loop. A row that is too short is lengthened, and gives zeros or no steps."""
-    sizes = [tf.reduce_prod([tf.shape(x)[axis] for axis in axes]) for x in inputs if (axes := _varying(x))]
-    if not sizes or not (recipe := make_recipe()) or not recipe.shortest:
-        return function(inputs)
-    runs = tf.reduce_max(sizes) >= recipe.shortest
-    least = recipe.shortest * tf.cast(~runs, tf.int32)
-    outputs = function([_lengthened(x, least) for x in inputs])
-    pairs = zip(keras.tree.flatten(outputs), recipe.outputs, strict=True)
-    return keras.tree.pack_sequence_as(outputs, [_kept_if(runs, *pair) for pair in pairs])
-
-
-def _varying(tensor: tf.Tensor) -> list[int]:
-    return [axis for axis, size in enumerate(getattr(tensor, "shape", ())) if axis and size is None]
-
-
-def _lengthened(tensor: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
-    for axis in _varying(tensor):
-        shape = tf.unstack(tf.shape(tensor))
-        shape[axis] = tf.maximum(least - shape[axis], 0)
-        tensor = segments.with_shape(tf.concat([tensor, tf.zeros(shape, tensor.dtype)], axis), tensor.shape)
-    return tensor
-
-
-def _kept_if(runs: tf.Tensor, result: tf.Tensor, output: Output) -> tf.Tensor:
-    if not output.varying:
-        return tf.where(runs, result, tf.zeros_like(result))
-    ends = [
-        slice(None if size else tf.shape(result)[axis] * tf.cast(runs, tf.int32))
-        for axis, size in enumerate([1, *output.shape])
-    ]
-    return result[tuple(ends)]
 
 
 def _sendable(reply: requests.Request) -> requests.Request:
@@ -90,7 +51,6 @@ _OPERATORS: targets.Primitives = {
 }
 PRIMITIVES = converting.primitives(lambda table, index, _: tf.gather(table, index)) | _OPERATORS
 PRIMITIVES |= {
-    by_length.run_dense: _run_dense,
     scan.scan: grid_loops.scan_in_turn,
     requests.sendable: _sendable,
 }

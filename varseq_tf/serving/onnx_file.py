@@ -69,9 +69,7 @@ _PRIMITIVES = converting.primitives(_look_up) | {
     requests.offer_padded: _offer_request,
     onnx_nodes.node: _node,
 }
-_TARGET = targets.Target(
-    exporting=True, keeps_state=False, has_lengths_route=False, engines=("onnx",), primitives=_PRIMITIVES
-)
+_TARGET = targets.Target(exporting=True, keeps_state=False, engines=("onnx",), primitives=_PRIMITIVES)
 
 
 def _written(path: Path) -> set[Path]:

@@ -71,7 +71,7 @@ def _guess(model: keras.Model, shape: tuple[int | None, ...]) -> keras.KerasTens
 
 def _spec(declared: keras.KerasTensor | tf.TypeSpec) -> tf.TypeSpec:
     shape, dtype = [None, *declared.shape[1:]], tf.as_dtype(declared.dtype)
-    dtype = _wire_dtype(dtype)
+    dtype = wire_dtype(dtype)
     if shape[1:2] != [None] and not getattr(declared, "ragged", False):
         return tf.TensorSpec(shape, dtype)
     depth = sequences.ragged_rank(shape)
@@ -82,13 +82,13 @@ def _spec(declared: keras.KerasTensor | tf.TypeSpec) -> tf.TypeSpec:
     return tf.RaggedTensorSpec([None] * (depth + 1) + shape[depth + 1 :], dtype, depth)
 
 
-def _wire_dtype(dtype: tf.DType) -> tf.DType:
+def wire_dtype(dtype: tf.DType) -> tf.DType:
     """TensorFlow Serving's REST API cannot send half precision."""
     return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
 
 
 def for_wire(output: Batch) -> Batch:
-    return tf.cast(output, _wire_dtype(output.dtype))
+    return tf.cast(output, wire_dtype(output.dtype))
 
 
 def inputs(model: keras.Model, specs: Nested) -> list[Port]:

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from varseq_tf import targets
 from varseq_tf._compat import keras_names
-from varseq_tf.flat.aliases import Batch, Nested
-from varseq_tf.graph.plans import Site
+from varseq_tf.batching.calling import Call
+from varseq_tf.flat.aliases import Nested
 
 
 class Refusal(ValueError):
@@ -26,11 +26,13 @@ class Refusals:
         self._model, self._format = model, format_name
         self._titles: list[str] = []
 
-    def visit(self, site: Site, values: list[Batch], proceed: Callable[[], Nested]) -> Nested:
-        title = site.call.title
+    def visit(self, call: Call, proceed: Callable[[], Nested]) -> Nested:
+        title = call.title
         self._titles.append(title)
         # Checked on the way in, so that it is the first layer to read text that is named.
-        if site.inner is None and any(getattr(value, "dtype", None) == tf.string for value in values):
+        if not isinstance(call.operation, keras.Model) and any(
+            value.dtype == tf.string for value in call.values
+        ):
             raise self.of(title, "takes text. Look the ids up beforehand, and export the model after it")
         try:
             with tf.name_scope(f"call_{len(self._titles) - 1}_"):

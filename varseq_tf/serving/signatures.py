@@ -10,15 +10,15 @@ import keras
 import tensorflow as tf
 
 from varseq_tf import targets
-from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf._compat import keras_names
 from varseq_tf.flat import segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested
-from varseq_tf.graph import chunked, feeding, running, subclassed
+from varseq_tf.graph import chunked, feeding, running
 from varseq_tf.serving import asking, ports, requests
 from varseq_tf.serving.ports import Port
 from varseq_tf.serving.requests import Request
 
-_StateSpecs = dict[chunked.Path, list[tf.TensorSpec]]
+_StateSpecs = dict[int, list[tf.TensorSpec]]
 
 
 class Signature(NamedTuple):
@@ -55,9 +55,7 @@ class Signatures:
         self.ports = ports.inputs(model, self._specs)
         self.example = None if example is None else ports.read(model, self.ports, example)
         try:
-            self.stepper = chunked.stepper(
-                model, keras.tree.map_structure(subclassed.example, self._specs), self._specs
-            )
+            self.stepper = chunked.stepper(model, self._specs)
         except chunked.CannotStream:
             if must_stream:
                 raise
@@ -173,8 +171,8 @@ class Signatures:
         new_states: chunked.States = {}
         if self.stepper is not None and states is not None:
             outputs, new_states = self.stepper(self.model, x, states or None, visit)
-        elif running.has_routes(self.model):
-            outputs = running.run(self.model, x, training=False, visit=visit, like=self._specs)
+        elif running.has_calls(self.model):
+            outputs = running.run(self.model, x, training=False, visit=visit)
         else:
             with keras_names.no_warning_of_lost_mask(self.model):
                 outputs = self.model(feeding.feed(self.model, x), training=False)
@@ -205,17 +203,12 @@ class Signatures:
 
     @functools.cached_property
     def _state_specs(self) -> _StateSpecs:
-        specs, names = {}, (f"state_{index}" for index in itertools.count())
-
-        def trace(*inputs: Batch) -> None:
-            for site, states in self.run(list(inputs), {})[1].items():
-                sent = map(ports.for_wire, states)
-                specs[site] = [tf.TensorSpec([None, *s.shape[1:]], s.dtype, next(names)) for s in sent]
-
-        # As if saving, so that a user's own tf.function does not keep this trace for use in this process.
-        with (
-            tensorflow_names.as_if_saving(),
-            targets.using(targets.Target(exporting=True, keeps_state=False)),
-        ):
-            tf.function(trace, autograph=False).get_concrete_function(*(port.spec for port in self.ports))
-        return specs
+        assert self.stepper is not None
+        names = (f"state_{index}" for index in itertools.count())
+        return {
+            number: [
+                tf.TensorSpec([None, *spec.shape[1:]], ports.wire_dtype(spec.dtype), next(names))
+                for spec in specs
+            ]
+            for number, specs in self.stepper.specs.items()
+        }

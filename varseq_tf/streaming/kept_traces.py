@@ -12,9 +12,9 @@ import tensorflow as tf
 from varseq_tf import targets
 from varseq_tf._compat import keras_names, tensorflow_names
 from varseq_tf.batching import tracing
+from varseq_tf.batching.watching import Watch
 from varseq_tf.flat import segments
 from varseq_tf.flat.aliases import Batch, Nested
-from varseq_tf.graph.watching import Watch
 from varseq_tf.models.programs import Program
 
 # A trace takes as long as about this many eager calls. So a model that keeps changing is not traced.

@@ -44,7 +44,7 @@ def step(
     def run(x: Nested, flat: list[tf.Tensor] | None) -> tuple[Nested, list[tf.Tensor]]:
         x = entry.inputs(model, x)
         stepper = chunked.stepper_for(model, x)
-        outputs, new = stepper(model, x, None if flat is None else stepper.keyed(model, x, flat))
+        outputs, new = stepper(model, x, None if flat is None else stepper.keyed(flat))
         return outputs, [state for own in new.values() for state in own]
 
     if not kept_traces.may_trace(model, (x, flat)):

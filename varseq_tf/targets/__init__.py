@@ -23,9 +23,8 @@ class Target:
     keeps_state: bool = True  # if not, stateful layers start from zeros and leave their state alone
     streaming: bool = False  # the input is one chunk of its rows
     learning: bool = False  # a gradient is taken of the chunk
-    has_lengths_route: bool = True  # ONNX has no loop whose shapes change
-    one_row: bool = False  # a dense input is one row, which should take the routes all the same
-    opens_all: bool = False  # layers are opened even where they get no sequences, to see inside
+    one_row: bool = False  # a dense input is one row, which may be too short for Keras's own layers
+    traces_all: bool = False  # layers are traced even where they get no sequences, to see inside
     loses_lengths: bool = False  # the exporter gives ragged inputs a dense signature
     private: bool = False  # the trace is run by the package, and never handed to the user
     engines: tuple[str, ...] = ()  # those to try before the portable one, in an export
@@ -67,6 +66,10 @@ def primitive(default: _Function) -> _Function:
         return current().primitives.get(call, default)(*args, **kwargs)
 
     return cast(_Function, call)
+
+
+def is_one_row() -> bool:
+    return current().one_row
 
 
 def keeps_state() -> bool:

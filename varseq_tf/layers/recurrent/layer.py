@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from varseq_tf import engines, targets
 from varseq_tf._compat import keras_hooks, keras_names
+from varseq_tf.batching.carrying import checked_states
 from varseq_tf.flat import checks, segments
 from varseq_tf.flat.aliases import Batch, Config, Nested, Shape, TensorLike
 from varseq_tf.flat.sequences import Sequences
-from varseq_tf.layers.base import Before, Chunk, SequenceLayer, Steps, checked_states
+from varseq_tf.layers.base import Before, Chunk, SequenceLayer, Steps
 from varseq_tf.layers.recurrent import custom_cells, inputs, keras_cells
 from varseq_tf.layers.recurrent.inputs import Members, Reading
 from varseq_tf.layers.recurrent.passes import Pass

@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names
-from varseq_tf.batching import evidence, tracing
+from varseq_tf.batching import tracing
 
 # What training and the package leave on a model. No `call` goes by these.
 _UPKEEP = (
@@ -40,13 +40,14 @@ _FUNCTIONS = ("__func__", "fget", "func", "__wrapped__")
 _NOT_IN_A_CALL = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__repr__")
 
 
+_PLAIN = (type(None), bool, int, str, bytes, type(...))
 _Way = tuple[str, ...]  # the names by which a value is reached
 
 
 class Watch:
     """Two equal `settings` stand for the same trace, unless something is `unknown`."""
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, *roots: object) -> None:
         self.settings: list[object] = []
         self.unknown: str | None = None  # the way to something that is read, and may change unseen
         self._held: list[tuple[Callable[[], Collection[object]], list[object]]] = []
@@ -55,7 +56,8 @@ class Watch:
         self._classes: set[tuple[type, bool]] = set()
         self._way: _Way = ()  # to the value that is being followed
         self._unread: list[tuple[Mapping[str, Any], _Way]] = []  # until some code mentions the last name
-        self._pending: list[tuple[Any, _Way]] = [(own, (own.name,)) for own in keras_names.all_layers(model)]
+        found = [part for root in roots for part in keras_names.all_layers(root) or [root]]
+        self._pending: list[tuple[Any, _Way]] = [(part, (str(getattr(part, "name", "")),)) for part in found]
         self._hold(lambda: [keras.config.epsilon(), keras.config.floatx(), keras.config.image_data_format()])
         seen: dict[int, tuple[int, object]] = {}  # It keeps each alive, so that no other gets its id.
         while self._pending:
@@ -92,7 +94,7 @@ class Watch:
     def _follow(self, value: Any) -> bool:
         """Returns whether all its changes can be seen."""
         is_container = isinstance(value, Mapping | MutableSequence | MutableSet | tuple)
-        self.settings.append((type(value), len(value)) if is_container else evidence.frozen(value))
+        self.settings.append((type(value), len(value)) if is_container else frozen(value))
         if isinstance(value, np.ndarray):
             self._arrays.append((value, value.tobytes()))
         elif isinstance(value, types.ModuleType):
@@ -109,7 +111,7 @@ class Watch:
         else:
             if is_container:
                 self._hold(functools.partial(_contents, value))
-            if isinstance(value, keras.Layer | types.SimpleNamespace) or not _is_library(
+            if isinstance(value, keras.Operation | keras.Loss | types.SimpleNamespace) or not _is_library(
                 type(value).__module__
             ):
                 self._follow_attributes(value)
@@ -122,10 +124,10 @@ class Watch:
             return
         self._hold(place.values, follow=False)
         for name, value in place.items():
-            if isinstance(owner, keras.Layer) and _is_upkeep(owner, name):
+            if name.startswith("_varseq") or (isinstance(owner, keras.Operation) and _is_upkeep(owner, name)):
                 continue
             if not (name.startswith("_") and isinstance(value, list | dict | set)):
-                self.settings.append((name, evidence.frozen(value)))
+                self.settings.append((name, frozen(value)))
             if callable(value):  # such as an activation
                 self._add([value], name)
             else:
@@ -171,6 +173,41 @@ class Watch:
         self._unread += [(place, (*self._way, name)) for name in place if not name.startswith("__")]
 
 
+class _Itself:
+    """Equal only for the very same object, which it keeps alive so that no other gets its id."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def frozen(value: Any) -> Any:
+    """What a value is now, in a form that can be compared later."""
+    if isinstance(value, _PLAIN):
+        return type(value), value
+    if isinstance(value, float | np.generic):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return isinstance(value, list), *(frozen(own) for own in value)
+    if isinstance(value, Mapping):
+        return "dict", *((key, frozen(own)) for key, own in value.items())
+    if isinstance(value, slice):
+        return "slice", frozen((value.start, value.stop, value.step))
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype.str, value.tobytes()
+    if isinstance(value, types.FunctionType) and value.__name__ == "<lambda>":
+        # One that is written inside a `call` is a new object each time.
+        held = [tracing.attempt(getattr, cell, "cell_contents") for cell in value.__closure__ or ()]
+        held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return _Itself(value.__code__), *(_Itself(own) if callable(own) else frozen(own) for own in held)
+    return _Itself(value)
+
+
 def _entry(place: Mapping[str, Any], name: str) -> list[object]:
     return [place.get(name)]
 
@@ -197,8 +234,8 @@ def _is_library(module: str | None) -> bool:
     return str(module).lstrip("_").partition(".")[0] in _LIBRARIES and "numpy.random" not in str(module)
 
 
-def _is_upkeep(layer: keras.Layer, name: str) -> bool:
-    is_models = isinstance(layer, keras.Model) and (name in _UPKEEP or name.startswith(("_varseq", "_self_")))
+def _is_upkeep(layer: keras.Operation, name: str) -> bool:
+    is_models = isinstance(layer, keras.Model) and (name in _UPKEEP or name.startswith("_self_"))
     return is_models or name in _kerass_own()
 
 

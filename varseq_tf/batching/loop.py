@@ -1,0 +1,148 @@
+"""Runs operations that have no rule on each row alone. This is what every rule must equal."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import tensorflow as tf
+
+from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching import calling, sizes, values
+from varseq_tf.batching.calling import Call
+from varseq_tf.batching.copying import Node
+from varseq_tf.batching.lengths import Length
+from varseq_tf.batching.values import ROW, Value
+from varseq_tf.flat import by_length, segments
+from varseq_tf.flat.aliases import Batch
+
+if TYPE_CHECKING:
+    from varseq_tf.batching.frames import Frame
+
+_REMEDY = (
+    "Write that part with other operations, or on vs.layers.SequenceLayer, which gets all the real steps in one "
+    "call."
+)
+_RAGGED_REMEDY = "If it keeps the rows of a RaggedTensor apart, set `takes_ragged = True` in its class."
+
+
+def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
+    """Gives the frame the results of the nodes."""
+    rows, made = frame.run.rows, {id(tensor) for node in nodes for tensor in node.outputs}
+    sources = list({id(x): x for node in nodes for x in node.reads if id(x) not in made}.values())
+    given = list(map(frame.get, sources))
+    given = [
+        sizes.as_numbers(value, whole_batch=False) if sizes.is_symbolic(value) else value for value in given
+    ]
+    reason = f"TensorFlow's {nodes[0].type} has no rule for this use on rows of different lengths"
+    if rows.stream and any(value.is_chunk for value in given):
+        rows.stream.title = call.title
+        rows.stream.refuse(reason)
+    reason = "it needs ragged input" if frame.trace.is_ragged else reason
+    calling.tell_slow(
+        call, f"on each row alone, because {reason}", _RAGGED_REMEDY if frame.trace.is_ragged else _REMEDY
+    )
+
+    inside = {node.op for node in nodes}
+    results = [
+        tensor
+        for node in nodes
+        for tensor in node.outputs
+        if id(tensor) in frame.trace.kept
+        or any(op not in inside and op in frame.trace.live for op in tensor.consumers())
+    ]
+    batched = [value for value in given if not value.shared]
+    whole = [value.data if value.shared else None for value in given]
+    inputs = [*map(_nested, batched), tf.range(rows.count)]
+    if not any(value.lengths for value in batched):
+        inputs.append(segments.by_splits(inputs[-1], tf.range(rows.count + 1)))  # so that each row has a step
+
+    def one_row(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        run, remaining = type(frame.run)(frame.run.known), iter(tensors)
+        inner = frame.beside(run)
+        found = [
+            _alone(value, next(remaining)) if data is None else data
+            for value, data in zip(given, whole, strict=True)
+        ]
+        inner.put(sources, [values.shared(run.rows, tensor) for tensor in found])
+        # Shape inference needs to see the numbers of axes and the like.
+        for tensor, value in zip(sources, given, strict=True):
+            if value.shared and value.sizes is not None:
+                inner.put([tensor], [sizes.with_lengths(value, lambda length: length, run.rows)])
+        run.row = next(remaining)[0]
+        inner.steps(nodes)
+        return [inner.get(tensor).data for tensor in results]
+
+    with tensorflow_names.scratch_graph(), keras_names.inferring_shapes():
+        shapes = [
+            x.shape for x in one_row([tf.compat.v1.placeholder(x.dtype, [1, *x.shape[1:]]) for x in inputs])
+        ]
+    hides_rows = frame.trace.is_ragged or any(node.has_functions for node in nodes)
+    dims = [_dims(call, shape, tensor, hides_rows) for shape, tensor in zip(shapes, results, strict=True)]
+
+    def flattened(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Each result as `[1, entries, fixed sizes]`, and then its shape."""
+        found = []
+        for tensor, sized in zip(one_row(tensors), dims, strict=True):
+            tensor = tf.ensure_shape(tensor, [1 if dim is ROW else dim for dim in sized])
+            order = sorted(range(len(sized)), key=lambda axis: sized[axis] is not None)
+            fixed = [dim for dim in sized if isinstance(dim, int)]
+            data = tf.reshape(tf.transpose(tensor, order), [1, -1, *fixed] if None in sized else [1, *fixed])
+            found += [data, tf.shape(tensor, tf.int64)[None]]
+        return found
+
+    outputs = []
+    for tensor, sized in zip(results, dims, strict=True):
+        shape = (*[None] * (None in sized), *(dim for dim in sized if isinstance(dim, int)))
+        outputs += [by_length.Output(shape, tensor.dtype), by_length.Output((len(sized),), tf.int64)]
+    recipe = by_length.Recipe(call.operation.name, [0] * len(outputs), outputs, alone=True)
+    found = by_length.run(flattened, inputs, recipe)
+    like = next((length for value in batched for length in value.lengths if not length.parent), None)
+    for length in {length for value in batched for length in value.lengths[:1]}:
+        rows.pooled[length] = lambda length=length: length.lengths  # type: ignore[misc]
+    for tensor, sized, data, shape in zip(results, dims, found[::2], found[1::2], strict=True):
+        new = [
+            Length(rows, lambda shape=shape, axis=axis: shape[:, axis], like) if dim is None else dim  # type: ignore[misc]
+            for axis, dim in enumerate(sized)
+        ]
+        frame.put([tensor], [value := Value(rows, new, tensor.dtype, data.values if None in sized else data)])
+        frame.run.follow(given, [value])
+
+
+def _nested(value: Value) -> Batch:
+    batch = value.data
+    for count in range(len(value.lengths), 0, -1):
+        batch = segments.by_splits(batch, values.lead_of(value.lengths[:count]).splits)  # type: ignore[union-attr]
+    return batch
+
+
+def _alone(value: Value, tensor: tf.Tensor) -> tf.Tensor:
+    """From `[1, steps, ..., fixed sizes]` to the axes that the code expects."""
+    steps = [axis for axis, dim in enumerate(value.dims) if isinstance(dim, Length)]
+    order = steps + [axis for axis in range(len(value.dims)) if axis not in steps]
+    shape = tf.shape(tensor)
+    dims = [
+        *(shape[1 + side] for side in range(len(steps))),
+        *(value.dims[axis] for axis in order[len(steps) :]),
+    ]
+    tensor = tf.reshape(tensor, [1 if dim is ROW else dim for dim in dims])
+    return (
+        tf.transpose(tensor, list(map(order.index, range(len(order))))) if order != sorted(order) else tensor
+    )
+
+
+def _dims(call: Call, shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool) -> list[object]:
+    """None for an axis whose size varies."""
+    shape = shape.merge_with(traced.shape) if shape.is_compatible_with(traced.shape) else shape
+    if shape.rank is None or traced.dtype in (tf.variant, tf.resource):
+        raise ValueError(
+            f"{call.title} makes a tensor of unknown rank. Give it a shape with tf.ensure_shape."
+        )
+    dims: list[object] = list(shape.as_list())
+    may_be_rows = dims[:1] == [1] or (dims[:1] == [None] and (hides_rows or None in dims[1:]))
+    if may_be_rows and (traced.shape.rank is None or traced.shape[0] is None):
+        dims[0] = ROW
+    if dims.count(None) > 2:
+        raise ValueError(
+            f"{call.title} makes a tensor of shape {shape}, and at most two of its sizes may vary from row to "
+            "row. Give the others with tf.ensure_shape."
+        )
+    return dims

@@ -1,0 +1,133 @@
+"""One lookup for each operation: as it is if nothing is batched, and otherwise by its rule."""
+
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from varseq_tf.batching import aligning, patterns, sizes, values
+from varseq_tf.batching.calling import Call
+from varseq_tf.batching.copying import Node
+from varseq_tf.batching.refusing import NeedsWidth, NoRule, need
+from varseq_tf.batching.rules import RULES, SIZE_INPUTS, elementwise
+from varseq_tf.batching.values import Value
+
+# These keep a sum or a mean over the steps one, if only the inputs that are listed are such.
+_LINEAR = {
+    "Identity": [0],
+    "Cast": [0],
+    "Neg": [0],
+    "RealDiv": [0],
+    "DivNoNan": [0],
+    "Mul": [0, 1],
+    "AddV2": [0, 1],
+}
+_SCANS = ("Cumsum", "Cumprod")  # They read a step's position, which may cost no new state.
+
+
+def apply(call: Call, node: Node, inputs: list[Value]) -> list[Value]:
+    """Raises NoRule."""
+    rows = call.run.rows
+    if node.type == "Const":
+        return [_constant(call, node)]
+    if node.type in ("Shape", "Size") and None not in inputs[0].dims:
+        entries = sizes.of_shape(inputs[0], node.inputs[0].shape)
+        found = entries if node.type == "Shape" else [functools.reduce(sizes.multiply, entries, 1)]
+        return [sizes.symbolic(rows, found, [len(found)] * (node.type == "Shape"), node.outputs[0].dtype)]
+    if folded := sizes.fold(node, inputs):
+        return folded
+    places = SIZE_INPUTS.get(node.type, ())
+    as_keras = not node.is_alone and all(value.is_dense for value in inputs)
+    given = [
+        sizes.as_numbers(value, whole_batch=as_keras or (node.is_effect and not node.is_alone))
+        if sizes.is_symbolic(value) and (as_keras or place not in places)
+        else value
+        for place, value in enumerate(inputs)
+    ]
+    is_shared = all(value.shared and not sizes.is_symbolic(value) for value in given)
+    states = len(rows.stream.after) if rows.stream else 0
+    if (is_shared or as_keras) and not elementwise.needs_rule(node, given):
+        outputs = _copied(
+            call,
+            node,
+            given,
+            has_rows=as_keras and not all(v.shared and v is w for v, w in zip(given, inputs, strict=True)),
+        )
+    else:
+        outputs = _by_rule(call, node, given)
+    if rows.stream:
+        call.run.follow([value for value in given if not sizes.is_symbolic(value)], outputs)
+        _follow_penalties(node, given, outputs)
+        if (
+            states == len(rows.stream.after)
+            and not any(value.scores for value in given)
+            and node.type not in _SCANS
+        ):
+            call.run.remember(outputs, inputs, lambda *others: apply(call, node, list(others)))
+    return outputs
+
+
+def _constant(call: Call, node: Node) -> Value:
+    output, rows = node.outputs[0], call.run.rows
+    array = node.constant
+    if output.dtype in (tf.int32, tf.int64) and array.size <= sizes.MOST_ENTRIES:
+        return sizes.symbolic(rows, array.ravel().tolist(), array.shape, output.dtype)
+    value = Value(rows, array.shape, output.dtype, lambda: tf.constant(array, output.dtype), shared=True)
+    if array.size and output.dtype != tf.string and array.size <= 2**12 and (array == array.flat[0]).all():
+        value.cases = patterns.constant(array.flat[0])
+    return value
+
+
+def _copied(call: Call, node: Node, inputs: Sequence[Value], *, has_rows: bool) -> list[Value]:
+    rows, data = call.run.rows, [value.data for value in inputs]
+    if call.run.row is not None:  # in the loop
+        if node.type.startswith("Assign"):
+            raise ValueError(
+                f"{call.title} would change a variable once for each row. Make it a keras.Variable."
+            )
+        for place, definition in enumerate(node.op.op_def.input_arg if "Stateless" in node.type else ()):
+            if definition.name in ("seed", "key"):  # Each row must draw other numbers.
+                data[place] = tf.cast(tf.cast(data[place], tf.int64) + call.run.row * 7919, data[place].dtype)
+    found = []
+    for result, output in zip(node.again(data), node.outputs, strict=True):
+        if tf.is_symbolic_tensor(result) and result.shape.is_compatible_with(output.shape):
+            result.set_shape(output.shape)
+        shape = output.shape.as_list() if output.shape.rank else [0]
+        is_rows = has_rows and shape[0] is None and None not in shape[1:]
+        found.append(values.from_batch(rows, result, shape) if is_rows else values.shared(rows, result))
+    return found
+
+
+def _by_rule(call: Call, node: Node, inputs: list[Value]) -> list[Value]:
+    try:
+        need(node.type in RULES)
+        outputs = RULES[node.type](call, node, *inputs)
+    except NeedsWidth:
+        need(any(value.lengths for value in inputs))
+        return _by_rule(call, node, list(map(aligning.at_full_width, inputs)))
+    except NoRule:
+        need(all(value.shared for value in inputs))
+        return _copied(call, node, inputs, has_rows=False)
+    return outputs if isinstance(outputs, list) else [outputs]
+
+
+def _follow_penalties(node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """Training in chunks must know whether a loss is a sum or a mean over the steps."""
+    places = [place for place, value in enumerate(inputs) if value.penalty]
+    if not places:
+        return
+    kinds, others = (
+        {inputs[place].penalty for place in places},
+        [value for value in inputs if not value.penalty],
+    )
+    is_linear = (
+        len(kinds) == 1
+        and set(places) <= set(_LINEAR.get(node.type, ()))
+        and not any(v.is_late for v in others)
+    )
+    if node.type == "AddV2":
+        is_linear &= all(value.constant == 0 for value in others)
+    elif node.type == "Mul":
+        is_linear &= len(places) == 1
+    for output in outputs:
+        output.penalty = kinds.pop() if is_linear else ("other", None)

@@ -1,0 +1,151 @@
+"""In a trace, `x.shape[1]` is None, and `x / (x.shape[1] or 1)` would be wrong in silence.
+
+So when a user's code reads an unknown size of one of our trace's tensors, it gets that size as a tensor. The
+tensors get a class of ours for this. TensorFlow's own classes stay as they are, and libraries still read None.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+_LIBRARIES = ("tensorflow", "keras", "varseq_tf")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+class Reader:
+    """What one trace knows of such reads. A test of a size in Python is answered from a list."""
+
+    def __init__(self, answers: list[bool]) -> None:
+        self.has_read = False
+        self.answers = list(answers)
+        self.tests: list[tf.Tensor] = []
+
+    def answer(self, test: tf.Tensor) -> bool:
+        self.tests.append(test)
+        self.answers += [False] * (len(self.tests) - len(self.answers))
+        return self.answers[len(self.tests) - 1]
+
+
+def watch(tensor: tf.Tensor) -> None:
+    """The tensor's graph must have a `reader`."""
+    tensor.__class__ = _classes(type(tensor))[0]
+
+
+def is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith("keras.src.legacy")
+
+
+def _is_for_user() -> bool:
+    """Whether the caller's caller is a user's code, while the trace is being made."""
+    return not is_library(sys._getframe(2).f_globals.get("__name__", ""))
+
+
+class _Shape(tf.TensorShape):
+    """Some axes of a tensor. To a library it is their usual shape."""
+
+    def __init__(self, tensor: tf.Tensor, shape: tf.TensorShape, axes: range) -> None:
+        super().__init__([shape[axis] for axis in axes])
+        self._tensor, self._whole, self._axes = tensor, shape, axes
+
+    def _size(self, axis: int) -> Any:
+        if (size := self._whole[axis]) is not None or self._tensor.graph.reader is None:
+            return size
+        self._tensor.graph.reader.has_read = True
+        with self._tensor.graph.as_default():
+            return _as(tf.shape(self._tensor)[axis], 1, self._tensor)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not _is_for_user():
+            return super().__getitem__(key)
+        axes = self._axes[key]
+        return _Shape(self._tensor, self._whole, axes) if isinstance(key, slice) else self._size(axes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._size, self._axes) if _is_for_user() else super().__iter__()
+
+    def as_list(self) -> list[Any]:
+        return list(map(self._size, self._axes)) if _is_for_user() else list(super().as_list())
+
+    def num_elements(self) -> Any:
+        if not _is_for_user():
+            return super().num_elements()
+        return functools.reduce(lambda a, b: a * b, map(self._size, self._axes), 1)
+
+    def __add__(self, other: Any) -> Any:
+        return (*map(self._size, self._axes), *other) if _is_for_user() else super().__add__(other)
+
+    def __eq__(self, other: object) -> bool:
+        return _equal(self, other) if _is_for_user() else bool(super().__eq__(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not (_equal(self, other) if _is_for_user() else super().__eq__(other))
+
+    __hash__ = tf.TensorShape.__hash__
+
+
+def _equal(shape: _Shape, other: object) -> bool:
+    if not isinstance(other, tf.TensorShape | tuple | list):
+        return False
+    theirs = list(map(other._size, other._axes)) if isinstance(other, _Shape) else list(other)
+    return list(map(shape._size, shape._axes)) == theirs
+
+
+def _as(tensor: Any, kind: int, like: tf.Tensor) -> Any:
+    """Gives it the class of a size (1) or of a test of one (2)."""
+    if isinstance(tensor, tf.Tensor) and tensor.graph is like.graph and tensor.shape.rank == 0:
+        tensor.__class__ = type(like).kinds[kind]
+    return tensor
+
+
+def _is_true(size: tf.Tensor) -> bool:
+    """An empty row gives zeros or no steps in any case, so a plain size counts as true. `size % 2` does not."""
+    return size.op.type == "StridedSlice" or bool(size != 0)
+
+
+@functools.cache
+def _classes(base: type) -> list[type]:
+    usual: Any = base
+
+    def shape(self: tf.Tensor) -> tf.TensorShape:
+        found = usual.shape.fget(self)
+        if _is_for_user() and found.rank and not found.is_fully_defined():
+            return _Shape(self, found, range(found.rank))
+        return found
+
+    def operator(name: str) -> Callable[..., Any]:
+        def apply(self: tf.Tensor, other: Any) -> Any:
+            """A size joins in arithmetic as a Python number does, whatever the other's type."""
+            pair = [self, other]
+            if not any(isinstance(one, kinds[1]) for one in pair):
+                return getattr(usual, name)(self, other)
+            tensors = [one for one in pair if tf.is_tensor(one) and not isinstance(one, kinds[1])]
+            is_float = "truediv" in name or any(
+                isinstance(one, float) or (isinstance(one, kinds[1]) and one.dtype.is_floating)
+                for one in pair
+            )
+            dtype = tensors[0].dtype if tensors else tf.float32 if is_float else tf.int32
+            first, second = (tf.cast(one, dtype) if isinstance(one, kinds[1]) else one for one in pair)
+            result = getattr(usual, name)(first, second)
+            return result if tensors else _as(result, 2 if name.strip("_") in _COMPARISONS else 1, self)
+
+        return apply
+
+    names = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")] + [
+        f"__{n}__" for n in _COMPARISONS
+    ]
+    members = {"__slots__": (), "__hash__": base.__hash__, "__module__": base.__module__}
+    kinds: list[type] = []
+    own = {"shape": property(shape), "get_shape": shape, "kinds": kinds} | {
+        name: operator(name) for name in names
+    }
+    kinds.append(type(base.__name__, (base,), members | own))
+    size = {"__bool__": _is_true, "__neg__": lambda self: _as(tf.negative(self), 1, self)}
+    kinds.append(type(base.__name__, (kinds[0],), members | size))
+    kinds.append(
+        type(base.__name__, (kinds[0],), members | {"__bool__": lambda self: self.graph.reader.answer(self)})
+    )
+    return kinds

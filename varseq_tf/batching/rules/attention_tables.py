@@ -1,0 +1,256 @@
+"""Follows a table of scores through its scale, masks and softmax, so that attention never has to make it."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf.batching import aligning, patterns, values
+from varseq_tf.batching.calling import Call
+from varseq_tf.batching.copying import Node
+from varseq_tf.batching.lengths import Length
+from varseq_tf.batching.patterns import Ahead, Cases, Flag
+from varseq_tf.batching.values import Dim, Value
+from varseq_tf.flat import checks, row_maths, segments
+
+_HIDES = -1e4  # A score that is this much lower gets no weight beside any other.
+_SWAMPS = -1e9  # One that is this much lower is also rounded away, so all such are equal.
+
+
+class _Sight(NamedTuple):
+    """Which keys a query sees."""
+
+    causal: bool
+    window: int
+    flags: list[tuple[Value, bool]]  # each with the answer that a visible key has
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """Each table in it is `(first steps, second steps, heads or 1)`."""
+
+    first: Value  # (steps, heads..., depth...), as is the second
+    second: Value
+    heads: int
+    scale: float = 1.0
+    added: tuple[Value, ...] = ()
+    shown: tuple[Value, ...] = ()  # Where one of these is false, the score is replaced by a very low number.
+    keys: int | None = None  # After the softmax: the side that it was taken over.
+    condition: tuple[tf.Tensor, int] | None = None  # in the trace, of the last of those
+    zeroed: bool = False  # A query that sees no key has no weights, and not equal ones.
+    dropout: keras.Layer | None = None
+
+    def swapped(self) -> "Scores":
+        tables = {
+            name: tuple(values.transposed(table, [1, 0, 2]) for table in getattr(self, name))
+            for name in ("added", "shown")
+        }
+        keys = None if self.keys is None else 1 - self.keys
+        return dataclasses.replace(self, first=self.second, second=self.first, keys=keys, **tables)  # type: ignore[arg-type]
+
+    def normalized(self) -> "Scores | None":
+        return dataclasses.replace(self, keys=1) if self.keys is None else None
+
+    def attend(self, call: Call, queries: Length, value: Value) -> tf.Tensor:
+        """The contexts `[queries, heads x features]`, where the second side is that of the keys."""
+        keys, stream, dtype = value.lengths[0], call.run.rows.stream, value.dtype
+        wide = tf.float64 if dtype == tf.float64 else tf.float32
+        tensors = [
+            tf.cast(values.shape_data(v.data, [math.prod(v.fixed)]), wide)
+            for v in (self.first, self.second, value)
+        ]
+        sight, bias, offsets = self._sight(), None, None
+        flags = [tf.reshape(flag.data, [-1]) == answer for flag, answer in (sight.flags if sight else ())]
+        visible = functools.reduce(tf.logical_and, flags) if flags else None
+        if stream and (keys.is_chunk or (queries.is_chunk and sight and sight.causal)):
+            if not (sight and sight.causal and queries is keys):
+                stream.refuse("attention must be to a whole memory, or else causal and to its own steps")
+            tensors[1:], visible, keys = _with_earlier(keys, tensors[1:], visible, sight.window)
+            offsets = keys.lengths - queries.lengths
+        sees = None
+        if sight is None:
+            terms = [table.like(tf.cast(table.data, wide)) for table in self.added]
+            if self.shown:
+                shown = functools.reduce(functools.partial(aligning.apply, tf.logical_and), self.shown)
+                terms.append(shown.like(tf.where(shown.data, tf.zeros([], wide), -np.inf)))
+                sees = row_maths.total(tf.cast(shown.data, tf.float32), keys.under(queries).splits) > 0
+            bias = functools.reduce(functools.partial(aligning.apply, tf.add), terms).data
+        elif visible is not None and not self.zeroed:
+            sees = _sees_any(visible, queries, keys, sight, offsets)[:, None]
+        options = {"causal": sight.causal, "window": sight.window} if sight else {}
+        contexts = call.run.known.attend(
+            tensors,
+            [queries.splits, keys.splits],
+            call,
+            **{"heads": self.heads, "scale": self.scale, "dropout": self.dropout, **options},
+            **{"offsets": offsets, "visible": visible, "bias": bias},
+        )
+        if sees is not None and not self.zeroed and offsets is not None:
+            message = (
+                f"A step in '{call.operation.name}' has all the steps so far masked, and so reads later ones."
+            )
+            contexts = checks.require(contexts, tf.reduce_all(sees), message)
+        elif sees is not None and not self.zeroed:  # Equal scores give each key the same weight.
+            shape = [-1, self.heads, contexts.shape[1] // self.heads]
+            means = segments.take(row_maths.mean(tensors[2], keys.splits), queries.owners)
+            contexts = tf.where(sees[..., None], tf.reshape(contexts, shape), tf.reshape(means, shape))
+        return tf.cast(contexts, dtype)
+
+    def _sight(self) -> _Sight | None:
+        """None if the masks are no band of steps and flags on the keys, or if there is a true bias."""
+        if not all(table.cases for table in (*self.added, *self.shown)):
+            return None
+        bias = patterns.combined(
+            lambda *x: sum(x, np.zeros(())), [table.cases for table in self.added if table.cases]
+        )
+        shown = patterns.combined(_all, [table.cases for table in self.shown if table.cases])
+        if bias is None or shown is None or len(set(bias.table[bias.table > bias.table.max() + _HIDES])) != 1:
+            return None
+        seen = patterns.combined(lambda shown, bias: shown & (bias == bias.max()), [shown, bias])
+        sight = seen and _as_sight(seen)
+        if sight and sight.flags:  # A query may then see no key at all, and gets the mean of all the values.
+            low = set(bias.table[bias.table < bias.table.max()].flat)
+            is_even = not low or (
+                len(low) == 1 and not shown.questions and max(low) <= _SWAMPS and not self.zeroed
+            )
+            return sight if is_even and not (sight.window and not self.zeroed) else None
+        return sight
+
+
+def _all(*tables: np.ndarray) -> np.ndarray:
+    return functools.reduce(np.logical_and, tables, np.array(True))
+
+
+def _as_sight(seen: Cases) -> _Sight | None:
+    flags = [question for question in seen.questions if isinstance(question, Flag)]
+    bounds = sorted(question.steps for question in seen.questions if isinstance(question, Ahead))
+    if any(flag.side != 1 for flag in flags):
+        return None
+
+    def at(distance: int, answers: Sequence[bool]) -> bool:
+        index = (
+            distance > q.steps if isinstance(q, Ahead) else answers[flags.index(q)] for q in seen.questions
+        )
+        return bool(seen.table[tuple(map(int, index))])
+
+    # The last distance of each stretch in which the answers stay the same.
+    distances = [*bounds, (bounds[-1] if bounds else 0) + 1]
+    cases = list(itertools.product((False, True), repeat=len(flags)))
+    found = [(distance, answers) for distance in distances for answers in cases if at(distance, answers)]
+    if len({answers for _, answers in found}) != 1:
+        return None
+    wanted, stretch = (
+        list(zip((flag.value for flag in flags), found[0][1], strict=True)),
+        [d for d, _ in found],
+    )
+    if stretch == distances:
+        return _Sight(False, 0, wanted)
+    first = distances.index(stretch[0])
+    if stretch[-1] != 0 or 0 not in bounds or stretch != distances[first : first + len(stretch)]:
+        return None
+    return _Sight(True, -distances[first - 1] if first else 0, wanted)
+
+
+def _sees_any(
+    visible: tf.Tensor, queries: Length, keys: Length, sight: _Sight, offsets: tf.Tensor | None
+) -> tf.Tensor:
+    counts = segments.splits_of(tf.cast(visible, tf.int64))
+    starts, ends = queries.at_steps(keys.splits), queries.at_steps(keys.splits[1:])
+    if sight.causal:
+        ends = tf.minimum(
+            ends, starts + queries.times + 1 + (0 if offsets is None else queries.at_steps(offsets))
+        )
+    return tf.gather(counts, ends) > tf.gather(counts, starts)
+
+
+def _with_earlier(
+    keys: Length, tensors: list[tf.Tensor], visible: tf.Tensor | None, window: int
+) -> tuple[list[tf.Tensor], tf.Tensor | None, Length]:
+    """The keys, values and flags of the chunk, after those of the steps so far."""
+    assert keys.rows.stream is not None
+    parts = tensors + ([] if visible is None else [tf.cast(visible[:, None], tensors[0].dtype)])
+    joined, keys = keys.rows.stream.with_earlier(
+        tf.concat(parts, 1), keys, lambda lengths: tf.maximum(lengths - window, 0) * int(window > 0)
+    )
+    parts = tf.split(joined, [part.shape[1] for part in parts], 1)
+    return parts[:2], None if visible is None else parts[2][:, 0] > 0, keys
+
+
+def after(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> Scores | None:
+    """What an operation on single entries makes of the scores among its aligned inputs."""
+    places = [place for place, value in enumerate(given) if value.scores]
+    if not places or given[places[0]].dims != tuple(dims):
+        return None
+    place, kind = places[0], node.type
+    scores, others = given[place].scores, [*given[:place], *given[place + 1 :]]
+    assert scores is not None
+    lengths = [dim for dim in dims if isinstance(dim, Length)]
+
+    def table(value: Value) -> Value:
+        is_wide = value.cases is None and math.prod(value.fixed) > 1
+        value = _narrow(value) if value.cases else value
+        full = [dim if is_wide or not values.is_fixed(dim) else 1 for dim in dims]
+        return values.reshaped(aligning.broadcast(value, full), [*lengths, scores.heads if is_wide else 1])
+
+    if kind == "Cast":
+        return scores if node.outputs[0].dtype.is_floating else None
+    if kind.startswith("Select") and place and (low := given[3 - place].constant) is not None:
+        shown = table(given[0]) if place == 1 else _negated(table(given[0]))
+        if scores.keys is None and low <= _HIDES:
+            return dataclasses.replace(
+                scores, shown=(*scores.shown, shown), condition=(node.inputs[0], place)
+            )
+        # Keras's Softmax sets the weights to 0 that it has just hidden.
+        if scores.keys is not None and low == 0 and len(scores.shown) == 1 and scores.condition:
+            is_same = _source(scores.condition[0]) is _source(node.inputs[0]) and scores.condition[1] == place
+            return dataclasses.replace(scores, zeroed=True) if is_same else None
+    if scores.keys is not None or len(others) != 1:
+        return None
+    other = others[0]
+    if kind in ("Add", "AddV2") or (kind == "Sub" and place == 0):
+        added = table(other) if kind != "Sub" else _negated(table(other))
+        return None if scores.shown else dataclasses.replace(scores, added=(*scores.added, added))
+    if (
+        scores.added
+        or scores.shown
+        or not other.shared
+        or not (kind == "Mul" or (kind == "RealDiv" and place == 0))
+    ):
+        return None
+    if other.constant is not None and 0 < float(other.constant) < math.inf:
+        return dataclasses.replace(
+            scores, scale=scores.scale * float(other.constant) ** (1 if kind == "Mul" else -1)
+        )
+    if math.prod(other.fixed) > 1:
+        return None
+    first, factor = scores.first, lambda: tf.cast(tf.reshape(other.data, []), scores.first.dtype)
+    return dataclasses.replace(
+        scores, first=first.like(lambda: first.data * factor() if kind == "Mul" else first.data / factor())
+    )
+
+
+def _narrow(value: Value) -> Value:
+    """One that is the same for all its features, with just one."""
+    dims = [1 if values.is_fixed(dim) else dim for dim in value.dims]
+    if value.constant is not None:
+        return values.filled(value.rows, dims, value.constant, value.dtype)
+    key = (slice(None), *[slice(1)] * len(value.fixed))
+    return value.same_numbers(lambda: value.data[key], dims) if list(value.dims) != dims else value
+
+
+def _negated(table: Value) -> Value:
+    result = table.like(lambda: ~table.data if table.dtype == tf.bool else -table.data)
+    result.cases = table.cases and table.cases._replace(
+        table=np.asarray(~table.cases.table if table.dtype == tf.bool else -table.cases.table)
+    )
+    return result
+
+
+def _source(tensor: tf.Tensor) -> tf.Tensor:
+    return _source(tensor.op.inputs[0]) if tensor.op.type in ("Cast", "Identity") else tensor

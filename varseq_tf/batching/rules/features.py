@@ -1,0 +1,119 @@
+"""Operations that work on the features alone, and treat all other axes as a batch."""
+
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf.batching import aligning, patterns, sizes, values
+from varseq_tf.batching.calling import Call
+from varseq_tf.batching.copying import Node
+from varseq_tf.batching.refusing import need
+from varseq_tf.batching.rules import layout
+from varseq_tf.batching.rules.table import rule
+from varseq_tf.batching.values import Value
+from varseq_tf.flat import segments
+
+# For each type: how many of its first inputs are batches, and how many last axes of these it works on.
+_ON_LAST = {
+    **dict.fromkeys(("OneHot", "Bitcast"), (1, 0)),
+    **dict.fromkeys(("TopKV2", "FFT", "IFFT", "RFFT", "IRFFT", "MatrixDiagV3", "NthElement"), (1, 1)),
+    **dict.fromkeys(
+        ("Cholesky", "Eig", "FFT2D", "IFFT2D", "RFFT2D", "IRFFT2D", "LogMatrixDeterminant"), (1, 2)
+    ),
+    **dict.fromkeys(
+        ("MatrixDeterminant", "MatrixDiagPartV3", "MatrixInverse", "Qr", "SelfAdjointEigV2", "Svd"), (1, 2)
+    ),
+    **dict.fromkeys(("MatrixSolve", "MatrixTriangularSolve"), (2, 2)),
+    **{"Cross": (2, 1), "MatrixBandPart": (1, 2)},
+}
+# The first axis of their first input is a batch.
+_ON_IMAGES = """
+    ResizeBilinear ResizeBicubic ResizeNearestNeighbor ScaleAndTranslate ExtractImagePatches DepthToSpace
+    SpaceToDepth LRN RGBToHSV HSVToRGB
+"""
+
+
+@rule(" ".join(_ON_LAST))
+def on_last_axes(call: Call, node: Node, *inputs: Value) -> list[Value]:
+    count, axes = _ON_LAST[node.type]
+    if node.type == "MatrixBandPart" and values.is_table(inputs[0].lengths):
+        return [_band(*inputs)]
+    need(all(value.shared for value in inputs[count:]))
+    need(node.type != "OneHot" or node.attribute("axis") in (-1, len(inputs[0].dims)))
+    rank = max(len(value.dims) for value in inputs[:count])
+    given = [aligning.with_rank(value, rank) for value in inputs[:count]]
+    need(all(isinstance(dim, int) for value in given for dim in value.dims[rank - axes :]))
+    given = aligning.joined(given, [[axis] * count for axis in range(rank - axes)])
+    outer = [aligning.merged([value.dims[axis] for value in given]) for axis in range(rank - axes)]
+    given = [
+        values.for_each_row(aligning.broadcast(value, [*outer, *value.dims[rank - axes :]]))
+        for value in given
+    ]
+    results = node.again([value.data for value in (*given, *inputs[count:])])
+    found = []
+    for data, output in zip(results, node.outputs, strict=True):
+        inner = data.shape[1 + len(values.fixed(outer)) :] if data.shape.rank else None
+        if (
+            inner is None or output.shape.rank is None or output.shape.rank < len(outer)
+        ):  # one that was not asked for
+            found.append(values.shared(call.run.rows, data))
+            continue
+        inner = inner.merge_with(output.shape[len(outer) :])
+        need(inner.is_fully_defined())
+        found.append(
+            given[0].like(segments.with_shape(data, [None, *values.fixed(outer), *inner]), [*outer, *inner])
+        )
+    return found
+
+
+def _band(x: Value, *limits: Value) -> Value:
+    first, second = x.lengths
+    need(x.dims[-2:] == (first, second))
+    (behind,), (ahead,) = map(sizes.known, limits)
+    rows, columns = values.reshaped(layout.positions(first), [first, 1]), layout.positions(second)
+
+    def inside(row: tf.Tensor, column: tf.Tensor) -> tf.Tensor:
+        return ((row - column <= behind) | (behind < 0)) & ((column - row <= ahead) | (ahead < 0))
+
+    def data() -> tf.Tensor:
+        kept = aligning.apply(inside, rows, columns)
+        return aligning.apply(lambda keep, x: tf.where(keep, x, tf.zeros([], x.dtype)), kept, x).data
+
+    result = x.like(data)
+    if x.cases:
+        bounds = [patterns.Cases((patterns.Ahead(-behind - 1),), np.array([behind < 0, True]))]
+        bounds += [patterns.Cases((patterns.Ahead(ahead),), np.array([True, ahead < 0]))]
+        result.cases = patterns.combined(
+            lambda a, b, x: np.where(a & b, x, np.zeros_like(x)), [*bounds, x.cases]
+        )
+    return result
+
+
+@rule(_ON_IMAGES)
+def on_images(call: Call, node: Node, *inputs: Value, place: int = 0) -> Value:
+    x = inputs[place]
+    need(all(value.shared for value in inputs if value is not x) and not x.shared)
+    need(all(isinstance(dim, int) for dim in x.dims[1:]) and node.outputs[0].shape[1:].is_fully_defined())
+    flat, inner = tf.reshape(x.data, [-1, *x.dims[1:]]), node.outputs[0].shape[1:].as_list()
+    tensors = [flat if value is x else value.data for value in inputs]
+    if place:  # The first input of a transposed convolution is the shape of its output.
+        tensors[0] = tf.concat([tf.shape(flat)[:1], inner], 0)
+    dims = [x.dims[0], *inner]
+    return x.like(tf.reshape(node.again(tensors)[0], [-1, *values.fixed(dims)]), dims)
+
+
+@rule("InTopKV2")
+def in_top(call: Call, node: Node, scores: Value, labels: Value, count: Value) -> Value:
+    scores, labels = aligning.joined([scores, labels], [[0, 0]])
+    need(
+        scores.dims[0] is labels.dims[0]
+        and not values.is_fixed(labels.dims[0])
+        and isinstance(scores.dims[1], int)
+    )
+    return labels.like(node.again([scores.data, labels.data, count.data])[0])
+
+
+@rule("LowerBound UpperBound")
+def search(call: Call, node: Node, table: Value, x: Value) -> Value:
+    need(table.shared and table.dims[0] == 1)
+    found = node.again([table.data, tf.reshape(x.data, [1, -1])])[0]
+    return x.like(tf.reshape(found, [-1, *x.fixed]))

@@ -1,0 +1,338 @@
+"""Slices and gathers."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from varseq_tf.batching import aligning, sizes, values
+from varseq_tf.batching.calling import Call
+from varseq_tf.batching.copying import Node
+from varseq_tf.batching.lengths import Length
+from varseq_tf.batching.refusing import need
+from varseq_tf.batching.rules import layout
+from varseq_tf.batching.rules.table import rule
+from varseq_tf.batching.sizes import Size
+from varseq_tf.batching.values import ROW, Value
+from varseq_tf.flat import checks, grid, host, row_maths, segments
+
+_WHOLE = slice(None, None, 1)
+
+
+def whole_length(x: Value, axis: int, problem: str) -> Length:
+    """The steps along an axis, for an operation that cannot go chunk by chunk."""
+    length = x.dims[axis]
+    need(isinstance(length, Length))
+    if length.is_chunk:
+        length.rows.stream.refuse(problem)
+    return length
+
+
+def counted(length: Length) -> Length:
+    """A symbol whose numbers are the lengths, where those of a difference could be negative."""
+    is_safe = not length.is_arithmetic or (
+        length.recipe and length.recipe[2] > 0 and not length.recipe[1].is_arithmetic
+    )
+    return length if is_safe else length.derive("counted", lambda numbers: tf.maximum(numbers, 0))
+
+
+def as_last_steps(x: Value, axis: int) -> tuple[Value, list[int]]:
+    """With that axis after any other steps, and the order that undoes this."""
+    order = [other for other in range(len(x.dims)) if other != axis] + [axis]
+    if not any(isinstance(dim, Length) for dim in x.dims[axis + 1 :]):
+        return x, list(range(len(x.dims)))
+    last = max(other for other, dim in enumerate(x.dims) if isinstance(dim, Length))
+    order = [*range(axis), *range(axis + 1, last + 1), axis, *range(last + 1, len(x.dims))]
+    return values.transposed(x, order), list(map(order.index, range(len(order))))
+
+
+def at_times(x: Value, axis: int, new: Length, times: tf.Tensor) -> Value:
+    """`times` says which of its row's steps each new step is."""
+    if len(x.lengths) > 1 and not x.lengths[-1].parent:
+        return gathered(x, Value(x.rows, [new], tf.int64, times), axis)
+    need(x.dims[axis] is x.lengths[-1])
+    with host.scope():
+        places = new.at_steps(x.lengths[-1].splits) + times
+    return x.like(segments.take(x.data, places), [*x.dims[:axis], new, *x.dims[axis + 1 :]])
+
+
+@rule("StridedSlice", sizes=[1, 2])
+def strided_slice(call: Call, node: Node, x: Value, begins: Value, ends: Value, strides: Value) -> Value:
+    key: list[Any] = []
+    for place, (begin, end, stride) in enumerate(
+        zip(sizes.read(begins), sizes.read(ends), sizes.known(strides), strict=True)
+    ):
+        from_start, to_end, dots, new, single = (
+            node.attribute(f"{name}_mask") >> place & 1
+            for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        )
+        part = slice(None if from_start else begin, None if to_end else end, stride)
+        key.append(... if dots else None if new else begin if single else part)
+    place = next((place for place, part in enumerate(key) if part is ...), len(key))
+    missing = len(x.dims) - sum(part is not None and part is not ... for part in key)
+    return sliced(x, [*key[:place], *[_WHOLE] * missing, *key[place + 1 :]])
+
+
+@rule("Slice", sizes=[1, 2])
+def slice_of(call: Call, node: Node, x: Value, begins: Value, counts: Value) -> Value:
+    pairs = zip(sizes.read(begins), sizes.read(counts), strict=True)
+    return sliced(
+        x, [slice(a, None if count == -1 else sizes.compute("Add", a, count), 1) for a, count in pairs]
+    )
+
+
+def sliced(x: Value, key: list[Any]) -> Value:
+    need(None not in x.dims)
+    axis = 0
+    for part in key:
+        if part is None:
+            x = layout.expanded(x, axis)
+        elif isinstance(part, slice):
+            x = _range_of(x, axis, *(_plain(bound) for bound in (part.start, part.stop)), part.step)
+        else:
+            x = _entry_of(x, axis, _plain(part))
+            continue
+        axis += 1
+    return x
+
+
+def _plain(bound: Any) -> Any:
+    return bound.factor if isinstance(bound, Size) and not bound.lengths else bound
+
+
+def _number(x: Value, size: int | Size) -> Value:
+    value = sizes.symbolic(x.rows, [size], [], tf.int64)
+    value = sizes.as_numbers(value, whole_batch=False) if isinstance(size, Size) else value
+    if value.is_late and x.rows.stream:
+        x.rows.stream.refuse("it counts from the end of the row")
+    return value
+
+
+def _range_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
+    dim = x.dims[axis]
+    if (
+        isinstance(stop, Size)
+        and len(stop.lengths) == 1
+        and step > 0
+        and sizes.times(stop.lengths[0], stop.factor) is dim
+    ):
+        stop = None
+    if start in (None, 0) and step == 1 and (stop is None or stop == (1 if dim is ROW else dim)):
+        return x
+    if isinstance(dim, Length):
+        return _steps_of(x, axis, start, stop, step)
+    x = layout.solid(x, [axis])
+    size = x.dims[axis]
+    if not isinstance(start, Size) and not isinstance(stop, Size):
+        part = slice(start, stop, step)
+        key, dims = (
+            (*[slice(None)] * x.axis(axis), part),
+            [*x.dims[:axis], len(range(size)[part]), *x.dims[axis + 1 :]],
+        )
+        return x.same_numbers(values.now_or_later(x, lambda: x.data[key]), dims)
+    # As `table[:steps]`. Its length is taken to be the one that was asked for, so that it fits the steps.
+    need(step == 1 and isinstance(stop, Size) and not isinstance(start, Size) and (start or 0) >= 0)
+    length = sizes.dim_of(sizes.compute("Sub", stop, start or 0))
+    need(isinstance(length, Length) and not length.is_arithmetic)
+    times = layout.positions(length)  # type: ignore[arg-type]
+    message = f"'{x.rows.name}' has a table for {size - (start or 0)} steps, but a row has more."
+    indices = checks.require(
+        times.data + (start or 0), tf.reduce_all(times.data < size - (start or 0)), message
+    )
+    return gathered(x, times.like(indices), axis)
+
+
+def _steps_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
+    length = x.dims[axis]
+    if length.is_chunk:
+        return _steps_of_chunk(x, axis, start or 0, stop, step)
+    symbols = [length for bound in (start, stop) if isinstance(bound, Size) for length in bound.lengths]
+    need(not (symbols and length.parent))
+    for bound in (start, stop):
+        _number(x, bound or 0) if isinstance(bound, Size) else None
+
+    def ends(count: tf.Tensor, *numbers: tf.Tensor) -> list[tf.Tensor]:
+        """As Python's `slice.indices`."""
+        count, remaining, found = tf.maximum(count, 0), iter(numbers), []
+        lowest, highest = (0 * count, count) if step > 0 else (0 * count - 1, count - 1)
+        for bound, default in zip((start, stop), (lowest, highest)[:: 1 if step > 0 else -1], strict=True):
+            if isinstance(bound, Size):
+                bound = math.prod([next(remaining) for _ in bound.lengths]) * bound.factor
+            if bound is not None:
+                place = (
+                    tf.where(bound < 0, count + bound, 0 * count + bound)
+                    if tf.is_tensor(bound)
+                    else (bound < 0) * count + bound
+                )
+                default = tf.minimum(tf.maximum(place, lowest), highest)
+            found.append(default)
+        return found
+
+    def numbers(*given: tf.Tensor) -> tf.Tensor:
+        first, last = ends(*given)
+        return segments.quotient(
+            tf.maximum(last - first if step > 0 else first - last, 0) + abs(step) - 1, abs(step)
+        )
+
+    if not symbols and step == 1 and (start or 0) >= 0 and (stop is None or stop < 0):
+        new = sizes.plus(length, (stop or 0) - (start or 0))
+    elif (start, stop, step) == (None, None, -1):
+        new = length
+    else:
+        new = length.derive(("slice", start, stop, step), numbers, *symbols)
+    with host.scope():
+        times = (
+            new.at_steps(ends(length.lengths, *(symbol.numbers for symbol in symbols))[0]) + new.times * step
+        )
+    return at_times(x, axis, new, times)
+
+
+def _steps_of_chunk(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
+    length, stream = x.dims[axis], x.rows.stream
+    assert stream is not None
+    if isinstance(start, Size) or isinstance(stop, Size) or start < 0 or step < 0 or len(x.lengths) > 1:
+        stream.refuse("it counts from the end of the row")
+    if stop is not None and stop < 0:  # The last steps are held back until more have come.
+        data, joined = stream.with_earlier(x.data, length, lambda counts: tf.maximum(counts + stop, 0))
+        length = Length(x.rows, lambda: tf.maximum(joined.lengths + stop, 0), joined)
+        x = at_times(x.like(data, [*x.dims[:axis], joined, *x.dims[axis + 1 :]]), axis, length, length.times)
+        return x if (start, step) == (0, 1) else _steps_of_chunk(x, axis, start, None, step)
+    seen = stream.seen(length)
+
+    def taken(count: tf.Tensor) -> tf.Tensor:
+        count = count if stop is None else tf.minimum(count, stop)
+        return segments.quotient(tf.maximum(count - start, 0) + step - 1, step)
+
+    new = length.kept(
+        ("slice", start, stop, step),
+        lambda: Length(x.rows, lambda: taken(seen + length.lengths) - taken(seen), length),
+    )
+    return at_times(x, axis, new, new.at_steps(start + taken(seen) * step - seen) + new.times * step)
+
+
+def _entry_of(x: Value, axis: int, index: int | Size) -> Value:
+    length, others = x.dims[axis], x.dims[:axis] + x.dims[axis + 1 :]
+    if isinstance(index, Size) and index.factor == 1 and index.lengths[0].recipe == ("plus", length, -1):
+        index = -1
+    if isinstance(index, Size):
+        number = _number(x, index)
+        size = _number(
+            x, Size(lengths=(length,)) if isinstance(length, Length) else 1 if length is ROW else length
+        )
+        return gathered(
+            x, aligning.apply(lambda at, count: tf.where(at < 0, at + count, at), number, size), axis
+        )
+    if not isinstance(length, Length):
+        x = layout.solid(x, [axis])
+        return x.same_numbers(
+            values.now_or_later(x, lambda: x.data[(*[slice(None)] * x.axis(axis), index)]), others
+        )
+    x, order = as_last_steps(x, axis)
+    lead = values.lead_of(x.lengths)
+    assert lead is not None
+    data = row_maths.step_at(x.data, lead.splits, index, x.rows.name)
+    if length.is_chunk and (stream := x.rows.stream):
+        if index not in (0, -1) or len(x.lengths) > 1:
+            stream.refuse("of single steps it can take only the first or the last")
+        is_new = (length.lengths > 0) & (stream.seen(length) == 0) if index == 0 else length.lengths > 0
+        _, data = stream.carry(tf.zeros_like(data), lambda old: segments.where_rows(is_new, data, old))
+    pool(length)
+    return x.like(data, others)
+
+
+def pool(length: Length) -> None:
+    """Notes that these steps were reduced, so that a row with none is kept finite from here on."""
+    if not length.parent:
+        length.rows.pooled[length] = lambda: sizes.number_of(Size(lengths=(counted(length),)))
+        if length.is_chunk and length.rows.stream:
+            length.rows.stream.seen(length)
+
+
+@rule("GatherV2 ResourceGather")
+def gather(call: Call, node: Node, x: Value, indices: Value, *axis: Value) -> Value:
+    batch_dims = node.attribute("batch_dims")
+    if node.type == "ResourceGather":
+        need(not batch_dims)
+        data = node.again([x.data, indices.data])[0]
+        return indices.like(data, [*indices.dims, *data.shape[indices.data.shape.rank :]])
+    batch_dims += len(indices.dims) * (batch_dims < 0)
+    return gathered(x, indices, layout.axes_of(axis[0], len(x.dims))[0], batch_dims)
+
+
+@rule("GatherNd")
+def gather_nd(call: Call, node: Node, x: Value, indices: Value) -> Value:
+    """For indices (row, step), with which code takes a step of each row."""
+    need(x.dims[:1] == (ROW,) and indices.dims[-1:] == (2,))
+    return gathered(layout.squeezed(x, [0]), _entry_of(indices, len(indices.dims) - 1, 1), 0)
+
+
+def gathered(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
+    """As `tf.gather`."""
+    need(None not in x.dims and None not in indices.dims)
+    x, rank = layout.solid(x, [axis]), len(x.dims)
+    before, after, inner = x.dims[:axis], x.dims[axis + 1 :], indices.dims[batch_dims:]
+    if not batch_dims and isinstance(x.dims[axis], int):
+        if indices.shared:
+            return x.like(tf.gather(x.data, indices.data, axis=x.axis(axis)), [*before, *inner, *after])
+        if x.shared:
+            table = values.transposed(x, [axis, *range(axis), *range(axis + 1, rank)])
+            found = indices.like(tf.gather(table.data, indices.data), [*inner, *before, *after])
+            count = len(inner)
+            return values.transposed(
+                found, [*range(count, count + axis), *range(count), *range(count + axis, len(found.dims))]
+            )
+    x, order = as_last_steps(values.for_each_row(x), axis)
+    place = order[axis]
+    size, outer, rest = x.dims[place], x.dims[:place], x.dims[place + 1 :]
+    # Each entry of the outer axes has a run of the flattened data: where it starts, and how long it is.
+    width, lead = math.prod(values.fixed(outer)), values.lead_of(x.lengths)
+    if isinstance(size, Length):
+        whole_length(x, place, "it picks steps by their number")
+        assert lead is not None
+        starts, counts, stride = (
+            lead.splits[:-1, None] * width + tf.range(width, dtype=tf.int64),
+            lead.lengths,
+            width,
+        )
+    else:
+        entries = values.entries(x.rows, x.lengths)
+        starts, counts, stride = tf.range(entries * width) * size, tf.zeros([entries], tf.int64) + size, 1
+    ones = [1] * len(inner)
+    first = Value(x.rows, [*outer, *ones], tf.int64, tf.reshape(starts, [-1, *values.fixed(outer), *ones]))
+    count = first.like(
+        tf.reshape(counts, [-1, *[1] * len(first.fixed)]),
+        [1 if values.is_fixed(d) else d for d in first.dims],
+    )
+    indices = values.reshaped(indices, [*indices.dims[:batch_dims], *[1] * (place - batch_dims), *inner])
+    flat = tf.reshape(x.data, [-1, *values.fixed(rest)])
+
+    def places(first: tf.Tensor, count: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+        index = tf.cast(index, tf.int64)
+        fits = tf.reduce_all((count == 0) | ((index >= 0) & (index < count)))
+        index = checks.require(index, fits, f"'{x.rows.name}' picks an entry that its row does not have.")
+        return tf.where(count > 0, first + index * stride, tf.shape(flat, tf.int64)[0])
+
+    found = aligning.apply(places, first, count, indices)
+    result = found.like(segments.take(grid.with_filler(flat, 0), found.data), [*found.dims, *rest])
+    picked = range(place, place + len(inner))
+    return values.transposed(
+        result, [*range(axis), *picked, *range(axis, place), *range(picked.stop, len(result.dims))]
+    )
+
+
+@rule("ReverseV2")
+def reverse(call: Call, node: Node, x: Value, axes: Value) -> Value:
+    for axis in layout.axes_of(axes, len(x.dims)):
+        x = x if x.dims[axis] is ROW else _range_of(x, axis, None, None, -1)
+    return x
+
+
+@rule("Roll")
+def roll(call: Call, node: Node, x: Value, shifts: Value, axes: Value) -> Value:
+    for shift, axis in zip(sizes.known(shifts), layout.axes_of(axes, len(x.dims)), strict=True):
+        if isinstance(x.dims[axis], int):
+            x = x.like(tf.roll(x.data, shift, x.axis(axis)))
+        elif x.dims[axis] is not ROW:
+            length = whole_length(x, axis, "it rolls the steps round")
+            x = at_times(x, axis, length, (length.times - shift) % length.at_steps(length.lengths))
+    return x

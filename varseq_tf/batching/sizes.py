@@ -1,0 +1,298 @@
+"""Shapes as symbols, so that `Reshape`, `Range` and slices can tell which numbers are lengths."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf.batching import patterns, values
+from varseq_tf.batching.copying import Node
+from varseq_tf.batching.lengths import Length, Rows
+from varseq_tf.batching.refusing import NoRule, need
+from varseq_tf.batching.values import ROW, Dim, Value
+from varseq_tf.flat import segments
+
+MOST_ENTRIES = 16  # A larger tensor is no shape, axes or paddings.
+_MARK = 2**30  # From here on a number stands for a symbol, while an operation moves the entries of a shape.
+# These only move the entries of their inputs, but for those inputs that are listed.
+_MOVES = {"Pack": (), "Unpack": (), "Identity": (), "Squeeze": (), "ConcatV2": (-1,), "Split": (0,)}
+_MOVES |= dict.fromkeys(("Reshape", "ExpandDims", "ReverseV2", "BroadcastTo", "Tile", "Transpose"), (1,))
+_MOVES |= {"StridedSlice": (1, 2, 3), "Slice": (1, 2), "GatherV2": (1, 2), "SplitV": (1, 2)}
+_MOVES |= {"TensorScatterUpdate": (1,), "SelectV2": (0,), "Select": (0,)}
+_ON_LENGTHS: dict[str, Callable[..., tf.Tensor]] = {
+    **{"AddV2": tf.add, "Add": tf.add, "Sub": tf.subtract, "Mul": tf.multiply},
+    **{
+        "FloorDiv": tf.math.floordiv,
+        "FloorMod": tf.math.floormod,
+        "Minimum": tf.minimum,
+        "Maximum": tf.maximum,
+    },
+}
+
+
+class Size(NamedTuple):
+    """A product of a number, the number of rows, and lengths."""
+
+    factor: int = 1
+    has_rows: bool = False
+    lengths: tuple[Length, ...] = ()
+    counted: Value | None = None  # With no steps: the value whose rows those are, which may be more or fewer.
+
+
+def _array(entries: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
+    array = np.empty(len(entries), object)
+    for index, entry in enumerate(entries):
+        array[index] = entry
+    return array.reshape(shape)
+
+
+def symbolic(rows: Rows, entries: Sequence[Any], shape: Sequence[int], dtype: tf.DType) -> Value:
+    """Its data is that for rows alone. `as_numbers` gives it for the whole batch."""
+    sizes = _array(entries, shape)
+    is_shared = not any(isinstance(entry, Size) and entry.lengths for entry in entries)
+
+    def data() -> tf.Tensor:
+        numbers = [number_of(entry) for entry in entries]
+        if is_shared:
+            return tf.constant(np.reshape(numbers, shape), dtype)
+        zeros = tf.zeros([rows.count], tf.int64)
+        return tf.cast(tf.reshape(tf.stack([zeros + number for number in numbers], 1), [-1, *shape]), dtype)
+
+    value = Value(rows, shape, dtype, data, shared=is_shared)
+    value.sizes = sizes
+    if not any(isinstance(entry, Size) for entry in entries) and len(set(entries)) == 1:
+        value.cases = patterns.constant(np.asarray(entries[0], dtype.as_numpy_dtype))
+    return value
+
+
+def is_symbolic(value: Value) -> bool:
+    return value.sizes is not None and any(isinstance(entry, Size) for entry in value.sizes.flat)
+
+
+def number_of(size: int | Size) -> Any:
+    """For each row alone. In a stream, a length is that of the row so far."""
+    if not isinstance(size, Size):
+        return size
+    numbers = []
+    for length in size.lengths:
+        need(length.parent is None)
+        stream = length.rows.stream if length.is_chunk else None
+        numbers.append(stream.seen(length) + length.lengths if stream else length.numbers)
+    return functools.reduce(lambda product, number: number * product, numbers, size.factor)
+
+
+def as_numbers(value: Value, *, whole_batch: bool) -> Value:
+    """For an operation that computes with sizes. With `whole_batch`, the rows count as in Keras."""
+    assert value.sizes is not None
+    rows, entries = value.rows, list(value.sizes.flat)
+    if whole_batch and all(entry.has_rows for entry in entries if isinstance(entry, Size)):
+
+        def total(size: int | Size) -> tf.Tensor:
+            if not isinstance(size, Size):
+                return tf.constant(size, tf.int64)
+            if size.counted and not size.lengths:
+                return tf.shape(size.counted.data, tf.int64)[0] * size.factor
+            return values.entries(rows, size.lengths) * size.factor
+
+        data = tf.cast(tf.reshape(tf.stack(list(map(total, entries))), value.dims), value.dtype)
+        return values.shared(rows, data)
+    new = value.like(value.data)
+    for length in (length for entry in entries if isinstance(entry, Size) for length in entry.lengths):
+        rows.pooled[length] = functools.partial(number_of, Size(lengths=(length,)))
+        new.origins, new.is_late = new.origins | length.origins, new.is_late or length.is_chunk
+    return new
+
+
+def of_shape(value: Value, traced: tf.TensorShape) -> list[int | Size]:
+    """An axis whose size the trace does not know, and that holds no steps or comes first, holds the rows."""
+    need(None not in value.dims)
+    entries: list[int | Size] = []
+    for axis, dim in enumerate(value.dims):
+        has_rows = holds_rows(value, axis, traced)
+        if isinstance(dim, Length):
+            entries.append(Size(1, has_rows, (dim,)))
+        else:
+            counted = value if value.is_dense else None
+            entries.append(Size(1 if dim is ROW else dim, True, (), counted) if has_rows else dim)
+    return entries
+
+
+def holds_rows(value: Value, axis: int, traced: tf.TensorShape) -> bool:
+    """A reshape may have merged the rows with the axes after them."""
+    if ROW in value.dims or value.shared:
+        return value.dims[axis] is ROW
+    return axis == 0 and traced.rank is not None and traced[0] is None
+
+
+def read(value: Value) -> list[Any]:
+    """The entries of a shape or a bound. One that is known only when the graph runs becomes a new symbol."""
+    if value.sizes is not None:
+        return list(value.sizes.flat)
+    need(value.dtype.is_integer and not value.lengths and None not in value.dims)
+    need((count := math.prod(value.fixed)) <= MOST_ENTRIES)
+    if value.constant is not None:
+        return [int(value.constant)] * count
+    if value.is_late and value.rows.stream:
+        value.rows.stream.refuse("it takes a size from something that is known only when the row has ended")
+
+    def column(index: int) -> tf.Tensor:
+        return tf.cast(tf.reshape(values.for_each_row(value).data, [-1, count])[:, index], tf.int64)
+
+    entries = [
+        Size(lengths=(Length(value.rows, functools.partial(column, index)),)) for index in range(count)
+    ]
+    value.sizes = _array(entries, value.fixed)
+    return entries
+
+
+def known(value: Value) -> list[int]:
+    """The entries of axes and the like."""
+    need(value.sizes is not None and not is_symbolic(value))
+    return list(value.sizes.flat)  # type: ignore[union-attr]
+
+
+def dim_of(size: int | Size) -> Dim:
+    if not isinstance(size, Size):
+        return size
+    if not size.lengths:
+        return ROW if size.factor == 1 else size.factor
+    need(len(size.lengths) == 1)
+    length = times(size.lengths[0], size.factor)
+    if length.is_chunk and length.is_arithmetic and length.rows.stream:
+        length.rows.stream.refuse("it works out a size from the number of steps")
+    return length
+
+
+def times(length: Length, factor: int) -> Length:
+    if factor == 1:
+        return length
+    if length.recipe and length.recipe[0] == "times":
+        return times(length.recipe[1], length.recipe[2] * factor)
+    new = length.derive(("times", factor), lambda numbers: numbers * factor)
+    new.recipe = "times", length, factor
+    return new
+
+
+def plus(length: Length, steps: int) -> Length:
+    if length.recipe and length.recipe[0] == "plus":
+        length, steps = length.recipe[1], length.recipe[2] + steps
+    if not steps:
+        return length
+    new = length.derive(("plus", steps), lambda numbers: numbers + steps)
+    new.recipe, new.is_arithmetic = ("plus", length, steps), True
+    return new
+
+
+def multiply(first: int | Size, second: int | Size) -> int | Size:
+    if not isinstance(first, Size) and not isinstance(second, Size):
+        return first * second
+    a, b = (size if isinstance(size, Size) else Size(size) for size in (first, second))
+    product = Size(
+        a.factor * b.factor, a.has_rows or b.has_rows, a.lengths + b.lengths, a.counted or b.counted
+    )
+    return product if product.factor else 0
+
+
+def compute(kind: str, first: int | Size, second: int | Size) -> int | Size:
+    """The result of an arithmetic operation of this type."""
+    if kind == "Mul":
+        return multiply(first, second)
+    if not isinstance(first, Size) and not isinstance(second, Size):
+        with tf.init_scope():
+            return int(_ON_LENGTHS[kind](tf.constant(first, tf.int64), second))
+    if kind.startswith("Add") and not isinstance(first, Size):
+        first, second = second, first
+    if kind.startswith("Add") and second == 0:
+        return first
+    if kind == "Sub" and first == second:
+        return 0
+    if kind == "FloorDiv" and isinstance(first, Size) and second:
+        divisor = second if isinstance(second, Size) else Size(second)
+        recipe = first.lengths[0].recipe if len(first.lengths) == 1 and not divisor.lengths else None
+        if recipe and recipe[0] == "times":
+            first = first._replace(factor=first.factor * recipe[2], lengths=recipe[1:2])
+        if first.factor % divisor.factor == 0 and not divisor.lengths and first.has_rows >= divisor.has_rows:
+            left = first._replace(
+                factor=first.factor // divisor.factor, has_rows=first.has_rows != divisor.has_rows
+            )
+            return left if left.has_rows or left.lengths else left.factor
+    need(all(len(size.lengths) == 1 for size in (first, second) if isinstance(size, Size)))
+    a, b = (
+        times(size.lengths[0], size.factor) if isinstance(size, Size) else size for size in (first, second)
+    )
+    if isinstance(a, Length) and isinstance(b, int) and kind in ("Add", "AddV2", "Sub"):
+        return Size(lengths=(plus(a, -b if kind == "Sub" else b),))
+    if a is b and kind in ("Minimum", "Maximum"):
+        return first
+    function = _ON_LENGTHS[kind]
+    if isinstance(a, Length) and isinstance(b, Length):
+        need(a.parent is b.parent)
+        new = a.derive(kind, function, b)
+    elif isinstance(a, Length):
+        function = segments.quotient if kind == "FloorDiv" else function
+        new = a.derive((kind, None, b), lambda numbers: function(numbers, b))
+    else:
+        assert isinstance(b, Length)
+        new = b.derive((kind, a, None), lambda numbers: function(tf.constant(a, tf.int64), numbers))
+    new.is_arithmetic = True
+    return Size(lengths=(new,))
+
+
+def fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
+    """The outputs of an operation on shapes, or None if it is none."""
+    if not inputs or node.is_stateful or any(value.sizes is None for value in inputs):
+        return None
+    rows, arrays = inputs[0].rows, [value.sizes for value in inputs if value.sizes is not None]
+    dtype, is_plain = node.outputs[0].dtype, not any(map(is_symbolic, inputs))
+    # A size that is cast to a float stays a symbol, since only its reader tells how the rows count.
+    if node.type == "Cast" and (dtype in (tf.int32, tf.int64) or (dtype.is_floating and not is_plain)):
+        return [symbolic(rows, list(arrays[0].flat), arrays[0].shape, dtype)]
+    if dtype not in (tf.int32, tf.int64) or not all(value.dtype.is_integer for value in inputs):
+        return None
+    try:
+        if is_plain or node.type in _MOVES:
+            return _moved(node, inputs)
+        if node.type == "Prod" and arrays[0].ndim == 1 and known(inputs[1]) in ([0], [-1]):
+            product = functools.reduce(multiply, arrays[0].flat, 1)
+            return [symbolic(rows, [product], [1] if node.attribute("keep_dims") else [], dtype)]
+        need(node.type in _ON_LENGTHS)
+        first, second = np.broadcast_arrays(*arrays)
+        entries = [compute(node.type, *pair) for pair in zip(first.flat, second.flat, strict=True)]
+        return [symbolic(rows, entries, first.shape, dtype)]
+    except NoRule:
+        return None
+
+
+def _moved(node: Node, inputs: Sequence[Value]) -> list[Value]:
+    """Runs the operation now, with a mark in place of each symbol."""
+    need(not any(is_symbolic(inputs[place]) for place in _MOVES.get(node.type, ())))
+    need(all((output.shape.num_elements() or 0) <= MOST_ENTRIES for output in node.outputs))
+    symbols: list[Size] = []
+
+    def marked(value: Value) -> tf.Tensor:
+        numbers = []
+        for entry in read(value):
+            numbers.append(_MARK + len(symbols) if isinstance(entry, Size) else entry)
+            symbols.extend([entry] if isinstance(entry, Size) else [])
+        return tf.constant(np.reshape(numbers, value.dims).astype(value.dtype.as_numpy_dtype))
+
+    with tf.init_scope():
+        results = node.again(list(map(marked, inputs)))
+    need(all(result.dtype.is_integer and result.shape.num_elements() <= MOST_ENTRIES for result in results))
+    found = []
+    for result in results:
+        numbers = result.numpy().ravel().tolist()
+        entries = [symbols[n - _MARK] if 0 <= n - _MARK < len(symbols) else n for n in numbers]
+        found.append(symbolic(inputs[0].rows, entries, result.shape.as_list(), result.dtype))
+    return found
+
+
+def with_lengths(value: Value, change: Callable[[Length], Length], rows: Rows) -> Value:
+    entries = [
+        size._replace(lengths=tuple(map(change, size.lengths))) if isinstance(size, Size) else size
+        for size in read(value)
+    ]
+    return symbolic(rows, entries, value.fixed, value.dtype)

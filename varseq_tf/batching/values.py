@@ -1,0 +1,396 @@
+"""What a tensor of one row's code stands for in a batch.
+
+A tensor `[1, steps, 4]` has the `dims` `(ROW, length, 4)`, and its `data` is `[steps of all rows, 4]`. The data
+has only the axes of fixed size, after a first one. That has an entry for each row, for each step, or for each
+pair of steps. A `shared` value, such as a weight, is the same for all rows, and lacks that first axis.
+"""
+
+import copy
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from varseq_tf._compat import keras_names
+from varseq_tf.batching import patterns
+from varseq_tf.batching.lengths import Form, Given, Length, Rows
+from varseq_tf.batching.refusing import NoRule, need
+from varseq_tf.flat import segments, sequences
+from varseq_tf.flat.aliases import Batch, Nested, Shape
+
+if TYPE_CHECKING:
+    from varseq_tf.batching.rules.attention_tables import Scores
+
+
+class Row(enum.Enum):
+    """The axis of the rows, which has size 1 for a row alone."""
+
+    ROW = "rows"
+
+
+ROW = Row.ROW
+Dim: TypeAlias = int | Row | Length
+Data: TypeAlias = tf.Tensor | Callable[[], tf.Tensor]
+
+
+class Value:
+    """Data that is given as a function is computed only if it is read."""
+
+    batch: Any = None  # the tensor as layers take it, once there is one
+    sizes: np.ndarray | None = None  # of a shape and the like: whole numbers and `Size`s
+    cases: patterns.Cases | None = None
+    ramp: patterns.Ramp | None = None
+    scores: "Scores | None" = None
+    unmasked: "Value | None" = None  # with the steps that its own mask leaves out
+    maker: keras.Operation | None = None  # the known layer that arranged its features
+    origins: frozenset[int] = frozenset()  # the model's inputs that it follows, if it has no steps
+    penalty: tuple[str, Length | None] | None = None  # of a chunk's steps: a "sum", a "mean" or "other"
+    is_late: bool = False  # In a stream it is what the row would give if it ended here.
+
+    def __init__(
+        self, rows: Rows, dims: Sequence[Any], dtype: tf.DType, data: Data, *, shared: bool = False
+    ) -> None:
+        self.rows, self.dims, self.dtype, self._data, self.shared = rows, tuple(dims), dtype, data, shared
+        self.lengths: list[Length] = [dim for dim in self.dims if isinstance(dim, Length)]
+
+    @property
+    def data(self) -> tf.Tensor:
+        if callable(self._data):
+            self._data = self._data()
+        return self._data
+
+    @property
+    def fixed(self) -> list[int]:
+        """The sizes of the data, after its first axis."""
+        return fixed(self.dims)
+
+    @property
+    def constant(self) -> Any:
+        """The one number that it holds everywhere, if that is known."""
+        return self.cases.table[()] if self.cases and not self.cases.questions else None
+
+    @property
+    def is_chunk(self) -> bool:
+        return any(length.is_chunk for length in self.lengths)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether Keras would hold it as it is: shared, or one entry for each row and no steps."""
+        return self.shared or (not self.lengths and self.dims[:1] == (ROW,) and ROW not in self.dims[1:])
+
+    def shape(self, size: int | None = None) -> list[int | None]:
+        """With that in place of the rows and the steps."""
+        return [dim if is_fixed(dim) else size for dim in self.dims]
+
+    def axis(self, axis: int) -> int:
+        """Where an axis of fixed size lies in the data."""
+        need(is_fixed(self.dims[axis]))
+        return len(fixed(self.dims[: axis % len(self.dims)])) + (not self.shared)
+
+    def like(self, data: Data, dims: Sequence[Dim] | None = None, dtype: tf.DType | None = None) -> "Value":
+        """Of the same rows, and of the same steps unless `dims` has others."""
+        dims = self.dims if dims is None else dims
+        dtype = (dtype or self.dtype) if callable(data) else data.dtype
+        is_shared = self.shared and all(map(is_fixed, dims))
+        return Value(self.rows, dims, dtype, data, shared=is_shared)
+
+    def same_numbers(self, data: Data, dims: Sequence[Dim], sides: Sequence[int] = (0, 1)) -> "Value":
+        """As `like`, where its numbers were only rearranged or repeated, so that its patterns still hold."""
+        new = self.like(data, dims)
+        cases = self.flag() if self.cases is None else self.cases
+        new.cases, new.ramp = cases and cases.moved(sides), self.ramp and self.ramp.moved(sides)
+        return new
+
+    def flag(self) -> patterns.Cases | None:
+        if self.dtype != tf.bool or len(self.lengths) != 1 or math.prod(self.fixed) != 1:
+            return None
+        return patterns.Cases((patterns.Flag(self, 0),), np.array([False, True]))
+
+
+def is_fixed(dim: object) -> bool:
+    return not isinstance(dim, Row | Length)
+
+
+def fixed(dims: Sequence[Any]) -> list[int]:
+    return list(filter(is_fixed, dims))
+
+
+def lead_of(lengths: Sequence[Length]) -> Length | None:
+    """The steps that the first axis of the data runs through."""
+    if len(lengths) == 2 and not (lengths[0].parent or lengths[1].parent):
+        return lengths[1].under(lengths[0])
+    need(all(inner.parent is outer for outer, inner in zip([None, *lengths], lengths, strict=False)))
+    return lengths[-1] if lengths else None
+
+
+def is_table(lengths: Sequence[Length]) -> bool:
+    return len(lengths) == 2 and lengths[1].parent is None
+
+
+def entries(rows: Rows, lengths: Sequence[Length]) -> tf.Tensor:
+    """The size of the data's first axis."""
+    if rows.stream and sum(length.is_chunk for length in lengths if not length.parent) > 1:
+        rows.stream.refuse("it needs a table of all steps against all steps. Only causal attention streams")
+    lead = lead_of(lengths)
+    return lead.total if lead else rows.count
+
+
+def leaves(structure: Nested) -> list[Value]:
+    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, Value)]
+
+
+def shared(rows: Rows, tensor: Any) -> Value:
+    """Also for what the rules cannot take apart, such as a sparse tensor."""
+    is_plain = isinstance(tensor, tf.Tensor) and tensor.shape.rank is not None
+    dims = tensor.shape.as_list() if is_plain else [None]
+    value = Value(rows, dims, getattr(tensor, "dtype", None), lambda: tensor, shared=True)
+    value.batch = tensor
+    return value
+
+
+def from_batch(rows: Rows, batch: Any, shape: Shape, like: Length | None = None) -> Value:
+    """`shape` has None for the rows, and for any steps of a dense tensor. `like` is known to be its length."""
+    if not isinstance(batch, Batch) or not batch.shape.rank:
+        return shared(rows, batch)
+    shape = list(shape) if len(shape) == batch.shape.rank else [None, *batch.shape[1:]]
+    if sequences.has_lengths(batch):
+        depth = sequences.depth(batch)
+    elif shape[0] is not None and not (shape[0] == 1 and None in shape):
+        return shared(rows, batch)
+    else:
+        pairs = enumerate(zip(shape, batch.shape, strict=True))
+        depth = max(axis for axis, sizes in pairs if None in sizes) if None in shape else 0
+    rows.like = batch if rows.like is None else rows.like
+    if not sequences.has_lengths(batch) and depth > 1:
+        return _from_dense(rows, batch, shape)
+
+    mask = keras_names.get_mask(batch)
+
+    @functools.cache
+    def level(number: int) -> sequences.Sequences:
+        # A later layer may take the mask off the tensor.
+        return (
+            sequences.outer_steps(level(number - 1).values) if number else sequences.outer_steps(batch, mask)
+        )
+
+    lengths: list[Length] = []
+    for number in range(depth):
+        is_ragged = isinstance(batch, tf.RaggedTensor)
+        is_masked = mask is not None and number < mask.shape.rank - 1
+        form = Form(is_ragged, is_masked, functools.partial(level, number))
+        width = None if is_ragged else shape[number + 1]
+        make = functools.partial(Given, rows, form, lengths[-1] if lengths else None, width)
+        length = (
+            like
+            if like and not number and (depth == 1 or batch.shape[1] is None)
+            else rows.length_of(batch, number, make)
+        )
+        lengths.append(length if length.parent is (lengths[-1] if lengths else None) else make())
+    rows.first = rows.first or next(iter(lengths), None)
+    data = (lambda: level(depth - 1).values) if depth else batch
+    value = Value(rows, (ROW, *lengths, *batch.shape[depth + 1 :]), batch.dtype, data)
+    value.batch = batch
+    return value
+
+
+def _from_dense(rows: Rows, batch: tf.Tensor, shape: Shape) -> Value:
+    """A dense tensor whose steps lie on a later axis, or on several."""
+    axes = [axis for axis in range(1, len(shape)) if None in (shape[axis], batch.shape[axis])]
+    others = [axis for axis in range(1, len(shape)) if axis not in axes]
+    dims: list[Any] = [ROW, *batch.shape[1:]]
+    for axis in axes:
+        steps = functools.cache(
+            lambda axis=axis: sequences.from_input(tf.zeros(tf.gather(tf.shape(batch), [0, axis])))
+        )
+        dims[axis] = Given(rows, Form(False, False, steps), None, None)
+    value = Value(
+        rows,
+        dims,
+        batch.dtype,
+        lambda: tf.reshape(tf.transpose(batch, [0, *axes, *others]), [-1, *fixed(dims)]),
+    )
+    value.batch = batch
+    return value
+
+
+def as_steps(value: Value) -> Value:
+    """A dense tensor whose second axis has a fixed size, taken for steps."""
+    if (
+        value.lengths
+        or value.dims[:1] != (ROW,)
+        or len(value.dims) < 2
+        or not isinstance(value.batch, tf.Tensor)
+    ):
+        return value
+    new = from_batch(value.rows, value.batch, [None, None, *value.dims[2:]])
+    new.lengths[0].width, new.lengths[0].moved, new.lengths[0].origins = value.dims[1], False, value.origins
+    return new
+
+
+def is_batch(value: Value) -> bool:
+    """Whether it has a form that layers take: rows first."""
+    if value.batch is not None or value.shared:
+        return True
+    return value.dims[:1] in ((ROW,), (1,))
+
+
+def to_batch(value: Any) -> Any:
+    """Ragged or padded, as the input was. Anything but a `Value` is returned as it is."""
+    if not isinstance(value, Value):
+        return value
+    if value.batch is None and not value.shared:
+        if not is_batch(value):
+            shape = tuple(
+                dim if is_fixed(dim) else "steps" if dim is not ROW else "rows" for dim in value.dims
+            )
+            raise ValueError(
+                f"Expected '{value.rows.name}' to keep one entry for each row on its first axis, got the shape "
+                f"{shape} for one row. Name the axes that you mean, and leave axis 0 as it is."
+            )
+        value.batch = _laid_out(reshaped(value, [ROW, *(1 if dim is ROW else dim for dim in value.dims[1:])]))
+    return value.data if value.batch is None else value.batch
+
+
+def _laid_out(value: Value) -> Batch:
+    if not value.lengths:
+        return value.data
+    if list(value.dims[1 : 1 + len(value.lengths)]) != value.lengths or is_table(value.lengths):
+        return _blocks(value)
+    batch = value.data
+    for length in reversed(value.lengths):
+        batch = length.restore(batch)
+    for level, length in enumerate(value.lengths):
+        value.rows.length_of(batch, level, lambda length=length: length)  # type: ignore[misc]
+    return batch
+
+
+def _blocks(value: Value) -> Batch:
+    """For steps that lie after an axis of fixed size, or against other steps. It is ragged down to the last."""
+    need(all(length.parent is None for length in value.lengths))
+    rows, last = value.rows, max(axis for axis, dim in enumerate(value.dims) if isinstance(dim, Length))
+    outer, inner = value.dims[1 : last + 1], value.dims[last + 1 :]
+    owners, levels = tf.range(rows.count), []
+    step = feature = tf.zeros_like(owners)
+    for dim in outer:
+        counts = tf.gather(dim.lengths, owners) if isinstance(dim, Length) else tf.zeros_like(owners) + dim
+        times, splits = segments.times(counts)
+        owners, step, feature, size = (
+            tf.gather(x, segments.row_ids(splits)) for x in (owners, step, feature, counts)
+        )
+        step, feature = (
+            (step * size + times, feature) if isinstance(dim, Length) else (step, feature * size + times)
+        )
+        levels.append((dim, splits))
+    starts = segments.splits_of(functools.reduce(tf.multiply, [length.lengths for length in value.lengths]))
+    places = (tf.gather(starts, owners) + step) * math.prod(fixed(outer)) + feature
+    batch = segments.take(tf.reshape(value.data, [-1, *inner]), places)
+    if rows.like is not None and isinstance(rows.like, tf.Tensor) and rows.like.shape[0] == 1:
+        if not any(length.is_masked or (length.form and length.form.is_ragged) for length in value.lengths):
+            return tf.reshape(
+                batch, [1, *(d.lengths[0] if isinstance(d, Length) else d for d in outer), *inner]
+            )
+    for dim, splits in reversed(levels):
+        if isinstance(dim, Length):
+            batch = segments.by_splits(batch, splits)
+        else:
+            batch = tf.RaggedTensor.from_uniform_row_length(batch, dim, tf.size(splits, tf.int64) - 1, False)
+    return batch
+
+
+def shape_data(data: tf.Tensor, sizes: Sequence[int], *, has_lead: bool = True) -> tf.Tensor:
+    """The data with these fixed sizes."""
+    if data.shape.as_list()[has_lead:] == list(sizes):
+        return data
+    lead = [-1 if 0 not in sizes else tf.shape(data)[0]] if has_lead else []
+    return tf.reshape(data, [*lead, *sizes])
+
+
+def now_or_later(value: Value, function: Callable[[], tf.Tensor]) -> Data:
+    """Tables and patterns are often only a step on the way to attention, which does without them."""
+    return function if callable(value._data) and (value.batch is None or value.shared) else function()
+
+
+def reshaped(value: Value, dims: Sequence[Dim]) -> Value:
+    """With the same steps, and the same order of the fixed axes' entries."""
+    if tuple(dims) == value.dims:
+        return value
+    if value.shared and ROW in dims:
+        value = for_each_row(value)
+    sizes = fixed(dims)
+    new = value.same_numbers(
+        now_or_later(value, lambda: shape_data(value.data, sizes, has_lead=not value.shared)), dims
+    )
+    new.scores = value.scores
+    new.unmasked = value.unmasked and reshaped(value.unmasked, _with_lengths(dims, value.unmasked.lengths))
+    return new
+
+
+def _with_lengths(dims: Sequence[Dim], lengths: Sequence[Length]) -> list[Dim]:
+    remaining = iter(lengths)
+    return [next(remaining) if isinstance(dim, Length) else dim for dim in dims]
+
+
+def relabelled(value: Value, lengths: Sequence[Length], data: Data) -> Value:
+    """On other steps, which are as many."""
+    return value.same_numbers(data, _with_lengths(value.dims, lengths))
+
+
+def for_each_row(value: Value) -> Value:
+    if not value.shared:
+        return value
+    need(None not in value.dims)
+    new = copy.copy(value)
+    new.shared, new.batch, new.sizes = False, None, None
+
+    def repeated() -> tf.Tensor:
+        return segments.take(tf.expand_dims(value.data, 0), tf.zeros([value.rows.count], tf.int64))
+
+    new._data = repeated
+    return new
+
+
+def transposed(value: Value, order: Sequence[int]) -> Value:
+    dims = [value.dims[axis] for axis in order]
+    axes = [value.axis(axis) for axis in order if is_fixed(value.dims[axis])]
+    wide = [axis for axis in axes if value.fixed[axis - (not value.shared)] != 1]
+    steps = [axis for axis in order if isinstance(value.dims[axis], Length)]
+    swaps = steps != sorted(steps)
+    if not swaps and wide == sorted(wide):
+        return reshaped(value, dims)
+    if swaps and not is_table(value.lengths):
+        raise NoRule
+
+    def data() -> tf.Tensor:
+        result = value.data
+        if swaps:
+            first, second = value.lengths
+            inner = first.under(second)
+            starts = tf.gather(second.under(first).splits, first.columns_under(second))
+            result = segments.take(result, starts + inner.at_steps(second.times))
+        if wide == sorted(wide):
+            return shape_data(result, fixed(dims))
+        return tf.transpose(result, axes if value.shared else [0, *axes])
+
+    new = value.same_numbers(now_or_later(value, data), dims, (1, 0) if swaps else (0, 1))
+    if value.scores and wide == sorted(wide):
+        new.scores = value.scores.swapped()
+    return new
+
+
+def filled(rows: Rows, dims: Sequence[Dim], number: Any, dtype: tf.DType) -> Value:
+    is_shared = all(map(is_fixed, dims))
+    lengths = [dim for dim in dims if isinstance(dim, Length)]
+    lead_of(lengths)
+
+    def data() -> tf.Tensor:
+        shape = list(dims) if is_shared else [entries(rows, lengths), *fixed(dims)]
+        return tf.fill(shape, tf.constant(number, dtype)) if shape else tf.constant(number, dtype)
+
+    value = Value(rows, dims, dtype, data, shared=is_shared)
+    value.cases = patterns.constant(np.asarray(number, dtype.as_numpy_dtype))
+    return value

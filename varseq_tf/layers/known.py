@@ -1,0 +1,107 @@
+"""What the interpreter is given: the layers that have a way of their own to run on a batch, and the engines."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from varseq_tf import engines
+from varseq_tf._compat import keras_hooks, keras_names
+from varseq_tf.batching import calling, interpreter, traces, values
+from varseq_tf.batching.calling import Call
+from varseq_tf.engines import attending
+from varseq_tf.engines.native import attention_op, step_ops
+from varseq_tf.flat.aliases import Batch, Function, Nested
+from varseq_tf.layers import fused, on_steps
+from varseq_tf.layers.base import SequenceLayer
+
+_RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
+
+
+def is_declared(layer: keras.Operation) -> bool:
+    """Whether it has said that it keeps the rows of a whole batch apart."""
+    return isinstance(layer, SequenceLayer) or bool(getattr(layer, "takes_ragged", False))
+
+
+def holds_masker(layer: keras.Operation) -> bool:
+    """Whether it, or a layer inside, tells padding from real steps by their values."""
+    return any(
+        traces.makes_mask(inner) or isinstance(inner, keras.layers.TextVectorization)
+        for inner in keras_names.all_layers(layer)
+    )
+
+
+def has_stock_loop(layer: keras.Operation) -> bool:
+    is_stock = keras_names.is_builtin(type(layer).call) and not keras_hooks.has_own_call(layer)
+    return isinstance(layer, _RECURRENT) and is_stock
+
+
+class _Known:
+    def knows(self, layer: keras.Operation) -> bool:
+        from varseq_tf.layers import twins  # Those layers run their hooks through this module.
+
+        if not isinstance(layer, keras.Layer) or is_declared(layer):
+            return is_declared(layer)
+        if layer.quantization_mode is not None or keras_hooks.has_own_call(layer):
+            return False
+        is_wrapper = type(layer) in (keras.layers.TimeDistributed, keras.layers.TextVectorization)
+        return is_wrapper or on_steps.knows(layer) or twins.has_twin(layer) or has_stock_loop(layer)
+
+    def output_specs(self, layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
+        from varseq_tf.layers import on_sequences
+
+        return on_sequences.output_specs(layer, args, kwargs)
+
+    def run(self, call: Call) -> Nested:
+        from varseq_tf.layers import on_sequences
+
+        given, stream = call.values, call.run.rows.stream
+        states = len(stream.after) if stream else 0
+        is_stepwise = on_steps.knows(call.operation) and any(
+            value.lengths or not value.is_dense for value in given
+        )
+        outputs = on_steps.run(call) if is_stepwise else on_sequences.run(call)
+
+        def again(*others: values.Value) -> list[values.Value]:
+            return values.leaves(self.run(call.replaced(dict(zip(given, others, strict=True)))))
+
+        if (
+            stream
+            and states == len(stream.after)
+            and len(given) == 1
+            and not on_sequences.attends(call.operation)
+        ):
+            call.run.remember(values.leaves(outputs), given, again)
+        return outputs
+
+    def multiply(self, steps: tf.Tensor, kernel: tf.Tensor, call: Call) -> tf.Tensor:
+        fits = steps.dtype == tf.float32 and 0 < kernel.shape.num_elements() <= fused.MOST_DENSE_WEIGHTS
+        if fits and engines.may_fuse([steps, kernel], call.operation, call.training):
+            return step_ops.convolve(steps, kernel, None)
+        return tf.matmul(steps, kernel)
+
+    def attend(
+        self, tensors: list[tf.Tensor], splits: list[tf.Tensor], call: Call, **options: Any
+    ) -> tf.Tensor:
+        count, dropout = options.pop("heads"), options.pop("dropout")
+        heads = attention_op.Heads(
+            count, count, options.pop("scale"), options.pop("causal", False), options.pop("window", 0)
+        )
+        if dropout is not None:
+            heads, options["seed"] = heads._replace(rate=dropout.rate), fused.next_seed(dropout)
+        native = tensors[0].dtype == tf.float32 and engines.may_attend(tensors, call.operation)
+        calling.tell(
+            call, f"once for the batch, with its attention on {'the native op' if native else 'TensorFlow'}"
+        )
+        return attending.attend(tensors, splits, heads, native=native, **options)
+
+
+KNOWN = _Known()
+
+
+def run_alone(
+    function: Function, inputs: Sequence[Batch], owner: object, training: bool | None, key: object = None
+) -> Nested:
+    """`function`, which calls `owner`, as if on each row alone. `key` is all else that it depends on."""
+    return interpreter.run(function, inputs, owner, KNOWN, training=training, key=key)

@@ -1,4 +1,4 @@
-"""Every name in `keras.ops` and `keras.layers` has a known route, and gives each row what it gives alone."""
+"""Every name in `keras.ops` and `keras.layers` gives each row what it gives alone, mostly with no loop."""
 
 import inspect
 import re
@@ -120,19 +120,12 @@ NOT_FOR_SEQUENCES = """
     unfold lstsq meshgrid psnr scatter scatter_update segment_max segment_min segment_prod segment_sum
     slice_update unravel_index vander hsplit rearrange size
 """
-# All others take the steps route.
-OPERATION_ROUTES = {
-    "lengths": """average_pool column_stack conv conv_transpose depthwise_conv dot_product_attention fliplr
-        hstack max_pool multi_hot separable_conv""",
-    "alone": "inner kron unique",
-    # Their results have no rows, or Keras cannot trace them on an unknown number of steps.
-    "refused": """adaptive_average_pool adaptive_max_pool allclose diagflat gcd histogram isin lcm lu_factor
-        nonzero outer ravel reshape vdot vsplit vstack view_as_complex view_as_real""",
-}
+# All others run once for the batch. The results of the refused have no rows, or Keras cannot trace them.
+OPERATION_WAYS = {"slow": "", "refused": ""}
 
 
-def route_and_check(function, features=(4,), dtype="float32"):
-    """The slowest route among the calls. Raises if a row's result is not the one that it has alone."""
+def way_and_check(function, features=(4,), dtype="float32"):
+    """Raises if a row's result is not the one that it has alone."""
     random = np.random.default_rng(0)
     rows = [random.uniform(0.05, 0.95, (n, *features)).astype("float32") for n in (6, 4, 6)]
     rows = [(own * 4).astype(dtype) for own in rows] if dtype == "int32" else rows
@@ -141,19 +134,17 @@ def route_and_check(function, features=(4,), dtype="float32"):
     try:
         model = randomize(vs.Model(inputs, outputs))
         got = keras.tree.flatten(model(vs.ragged(rows)))
-    except ValueError as error:
-        assert re.search("cannot give each sequence|to keep one entry for each", str(error))
-        return "refused"
+    except (ValueError, TypeError, NotImplementedError) as error:
+        return f"refused {error}"
     for index, row in enumerate(rows):
         for a, b in zip(got, keras.tree.flatten(function(tf.constant(row[None]))), strict=True):
             own = a[index].to_tensor() if isinstance(a[index], tf.RaggedTensor) else a[index]
             close(np.nan_to_num(np.real(own)), np.nan_to_num(np.real(b[0])), 1e-4)
-    said = vs.explain(model)
-    return next(name for name in ("alone", "lengths", "twin", "flat", "steps") if f" {name} route" in said)
+    return "slow" + vs.explain(model)[:250] if vs.explain(model).slow else "fast"
 
 
-def expected(name, routes, default="steps"):
-    return next((route for route, names in routes.items() if name in names.split()), default)
+def expected(name, ways):
+    return next((way for way, names in ways.items() if name in names.split()), "fast")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +152,7 @@ def expected(name, routes, default="steps"):
 )
 def test_each_operation(name):
     function = CALLS.get(name) or on_features(getattr(ops, name))
-    assert route_and_check(function) == expected(name, OPERATION_ROUTES)
+    assert way_and_check(function) == expected(name, OPERATION_WAYS)
 
 
 def layers(names, *args, features=(4,), dtype="float32", call=lambda layer, x: layer(x), **kwargs):
@@ -237,19 +228,7 @@ NOT_ON_STEPS = """
     CenterCrop ContrastLimitedAdaptiveHistogramEqualization CutMix Equalization MaxNumBoundingBoxes MixUp
     Mosaic RandAugment Resizing Solarization
 """
-LAYER_ROUTES = {
-    "twin": """AdditiveAttention Attention AveragePooling1D Bidirectional Conv1D DepthwiseConv1D GRU LSTM
-        GroupQueryAttention MaxPooling1D MultiHeadAttention RNN SeparableConv1D SimpleRNN SpatialDropout1D""",
-    "flat": "Cropping1D Dot GlobalAveragePooling1D GlobalMaxPooling1D ZeroPadding1D",
-    "lengths": """AveragePooling2D AveragePooling3D Conv1DTranspose Conv2D Conv2DTranspose Conv3D
-        Conv3DTranspose ConvLSTM1D ConvLSTM2D ConvLSTM3D Cropping2D Cropping3D DepthwiseConv2D Flatten
-        GlobalAveragePooling2D GlobalAveragePooling3D GlobalMaxPooling2D GlobalMaxPooling3D GroupNormalization
-        MaxPooling2D MaxPooling3D STFTSpectrogram SeparableConv2D SpatialDropout2D
-        SpatialDropout3D UpSampling1D UpSampling2D UpSampling3D ZeroPadding2D ZeroPadding3D""",
-    "alone": "MelSpectrogram",
-    "refused": """AdaptiveAveragePooling1D AdaptiveAveragePooling2D AdaptiveAveragePooling3D
-        AdaptiveMaxPooling1D AdaptiveMaxPooling2D AdaptiveMaxPooling3D SpectralNormalization""",
-}
+LAYER_WAYS = {"slow": "", "refused": ""}
 
 
 def layer_names():
@@ -261,8 +240,8 @@ def layer_names():
 @pytest.mark.parametrize("name", layer_names())
 def test_each_layer(name):
     if name in WRAPPERS:
-        assert route_and_check(WRAPPERS[name]()) == expected(name, LAYER_ROUTES)
+        assert way_and_check(WRAPPERS[name]()) == expected(name, LAYER_WAYS)
         return
     args, kwargs, call, features, dtype = LAYERS[name]
     layer = getattr(K, name)(*args, **kwargs)
-    assert route_and_check(lambda x: call(layer, x), features, dtype) == expected(name, LAYER_ROUTES)
+    assert way_and_check(lambda x: call(layer, x), features, dtype) == expected(name, LAYER_WAYS)

@@ -6,7 +6,7 @@ import pieces
 import pytest
 import tensorflow as tf
 from helpers import all_close, close, draw, randomize, scatter, slow
-from one_by_one import FORMS, alone, check, gradients_of, routes_of, together
+from one_by_one import FORMS, alone, check, gradients_of, slow_calls, together
 
 import varseq_tf as vs
 
@@ -30,8 +30,7 @@ def test_each_piece(name):
         output, gradients = together(model, [empty, rows[1]], form, "left", weights)
         all_close(list(output), [of_empty[0], expected[1]], 5e-5)
         all_close(gradients, [of_steps, *map(tf.add, from_empty, from_row)], 2e-4)
-        if name in pieces.STEPWISE:
-            assert not {"lengths", "alone"} & set(routes_of(model).values())
+    assert not slow_calls(models["ragged"])
 
 
 @pytest.mark.slow

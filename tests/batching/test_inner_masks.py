@@ -1,4 +1,4 @@
-"""Code that is not opened, and that holds the layer which finds its padding."""
+"""Code that holds the layer which finds its padding."""
 
 import warnings
 
@@ -9,7 +9,7 @@ import tensorflow as tf
 from helpers import all_close, close, draw, draw_ids, randomize, slow
 from keras import layers as K
 from keras import ops
-from one_by_one import gradients_of, real, routes_of, score
+from one_by_one import gradients_of, real, slow_calls, score
 
 import varseq_tf as vs
 
@@ -102,31 +102,32 @@ def test_a_model_that_is_given_a_mask():
     close(model(K.Masking(-9.0)(x)), [model.call(tf.constant(row[None]))[0] for row in rows])
 
 
-def test_one_that_ignores_padding_runs_as_in_keras():
-    """Also if it mixes rows on purpose."""
+def test_one_that_mixes_its_rows_vectors_on_purpose():
     model, _, _, x = made("ids", lambda h: tf.matmul(h[:, 0], h[:, 0], transpose_b=True))
     with warnings.catch_warnings(action="error"):
         close(model(x), model.call(x))
-    assert routes_of(model)[model.name] == "own"
+    assert not slow_calls(model)
 
 
 @pytest.mark.parametrize("owner", [Subclassed, Block])
-def test_one_that_has_no_exact_route_warns(owner):
+def test_one_that_adds_a_loss(owner):
     class Penalized(owner):
         def call(self, x):
             self.add_loss(tf.reduce_mean(h := self.dense(self.first(x))))
             return tf.reduce_mean(h, 1)
 
-    x, code = vs.ragged(KINDS["ids"][1]).to_tensor(), Penalized(KINDS["ids"][0](), None)
+    first, rows, _ = KINDS["ids"]
+    code = Penalized(first(), None)
     model = code if owner is Subclassed else vs.Sequential([keras.Input((None,), dtype="int32"), code])
-    with pytest.warns(UserWarning, match="Penalized.*reads padding.*since it uses TensorFlow"):
-        close(model(x), tf.reduce_mean(code.dense(code.first(x)), 1))
+    got, (loss,) = model(vs.ragged(rows).to_tensor()), model.losses
+    steps = [code.dense(code.first(row[None]))[0].numpy() for row in rows]
+    all_close([got, loss], [np.array([row.mean(0) for row in steps]), np.concatenate(steps).mean()])
 
 
 @pytest.mark.parametrize(
     ("before", "after", "owner"),
     [(lambda h: tf.identity(h[:, 0]), "mean", Subclassed), slow(lambda h: h[:, 0], "static divisor", Block)],
-    ids=["closed", "opened"],
+    ids=["mean", "size"],
 )
 def test_code_that_starts_to_read_padding_between_eager_calls(before, after, owner):
     reads = [before]

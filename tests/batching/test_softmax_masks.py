@@ -31,8 +31,8 @@ SOFTMAXES = {
     "pooled": lambda own, x: ops.sum(x * over_steps(own, x)[..., None], 1),
     "mean": lambda own, x: ops.mean(over_steps(own, x), 1),
     "gate": over_features,
-    "gate, not opened": lambda own, x: over_features(own, tf.sin(x)),
-    "weights, not opened": lambda own, x: over_steps(own, tf.sin(x)),
+    "gate, after tf.sin": lambda own, x: over_features(own, tf.sin(x)),
+    "weights, after tf.sin": lambda own, x: over_steps(own, tf.sin(x)),
 }
 
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import all_close, close, draw, randomize, slow
+from helpers import FAILURES, all_close, close, draw, randomize, slow
 from keras import layers as K
 from keras import ops
 from one_by_one import FORMS, alone, check, make_model, together
@@ -41,12 +41,45 @@ READS = {
 }
 
 
+def shape_list(x):
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape.as_list())]
+
+
+def guarded(_, x):
+    if x.shape[1] is not None and x.shape[1] > 5:
+        raise ValueError("It is too long.")
+    return x
+
+
+AS_TENSORS = {
+    **{name: READS[name] for name in ("crop", "divisor")},
+    "root": lambda _, x: x * (x.shape[1] or 1) ** -0.5,
+    "list": lambda _, x: tf.reshape(x, [*shape_list(x)[:2], 2, 2]),
+    "guard": guarded,
+}
+
+
+@pytest.mark.parametrize("name", AS_TENSORS)
+def test_a_size_that_can_be_a_tensor_needs_no_loop(name):
+    models, _, _ = check(Block(AS_TENSORS[name]), [5, 2, 1, 5], FORMS[:1], traced=True)
+    assert not vs.explain(models["ragged"]).slow
+
+
+def test_a_length_that_the_code_refuses_is_refused_in_a_batch():
+    with pytest.raises(FAILURES, match=r"row 1.*It is too long"):
+        make_model(Block(guarded), "ragged").predict(draw([2, 6], 4), verbose=0)
+
+
 @pytest.mark.parametrize(
-    ("name", "forms"), [("crop", FORMS[:1]), *(slow(own, FORMS[::2]) for own in list(READS)[1:])]
+    "function", [READS["branch"], slow(lambda _, x: 2 * x if (x.shape[1] or 0) % 2 else x)]
 )
-def test_a_graph_gives_what_each_row_gives_alone(name, forms):
+def test_a_branch_on_the_size_runs_in_python(function):
     with pytest.warns(UserWarning, match=IN_PYTHON):
-        check(Block(READS[name]), [5, 2, 1, 5], forms, traced=True)
+        check(Block(function), [5, 2, 1, 5], FORMS[::2], traced=True)
+
+
+def in_python(_, x):
+    return cropped(_, x) * float(x.shape[1] or 1)
 
 
 def last(x, most=100):
@@ -74,20 +107,6 @@ def test_an_export_is_refused_for_a_read_beyond_the_rows_of_its_check(tmp_path):
         vs.export(model, tmp_path / "model")
 
 
-def test_code_that_asks_ops_for_its_length_is_not_run_on_long_rows():
-    lengths = set()
-
-    def function(_, x):
-        if tf.is_tensor(x) and tf.executing_eagerly():
-            lengths.add(x.shape[1])
-        steps = ops.shape(x)[1]
-        scores = ops.einsum("bqf,bkf->bqk", x, x) * ops.tril(ops.ones((steps, steps)))
-        return ops.matmul(scores, x) / ops.cast(steps, "float32")
-
-    make_model(Block(function), "ragged").predict(ROWS, verbose=0)
-    assert max(lengths) == 40
-
-
 def test_a_size_that_is_read_but_not_used_keeps_the_loop_in_the_graph():
     def function(_, x):
         _, _, features = x.shape
@@ -106,7 +125,7 @@ def test_fit_and_predict_with_dropout_and_with_the_wrappers():
     found = []
     for eager in (True, False):
         keras.utils.set_random_seed(0)
-        blocks = Block(lambda own, x: own.drop(cropped(own, x))), vs.layers.PerSequence(Block(cropped))
+        blocks = Block(lambda own, x: own.drop(in_python(own, x))), vs.layers.PerSequence(Block(in_python))
         model = vs.Sequential([keras.Input((None, 4), ragged=True), *blocks])
         blocks[0].drop.seed_generator.state.assign([1, 2])
         model.compile("sgd", vs.losses.PerSequence(loss), run_eagerly=eager)
@@ -117,9 +136,7 @@ def test_fit_and_predict_with_dropout_and_with_the_wrappers():
 
 def test_what_python_cannot_serve_is_refused_with_the_remedy():
     weight = tf.Variable(2.0)
-    with pytest.raises(ValueError, match=r"shape \(None, 50, 4\).*keras.ops.shape"):
-        make_model(Block(placed), "ragged")
-    model, x = make_model(Block(lambda own, x: cropped(own, x * weight)), "ragged"), vs.ragged(ROWS)
+    model, x = make_model(Block(lambda own, x: in_python(own, x * weight)), "ragged"), vs.ragged(ROWS)
     gradient = tf.function(lambda: tf.gradients(model(x).values, x.values), autograph=False)
     with pytest.warns(UserWarning, match=IN_PYTHON), pytest.raises(tf.errors.OpError, match="does not hold"):
         gradient()
@@ -146,7 +163,7 @@ class Chain(vs.Model):
         return x
 
 
-@pytest.mark.parametrize("kinds", [(Placed, Averaged), slow((Placed,)), slow((Averaged,))])
+@pytest.mark.parametrize("kinds", [(Placed, Averaged), slow((Placed,))])
 def test_a_subclassed_model_that_has_no_trace_for_all_lengths(kinds, tmp_path):
     model, spec = Chain(*kinds), tf.RaggedTensorSpec([None, None, 4], ragged_rank=1)
     model(ROWS[0][None])
@@ -156,7 +173,7 @@ def test_a_subclassed_model_that_has_no_trace_for_all_lengths(kinds, tmp_path):
         output, gradients = together(model, ROWS, "ragged", None, weights, traced=True)
     all_close([*output, *gradients], [*expected[0], *expected[1]], 2e-4)
     all_close(list(model(vs.ragged(ROWS))), expected[0], 5e-5)
-    with pytest.raises(ValueError, match=r"`x.shape\[1\]`.* is None"):
+    with pytest.raises(ValueError, match=r"no export.*`x.shape\[1\]`"):
         vs.export(model, tmp_path / "model", input_signature=spec)
 
 
@@ -171,8 +188,7 @@ def test_a_layer_that_declares_its_shape_needs_no_such_trace():
 
 def test_a_loss_that_divides_by_the_number_of_steps():
     loss = vs.losses.PerSequence(lambda a, b: ops.sum((a - b) ** 2, (1, 2)) / b.shape[1])
-    with pytest.warns(UserWarning, match=IN_PYTHON):
-        got = tf.function(lambda x: loss(x, 3 * x), autograph=False)(vs.ragged(ROWS))
+    got = tf.function(lambda x: loss(x, 3 * x), autograph=False)(vs.ragged(ROWS))
     close(got, np.mean([np.sum((2 * row) ** 2) / len(row) for row in ROWS]))
 
 
@@ -185,7 +201,6 @@ class Crop(keras.Layer):
         return long[:, : self.count(short)]
 
 
-@pytest.mark.filterwarnings("ignore:.*runs in Python")
 @pytest.mark.parametrize("count", [lambda x: x.shape[1], slow(lambda x: ops.shape(x)[1])])
 def test_one_input_is_cropped_to_another(count):
     crop, inputs = Crop(count), [keras.Input((None, 4), ragged=True) for _ in range(2)]
@@ -196,11 +211,10 @@ def test_one_input_is_cropped_to_another(count):
     check(lambda x: crop(up(down(x)), x), [5, 2, 1], FORMS[:1], traced=True)
 
 
-@pytest.mark.parametrize("name", ["crop", "divisor"])
-def test_it_is_refused_beside_tensorflows_own_random_numbers(name):
+def test_it_is_refused_beside_tensorflows_own_random_numbers():
     class Noisy(keras.Layer):
         def call(self, x, training=False):
-            return READS[name](self, tf.nn.dropout(x, 0.1) if training else x)
+            return in_python(self, tf.nn.dropout(x, 0.1) if training else x)
 
     model = make_model(Noisy(), "ragged")
     with pytest.raises(ValueError, match=r"tf.random.*keras.ops.shape"):

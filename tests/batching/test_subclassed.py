@@ -1,4 +1,4 @@
-"""A subclassed vs.Model takes the routes that its flat form would take."""
+"""A subclassed vs.Model runs as its flat form would."""
 
 import keras
 import numpy as np
@@ -9,7 +9,7 @@ import user_code as U
 from helpers import all_close, close, draw, draw_ids, randomize
 from keras import layers as K
 from keras import ops
-from one_by_one import routes_of
+from one_by_one import slow_calls
 
 import varseq_tf as vs
 
@@ -111,8 +111,7 @@ def test_several_inputs_and_outputs():
 
 def test_explain_layer_outputs_and_check_invariance_see_inside():
     model = built(Classifier(name="whole"), ROWS)
-    routes = routes_of(model)
-    assert [routes[own.name] for own in (model, model.block, model.block.rnn)] == ["opened", "opened", "twin"]
+    assert "whole (Classifier): once" in vs.explain(model) and not slow_calls(model)
     outputs = vs.layer_outputs(model, ROWS)
     close(outputs[model.project.name].values, model.project(X.values))
     close(outputs[model.head.name], model(X))
@@ -145,15 +144,15 @@ class Keeps(Lengths):
         return self.code
 
 
-@pytest.mark.filterwarnings("ignore:.*on trial rows")
+@pytest.mark.filterwarnings("ignore:.*needs ragged input")
 @pytest.mark.parametrize("kind", [Lengths, Either, Keeps])
-def test_one_that_is_not_opened_gets_ragged_input(kind):
+def test_one_gets_a_ragged_row_only_if_it_fails_on_a_dense_one(kind):
     model = built(kind(), ROWS)
-    close(model.predict(ROWS, verbose=0), model.call(X))
-    assert "trusted" in vs.explain(model)
+    close(model.predict(ROWS, verbose=0), model.call(X) if kind is Lengths else alone(model, ROWS))
+    assert bool(slow_calls(model)) == (kind is Lengths)
 
 
-def test_one_that_fails_on_ragged_input_takes_an_exact_route():
+def test_one_of_tensorflows_operations():
     class WithTensorFlow(Classifier):
         def call(self, x):
             return tf.reduce_sum(tf.nn.softmax(self.project(x), 1) * x, 1)
@@ -162,13 +161,22 @@ def test_one_that_fails_on_ragged_input_takes_an_exact_route():
     close(model.predict(ROWS, verbose=0), alone(model, ROWS))
 
 
-def test_one_that_is_trusted_and_seen_to_mix_rows_warns():
+def test_one_that_would_mix_the_steps_of_its_rows():
     class Centred(vs.Model):
         def call(self, x):
             return x - tf.reduce_mean(x)
 
-    with pytest.warns(UserWarning, match="Centred.*on trial rows.*takes_ragged"):
-        Centred()(X)
+    all_close(list(Centred()(X)), [row - row.mean() for row in ROWS])
+
+
+def test_what_it_does_to_its_rows_vectors_is_as_in_keras():
+    class Contrastive(vs.Model):
+        def call(self, x):
+            vectors = tf.math.l2_normalize(ops.mean(x, 1), 1)
+            scores = vectors @ tf.transpose(vectors)
+            return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(tf.shape(x)[0]), scores)
+
+    close(Contrastive()(X), Contrastive().call(np.stack([row.mean(0, keepdims=True) for row in ROWS])))
 
 
 def test_it_adds_a_loss_of_its_rows_vectors():

@@ -74,7 +74,5 @@ def check(function, lengths, forms, padding="holes", traced=False):
     return models, rows, expected
 
 
-def routes_of(model):
-    """The name of each call's route, by the name of its layer."""
-    lines = (line.split() for line in vs.explain(model).splitlines())
-    return {words[0]: words[2] for words in lines if words[3].startswith("route")}
+def slow_calls(model):
+    return vs.explain(model).slow

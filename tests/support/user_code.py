@@ -227,5 +227,4 @@ class TfCentred(keras.Layer):
 FAST = [Transformer, ConvBiLstm, GatedConv, SqueezeExcite, SqueezeExciteByReshape, InstanceNorm]
 FAST += [NormalizedWeight, Tied, Seq2Seq, Nested, Experts, Shifted]
 FAST_HEADS = [AttentionPooling, PoolingByEinsum, PoolingByExp, PoolingByTranspose, Statistics]
-CLOSED = {Positions: "lengths", HeadsByHand: "lengths", TfPooling: "flat", TfGate: "steps"}
-CLOSED |= {TfCentred: "alone"}
+OTHERS = [TfCentred, Positions, HeadsByHand, TfPooling, TfGate]

@@ -1,4 +1,4 @@
-"""A user's block is opened: each call inside it gets a route, and the block means what it means in Keras."""
+"""A user's block runs once for the batch, and means what it means in Keras."""
 
 import gc
 import warnings
@@ -13,7 +13,7 @@ import user_code as U
 from helpers import all_close, close, draw, draw_ids, randomize, slow
 from keras import layers as K
 from keras import ops
-from one_by_one import FORMS, alone, check, gradients_of, make_model, routes_of, together
+from one_by_one import FORMS, alone, check, gradients_of, make_model, slow_calls, together
 
 import varseq_tf as vs
 
@@ -54,11 +54,9 @@ def block_of(call, **layers):
 def test_blocks_give_each_row_its_own_result_with_no_loop_over_rows(kind):
     block = kind()
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(slow|trusted)")
+        warnings.filterwarnings("error", ".*slow")
         models, _, _ = check(block, LENGTHS, FORMS)
-    for model in models.values():
-        routes = routes_of(model)
-        assert routes[block.name] == "opened" and not {"lengths", "alone"} & set(routes.values())
+    assert not slow_calls(models["ragged"])
 
 
 @pytest.mark.slow
@@ -108,13 +106,14 @@ def test_python_switches_are_seen_in_each_eager_call_and_each_trace():
     [
         lambda self, x: ops.pad(x, [[0, 0], [2, 0], [0, 0]])[:, : ops.shape(x)[1]],
         lambda self, x: ops.cumsum(x, 1)[:, : x.shape[1] and 2],
+        lambda self, x: ops.where(ops.round(x) == 0, 9.0, x),
         lambda self, x: ops.flip(x, 1) if ops.is_tensor(x) else x * 1,
         lambda self, x: x + (self.w - 1) * (ops.flip(x, 1) if isinstance(x, tf.Tensor) else x),
     ],
 )
-def test_code_that_goes_another_way_on_symbolic_tensors_is_not_opened(call):
+def test_code_gets_real_tensors(call):
     model = model_of(block := block_of(call))
-    assert routes_of(model)["it"] == "lengths"
+    assert not slow_calls(model)
     same_as_alone(model(X), block)
 
 
@@ -124,21 +123,19 @@ def test_a_tensor_that_is_kept_on_an_attribute_is_a_real_one():
         return self.code * 2
 
     block = block_of(call, rnn=vs.layers.GRU(2))
-    with pytest.warns(UserWarning, match="'it'.*keeps a tensor.*takes_ragged"):
-        model = model_of(block)
-    close(model(X), 2 * block.code)
+    model = model_of(block)
+    for x in (X, X[1:], 2 * X):
+        close(model(x), 2 * block.code)
 
 
-@pytest.mark.parametrize("opens", [True, False])
-def test_what_call_assigns_happens_once_for_each_call(opens):
+def test_what_call_assigns_happens_once_for_each_call():
     def call(self, x):
         self.count.assign_add(1)
-        return self.rnn(x if opens else tf.tanh(x))
+        return self.rnn(tf.tanh(x))
 
     block = block_of(call, rnn=vs.layers.GRU(2), count=keras.Variable(0.0, trainable=False))
-    with warnings.catch_warnings(action="ignore"):
-        model = model_of(block)
-    assert routes_of(model)["it"] == ("opened" if opens else "own")
+    model = model_of(block)
+    assert not slow_calls(model)
     block.count.assign(0)
     model(X), model(X, training=True), model.predict(ROWS, batch_size=2, verbose=0)
     assert block.count.numpy() == 4
@@ -162,7 +159,7 @@ def test_mixed_precision_is_as_in_keras():
     keras.config.set_dtype_policy("mixed_float16")
     blocks = [U.NormalizedWeight(), U.Transformer(), U.ConvBiLstm(), U.AttentionPooling()]
     model = model_of(*blocks)
-    assert "lengths" not in routes_of(model).values()
+    assert not slow_calls(model)
     with tf.GradientTape() as tape:
         got = model(X)
     assert got.dtype == tf.float16
@@ -170,7 +167,7 @@ def test_mixed_precision_is_as_in_keras():
     close(got, [keras.Sequential(blocks)(row[None])[0] for row in ROWS], 1e-2)
 
 
-def test_a_block_that_draws_numbers_or_adds_a_loss_trains_and_opens_for_inference():
+def test_a_block_that_draws_numbers_or_adds_a_loss_trains_and_streams():
     def noisy(self, x, training=False):
         return self.rnn(keras.random.dropout(x, 0.5, seed=self.seed) if training else x)
 
@@ -236,20 +233,22 @@ def test_a_mask_of_the_padding_id_is_taken_for_padding():
     model = randomize(vs.Sequential([keras.Input((None,), dtype="int32", ragged=True), block]))
     ids = [np.array([1, 2, 0]), np.array([3])]
     close(model(vs.ragged(ids)), [block(own[None])[0] for own in ids])
-    assert set(routes_of(model).values()) == {"opened", "twin", "steps", "flat"}
+    assert not slow_calls(model)
 
 
 def test_layers_that_are_made_inside_call():
     block = block_of(lambda self, x: K.Lambda(lambda h: ops.flip(h, 1) * 2)(K.Activation("tanh")(x)))
     model = model_of(block)
-    assert set(routes_of(model).values()) == {"opened", "steps", "flat"}
+    assert not slow_calls(model)
     same_as_alone(model(X), block)
 
 
 def test_explain_layer_outputs_and_check_invariance_see_inside():
     model = model_of(block := U.ConvBiLstm(name="block"), K.Dense(1, name="head"))
-    routes, lstm = routes_of(model), block.rnn.forward_layer
-    assert [routes[own.name] for own in (block, block.conv, block.norm)] == ["opened", "twin", "steps"]
+    report, lstm = vs.explain(model), block.rnn.forward_layer
+    assert all(
+        f"{layer.name} ({type(layer).__name__}): once" in report for layer in (block, block.conv, block.norm)
+    )
     assert f"{lstm.name} (LSTM): {vs.explain(vs.layers.LSTM(2)).split()[2]} engine" in vs.explain(model)
     with tf.GradientTape() as tape:
         outputs = vs.layer_outputs(model, X)
@@ -270,13 +269,14 @@ def test_explain_layer_outputs_and_check_invariance_see_inside():
         vs.testing.check_invariance(model, ROWS)
 
 
-def test_opening_leaves_nothing_behind():
+def test_tracing_leaves_nothing_behind():
     model = model_of(block := U.Transformer())
     model(X)
     inner = [block.attend, block.widen, *block.widen.layers]
     nodes = [(len(own._inbound_nodes), len(own._outbound_nodes)) for own in inner]
     model(X), model(X, training=True), vs.explain(model)
     assert [(len(own._inbound_nodes), len(own._outbound_nodes)) for own in inner] == nodes
+    assert not any("call" in vars(layer) for layer in (block, *inner))
     alive = weakref.ref(block)
     del model, block, inner
     gc.collect()

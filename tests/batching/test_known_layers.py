@@ -7,7 +7,7 @@ import tensorflow as tf
 from helpers import FAILURES, all_close, close, draw, randomize, slow
 from keras import layers as K
 from keras import ops
-from one_by_one import check, make_model, routes_of
+from one_by_one import check, make_model, slow_calls
 
 import varseq_tf as vs
 
@@ -20,23 +20,23 @@ def attending(layer, **options):
 
 
 OPTIONS = [
-    ("twin", lambda: K.LSTM(2, activation="relu", use_bias=False, go_backwards=True, unroll=False)),
-    slow("twin", lambda: K.GRU(2, reset_after=False, return_sequences=True)),
-    slow("twin", lambda: K.Bidirectional(K.LSTM(2), "mul", backward_layer=K.GRU(2, go_backwards=True))),
-    slow("twin", lambda: K.Conv1D(4, 2, padding="same", groups=2, activation=lambda x: x * ops.tanh(x))),
-    slow("twin", lambda: K.DepthwiseConv1D(2, 2, depth_multiplier=2)),
-    slow("twin", lambda: attending(K.MultiHeadAttention(2, 2, 3, output_shape=5), use_causal_mask=True)),
-    slow("twin", lambda: (lambda layer: lambda h: layer([h, h], use_causal_mask=True))(K.Attention(True))),
-    ("lengths", lambda: K.Conv1D(2, 2, activation=lambda x: ops.softmax(x, axis=1))),
-    slow("lengths", lambda: K.MaxPooling1D(2, data_format="channels_first")),
-    slow("lengths", lambda: (lambda layer: lambda h: layer([h, h]))(K.Attention(score_mode="concat"))),
+    lambda: K.LSTM(2, activation="relu", use_bias=False, go_backwards=True, unroll=False),
+    slow(lambda: K.GRU(2, reset_after=False, return_sequences=True)),
+    slow(lambda: K.Bidirectional(K.LSTM(2), "mul", backward_layer=K.GRU(2, go_backwards=True))),
+    slow(lambda: K.Conv1D(4, 2, padding="same", groups=2, activation=lambda x: x * ops.tanh(x))),
+    slow(lambda: K.DepthwiseConv1D(2, 2, depth_multiplier=2)),
+    slow(lambda: attending(K.MultiHeadAttention(2, 2, 3, output_shape=5), use_causal_mask=True)),
+    slow(lambda: (lambda layer: lambda h: layer([h, h], use_causal_mask=True))(K.Attention(True))),
+    lambda: K.Conv1D(2, 2, activation=lambda x: ops.softmax(x, axis=1)),
+    slow(lambda: K.MaxPooling1D(2, data_format="channels_first")),
+    slow(lambda: (lambda layer: lambda h: layer([h, h]))(K.Attention(score_mode="concat"))),
 ]
 
 
-@pytest.mark.parametrize(("route", "make"), OPTIONS)
-def test_an_option_is_run_by_the_twin_or_else_exactly(route, make):
+@pytest.mark.parametrize("make", OPTIONS)
+def test_an_option_is_run_by_our_layer_or_else_by_the_rules(make):
     models, _, _ = check(make(), LENGTHS, ["ragged", "Masking"])
-    assert list(routes_of(models["ragged"]).values()) == [route]
+    assert not slow_calls(models["ragged"])
 
 
 def test_a_subclass_of_a_stock_layer_is_not_taken_for_it():
@@ -44,7 +44,7 @@ def test_a_subclass_of_a_stock_layer_is_not_taken_for_it():
         def call(self, sequences, initial_state=None, mask=None, training=False):
             return 2 * super().call(sequences, initial_state, mask, training)
 
-    check(Doubled(2), LENGTHS, ["ragged"])
+    assert not slow_calls(check(Doubled(2), LENGTHS, ["ragged"])[0]["ragged"])
 
 
 def test_a_twin_keeps_the_state_and_the_losses_of_keras_s_layer():
@@ -90,7 +90,7 @@ def test_operations_along_the_steps(form):
         return ops.stack([ops.sum(own, list(range(1, len(own.shape))) or ()) for own in weighed], -1)
 
     models, _, _ = check(function, LENGTHS, [form])
-    assert set(routes_of(models[form]).values()) == {"flat", "steps"}
+    assert not slow_calls(models[form])
 
 
 def test_operations_along_no_steps_give_zeros_or_no_steps():

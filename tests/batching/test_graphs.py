@@ -1,4 +1,4 @@
-"""Which route a call takes, what is said about it, and what no route can serve."""
+"""Functional and Sequential models: masks, merges, fixed widths, nested rows, and what `explain` says."""
 
 import warnings
 
@@ -9,7 +9,7 @@ import tensorflow as tf
 from helpers import FAILURES, all_close, close, draw, draw_ids, randomize
 from keras import layers as K
 from keras import ops
-from one_by_one import routes_of
+from one_by_one import slow_calls
 
 import varseq_tf as vs
 from varseq_tf._compat import keras_names
@@ -32,18 +32,23 @@ def same_as_alone(model, function, rows=ROWS):
     all_close(list(got), [function(tf.constant(row)[None])[0] for row in rows])
 
 
-@pytest.mark.parametrize(
-    ("make", "routes"),
-    [
-        (lambda name: L.GRU(2, name=name), ["own"] * 3),
-        (lambda name: K.Dense(2, name=name), ["steps"] * 3),
-        (lambda name: K.GRU(2, name=name), ["twin"] * 3),
-        (lambda name: K.GlobalMaxPooling1D(name=name), ["flat"] * 3),
-        (lambda name: K.Dropout(0.5, (None, 1, 3), name=name), ["lengths"] * 3),
-    ],
-)
-def test_explain_lists_the_routes(make, routes):
-    assert [routes_of(model_of(make("it"), form))["it"] for form in ("ragged", "padded", "masked")] == routes
+@pytest.mark.parametrize("form", ["ragged", "padded", "masked"])
+def test_explain_says_how_each_call_runs(form):
+    def function(h):
+        h = K.Dropout(0.5, (None, 1, 3), name="drop")(K.Dense(3, name="dense")(h))
+        h = K.Lambda(lambda x: tf.sort(x, 1), (None, 3), name="sort")(h)
+        return L.GRU(2, engine="portable", name="ours")(K.GRU(2, return_sequences=True, name="stock")(h))
+
+    report = vs.explain(model_of(function, form))
+    assert isinstance(report, str) and report.slow == ("sort", "ours")
+    for line in (
+        "dense (Dense): once for the batch, on its real steps.",
+        "drop (Dropout): once for the batch.",
+        "sort (Lambda): on each row alone, because TensorFlow's TopKV2 has no rule",
+        "stock (GRU): once for the batch, as our GRU.",
+        "stock (GRU): native engine",
+    ):
+        assert line in report
 
 
 @pytest.mark.parametrize(
@@ -79,54 +84,54 @@ class Normalized(keras.Layer):
 
 
 @pytest.mark.parametrize("form", ["ragged", "padded", "masked"])
-@pytest.mark.parametrize(
-    ("make", "why"),
-    [
-        (lambda: Penalised(name="it"), "adds a loss"),
-        (lambda: K.Conv1DTranspose(2, 2, activity_regularizer="l2", name="it"), "adds a loss"),
-        (lambda: Normalized(name="it"), "keeps state"),
-        (lambda: K.Lambda(lambda x: ops.transpose(x, (1, 0, 2)), name="it"), "rows apart"),
-    ],
-)
-def test_what_no_route_can_serve_raises_when_the_model_is_made(make, why, form):
-    with pytest.raises(ValueError, match=f"'it'.*{why}"):
-        model_of(make(), form)
+def test_blocks_add_losses_and_keep_statistics_of_the_real_steps(form):
+    penalised, normalized, widen = (
+        Penalised(),
+        Normalized(),
+        K.Conv1DTranspose(2, 2, activity_regularizer="l2"),
+    )
+    model = model_of(lambda h: [penalised(h), normalized(h), widen(h)], form)
+    model(X.to_tensor() if form == "masked" else X, training=True)
+    losses = sorted(map(float, model.losses))
+    squares = sum(np.sum(widen(row[None]) ** 2) for row in ROWS)
+    close(losses, sorted([sum(row[-1].sum() for row in ROWS), 0.01 * squares / 4]))
+    close(normalized.norm.moving_mean, 0.01 * np.tanh(X.values).mean(0))
 
 
-def test_a_saved_model_that_has_no_safe_route_still_opens(tmp_path):
-    inputs = keras.Input((None, 3))
-    theirs = keras.Model(inputs, K.Conv1DTranspose(2, 2, activity_regularizer="l2")(K.Masking()(inputs)))
-    with pytest.warns(UserWarning, match="runs as it did when it was saved"):
-        loaded = vs.models.Functional.from_config(theirs.get_config())
+def test_an_output_whose_rows_are_not_first_is_refused():
+    model = model_of(K.Lambda(lambda x: ops.transpose(x, (1, 0, 2)), name="it"))
+    with pytest.raises(ValueError, match="'it' to keep one entry for each row"):
+        model(X)
+
+
+def test_a_loaded_model_reads_no_padding():
+    inputs, widen = keras.Input((None, 3)), K.Conv1DTranspose(2, 2, activity_regularizer="l2")
+    theirs = randomize(keras.Model(inputs, ops.mean(widen(K.Masking()(inputs)), 1)))
+    loaded = vs.models.Functional.from_config(theirs.get_config())
     loaded.set_weights(theirs.get_weights())
-    close(loaded(X.to_tensor()), theirs(X.to_tensor()))
+    close(loaded(X.to_tensor()), [theirs(row[None])[0] for row in ROWS])
 
 
-def test_a_users_layer_gets_the_ragged_input_or_the_mask_that_it_takes():
-    seen = []
-
+@pytest.mark.filterwarnings("ignore:.*needs ragged input")
+def test_a_users_layer_gets_the_ragged_row_or_the_mask_that_it_needs():
     class TakesRagged(keras.Layer):
         def compute_output_shape(self, shape):
             return shape
 
         def call(self, x):
-            seen.append(x)
             return x.with_flat_values(x.flat_values * 2)
 
     class TakesMask(keras.Layer):
         def call(self, x, mask=None):
-            seen.append((x, mask))
             return x + ops.cast(mask, x.dtype)[..., None]
 
         def compute_output_shape(self, shape):
             return shape
 
     close(model_of(TakesRagged())(X), X * 2)
-    close(seen[-1], X)
     for form in ("ragged", "padded", "masked"):
         model = model_of(lambda h: L.GlobalPooling1D("sum")(TakesMask()(h)), form)
         close(model(X), [(row + 1).sum(0) for row in ROWS])
-        all_close(seen[-1], (X.to_tensor(), tf.sequence_mask(LENGTHS)))
     lengths = K.Lambda(lambda x: tf.cast(x.row_lengths(), tf.float32)[:, None], (1,))
     close(model_of(lengths)(X), np.c_[LENGTHS])
 
@@ -142,7 +147,7 @@ def test_a_users_block_around_our_layers_keeps_its_lengths_on_padded_input():
 
     block = Residual()
     model = model_of(block, "masked")
-    assert routes_of(model)[block.name] == "opened"
+    assert not slow_calls(model)
     close(model(X.to_tensor()), [block(row[None])[0] for row in ROWS])
 
 
@@ -157,7 +162,7 @@ def test_empty_rows_in_keras_s_layers(form):
 
 
 @pytest.mark.parametrize("form", ["ragged", "masked"])
-def test_training_on_the_steps_route_sees_only_real_steps(form):
+def test_training_sees_only_real_steps(form):
     norm, dense = K.BatchNormalization(momentum=0), K.Dense(3, activity_regularizer="l2")
     model = model_of(lambda h: K.Dropout(0.5)(norm(dense(h))), form)
     x = X if form == "ragged" else X.to_tensor()
@@ -201,7 +206,7 @@ def test_a_vector_for_each_row_is_repeated_to_its_steps():
     model, vectors = vs.Model([steps, static], joined), draw([4], 3)[0]
     expected = [np.c_[row * v, np.tile(v, (len(row), 1))] for row, v in zip(ROWS, vectors, strict=True)]
     close(model.predict([ROWS, vectors], verbose=0), vs.ragged(expected))
-    assert "lengths route" not in vs.explain(model)
+    assert not slow_calls(model)
 
 
 @pytest.mark.parametrize("moved", [False, True])
@@ -229,14 +234,14 @@ def test_padded_rows_of_a_declared_width():
     close(got[::3], [rnn(pool(conv(row[None] + 1)))[0] for row in ROWS[::3]])
 
 
-def test_a_model_that_needs_its_width_runs_as_in_keras():
-    layers = [K.Embedding(9, 3, mask_zero=True), K.Conv1D(2, 2, name="conv"), K.Flatten(), K.Dense(2)]
-    ours, theirs = (
-        kind([keras.Input((6,), dtype="int32"), *layers]) for kind in (vs.Sequential, keras.Sequential)
-    )
-    ids = keras.utils.pad_sequences([own + 1 for own in draw_ids(LENGTHS, 8)], 6)
-    close(ours(ids), theirs(ids))
-    assert "conv (Conv1D): no route, because the model needs rows of one fixed length" in vs.explain(ours)
+@pytest.mark.parametrize("side", ["pre", "post"])
+def test_a_layer_that_needs_its_width_gets_zeros_for_the_padding(side):
+    embed, conv, dense = K.Embedding(9, 3, mask_zero=True), K.Conv1D(2, 3, padding="same"), K.Dense(2)
+    model = randomize(vs.Sequential([keras.Input((6,), dtype="int32"), embed, conv, K.Flatten(), dense]))
+    ids = [row + 1 for row in draw_ids(LENGTHS, 8)]
+    steps = [conv(embed(row[None]))[0].numpy() for row in ids]
+    expected = dense(keras.utils.pad_sequences(steps, 6, "float32", "post").reshape(4, -1))
+    close(model(keras.utils.pad_sequences(ids, 6, padding=side)), expected)
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -249,8 +254,11 @@ def test_keras_layers_on_nested_sequences(padded):
     model = vs.Model(inputs, L.TimeDistributed(word)(letters + dense(letters)))
     expected = [[word((e := embed(own[None])) + dense(e))[0] for own in words] for words in sentences]
     close(model.predict(sentences, verbose=0), vs.ragged(expected))
-    with pytest.raises(ValueError, match=r"'it'.*sequences of sequences.*TimeDistributed"):
-        vs.Model(inputs, K.MaxPooling2D(name="it")(letters))
+    with (
+        pytest.raises(FAILURES, match=r"'it'.*sequences of sequences.*TimeDistributed"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        vs.Model(inputs, K.MaxPooling2D(name="it")(letters)).predict(sentences, verbose=0)
 
 
 def test_a_table_of_steps_against_steps_comes_out_ragged(tmp_path):
@@ -263,7 +271,7 @@ def test_a_table_of_steps_against_steps_comes_out_ragged(tmp_path):
     all_close([np.array(own) for own in got.to_list()], [scores(row[None])[0] for row in ROWS])
 
 
-def test_a_sequential_model_with_no_input_or_no_graph_has_routes_too():
+def test_a_sequential_model_with_no_input_or_no_graph_is_batched_too():
     pool = K.MaxPooling1D(2, padding="same")
     model = vs.Sequential([K.Dense(3), pool, L.GRU(2)])
     model(X)
@@ -272,7 +280,7 @@ def test_a_sequential_model_with_no_input_or_no_graph_has_routes_too():
     close(model([X, X]), [np.sum(pool(2 * row[None])[0], 0) for row in ROWS])
 
 
-def test_mixed_precision_on_every_route():
+def test_mixed_precision_in_a_graph():
     def function(h):
         h = K.LayerNormalization()(h + K.MultiHeadAttention(1, 2)(h, h))
         return K.Dense(2)(K.MaxPooling1D(2, padding="same")(h) * 2)
@@ -315,8 +323,10 @@ def test_per_sequence_in_a_subclassed_model_with_several_inputs(tmp_path):
         model.attend(X, X)
     with pytest.raises(FAILURES, match="same number of rows"):
         model.attend([X, vs.ragged(others[:2])])
-    with pytest.raises(ValueError, match=r"'it'.*keeps state"):
-        L.PerSequence(K.BatchNormalization(name="it"))(X, training=True)
+    close(
+        L.PerSequence(K.BatchNormalization(epsilon=0))(X, training=True).values,
+        (X.values - np.mean(X.values, 0)) / np.std(X.values, 0),
+    )
 
 
 def changing(functions):
@@ -335,7 +345,7 @@ def test_per_sequence_follows_code_that_changes_between_eager_calls():
     close(layer(X), [row.mean(0) for row in ROWS])
 
 
-def test_a_route_follows_code_inside_one_of_keras_wrappers():
+def test_a_model_follows_code_inside_one_of_keras_wrappers():
     functions = [lambda x: 2 * x]
     model = vs.Sequential([keras.Input((None, 3), ragged=True), K.Pipeline([changing(functions)])])
     model(X)
@@ -346,8 +356,7 @@ def test_a_route_follows_code_inside_one_of_keras_wrappers():
 def test_code_inside_one_of_keras_wrappers_may_read_its_number_of_steps():
     wrapper = K.Pipeline([changing([lambda x: ops.cumsum(x, 1) / (x.shape[1] or 1)])])
     model = vs.Sequential([keras.Input((None, 3), ragged=True), wrapper])
-    with pytest.warns(UserWarning, match="runs in Python"):
-        all_close(list(model.predict(ROWS, verbose=0)), [row.cumsum(0) / len(row) for row in ROWS])
+    all_close(list(model.predict(ROWS, verbose=0)), [row.cumsum(0) / len(row) for row in ROWS])
 
 
 class Shift(L.SequenceLayer):

@@ -141,7 +141,10 @@ def explain(model: keras.Layer) -> Report:
     layers = [report.operation for report in reports if report.runs_as not in (None, report.operation)]
     twinned = {id(inner) for layer in layers for inner in keras_names.all_layers(layer)}
     for layer in keras_names.all_layers(model):
-        runs_as = twins.of(layer) if id(layer) in twinned and twins.has_twin(layer) else layer
+        runs_as = layer
+        if isinstance(layer, keras.layers.RNN) and id(layer.cell) in twinned:
+            stock = layer if twins.has_twin(layer) else twins.stock_loop(layer)
+            runs_as = layer if stock is None else twins.of(stock)
         if isinstance(runs_as, Recurrent):
             try:
                 choice = runs_as.choose_engine()

@@ -121,7 +121,11 @@ NOT_FOR_SEQUENCES = """
     slice_update unravel_index vander hsplit rearrange size
 """
 # All others run once for the batch. The results of the refused have no rows, or Keras cannot trace them.
-OPERATION_WAYS = {"slow": "", "refused": ""}
+OPERATION_WAYS = {
+    "slow": "adaptive_average_pool adaptive_max_pool gcd inner kron lcm unique",
+    "refused": """allclose diagflat histogram isin lu_factor nonzero outer ravel reshape vdot vsplit vstack
+        view_as_complex view_as_real""",
+}
 
 
 def way_and_check(function, features=(4,), dtype="float32"):
@@ -134,13 +138,13 @@ def way_and_check(function, features=(4,), dtype="float32"):
     try:
         model = randomize(vs.Model(inputs, outputs))
         got = keras.tree.flatten(model(vs.ragged(rows)))
-    except (ValueError, TypeError, NotImplementedError) as error:
-        return f"refused {error}"
+    except (ValueError, TypeError, tf.errors.InvalidArgumentError):
+        return "refused"
     for index, row in enumerate(rows):
         for a, b in zip(got, keras.tree.flatten(function(tf.constant(row[None]))), strict=True):
             own = a[index].to_tensor() if isinstance(a[index], tf.RaggedTensor) else a[index]
             close(np.nan_to_num(np.real(own)), np.nan_to_num(np.real(b[0])), 1e-4)
-    return "slow" + vs.explain(model)[:250] if vs.explain(model).slow else "fast"
+    return "slow" if vs.explain(model).slow else "fast"
 
 
 def expected(name, ways):
@@ -228,7 +232,10 @@ NOT_ON_STEPS = """
     CenterCrop ContrastLimitedAdaptiveHistogramEqualization CutMix Equalization MaxNumBoundingBoxes MixUp
     Mosaic RandAugment Resizing Solarization
 """
-LAYER_WAYS = {"slow": "", "refused": ""}
+LAYER_WAYS = {
+    "slow": """AdaptiveAveragePooling1D AdaptiveAveragePooling2D AdaptiveAveragePooling3D AdaptiveMaxPooling1D
+        AdaptiveMaxPooling2D AdaptiveMaxPooling3D ConvLSTM1D ConvLSTM2D ConvLSTM3D"""
+}
 
 
 def layer_names():

@@ -157,6 +157,8 @@ def test_a_model_that_cannot_run_fails_the_check_by_name():
 def test_explain_names_the_attention_that_is_not_native(source, made, called, reason):
     x = keras.Input((None, 3), ragged=True)
     model = vs.Model(x, source.MultiHeadAttention(2, 2, **made)(x, x, **called))
+    if source is keras.layers and "return_attention_scores" in called:
+        reason = None  # Keras's own code is traced, and only the scores need the table.
     graph = tf.function(lambda: model(X, training=True)).get_concrete_function().graph
     assert any(op.type == "VarseqAttention" for op in graph.get_operations()) == (reason is None)
     assert vs.explain(model).partition("queries x keys, because it ")[2] == (f"{reason}." if reason else "")

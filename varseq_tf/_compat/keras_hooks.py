@@ -32,7 +32,7 @@ def overridden(layer: keras.Layer) -> list[str]:
     """The hooks that are replaced, and the layers inside an attention layer that are."""
     own_class: type = type(layer)
     hooks, in_class = _hooks(own_class)
-    found = [name for name in hooks if name in in_class or name in vars(layer)]
+    found = [name for name in hooks if name in in_class or _is_on_object(layer, name)]
     if isinstance(layer, keras.layers.MultiHeadAttention | keras.layers.GroupQueryAttention):
         for name, kind in _ATTENTION_PARTS.items():
             if (part := getattr(layer, name, None)) is not None and (
@@ -48,9 +48,13 @@ def replaced(layer: keras.Layer) -> bool:
 
 
 def has_own_call(layer: keras.Layer) -> bool:
-    """Whether a user has put a `call` on the object. The one that a trace puts there does not count."""
-    call = vars(layer).get("call")
-    return getattr(call, "on_the_object", call) is not None
+    return _is_on_object(layer, "call")
+
+
+def _is_on_object(layer: keras.Layer, name: str) -> bool:
+    """Whether a user has put that method on the object. One that a trace puts there does not count."""
+    method = vars(layer).get(name)
+    return getattr(method, "on_the_object", method) is not None
 
 
 def recomputes(layer: keras.Layer) -> bool:

@@ -82,6 +82,8 @@ def capturing_graph(
     outside: dict[str, tf.Tensor],
     variables: list[tf.Variable],
     on_operation: Callable[[tf.Operation], None] = lambda _: None,
+    *,
+    opens_calls: bool = False,
 ) -> tf.Graph:
     """A graph to trace in. It notes the variables that it reads, and what each captured tensor was."""
     base = get(tf.__internal__, "FuncGraph")
@@ -97,10 +99,31 @@ def capturing_graph(
             variables.append(variable)
 
         def _create_op_internal(self, *args: Any, **kwargs: Any) -> tf.Operation:
-            on_operation(op := create(self, *args, **kwargs))
+            op = create(self, *args, **kwargs)
+            if opens_calls and (results := _opened(op)):
+                return tf.identity_n(results)[0].op
+            on_operation(op)
             return op
 
     return Capturing("trial")
+
+
+def _opened(op: tf.Operation) -> list[tf.Tensor]:
+    """If it calls a `tf.function`, makes that function's operations in its place and returns their results."""
+    if not op.type.endswith("PartitionedCall"):
+        return []
+    function = get(op.graph, "_get_function")(op.get_attr("f").name)
+    inner = function.graph.get_operations()
+    # XLA has kernels that TensorFlow lacks, and a custom gradient holds the function's own tensors.
+    if "_XlaMustCompile" in function.definition.attr or any(
+        "_gradient_op_type" in node.node_def.attr for node in inner
+    ):
+        return []
+    found = dict(zip(map(id, function.graph.inputs), op.inputs, strict=True))
+    for node in (node for node in inner if node.type not in ("Placeholder", "NoOp")):
+        outputs = copy_operation(node, [found[id(tensor)] for tensor in node.inputs])
+        found.update(zip(map(id, node.outputs), outputs, strict=True))
+    return [found[id(tensor)] for tensor in function.graph.outputs]
 
 
 def bodies(op: tf.Operation) -> list[tf.Graph]:
@@ -118,6 +141,9 @@ def copy_operation(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]
     new = get(graph, "_create_op_internal")(op.type, inputs, [x.dtype for x in op.outputs], attrs=attributes)
     for old, output in zip(op.outputs, new.outputs, strict=True):
         output.set_shape(old.shape)
+        get("tensorflow.python.ops.handle_data_util", "copy_handle_data")(old, output)
+    if new.type == op.type:
+        new._gradient_function = get(op, "_gradient_function")
     return list(new.outputs)
 
 

@@ -38,6 +38,7 @@ class Run:
 
     def __init__(self, known: Known, visit: Visit | None = None, stream: Stream | None = None) -> None:
         self.known, self.visit, self.rows = known, visit, Rows(stream)
+        self._running: list[Call] = []
         self.is_alone = False  # Even code that gets no steps must keep the rows apart.
         self.row: tf.Tensor | None = None  # the number of the row, in the loop over them
         self.losses: list[tuple[tf.Tensor, Value]] = []  # those that traced code added
@@ -46,18 +47,19 @@ class Run:
 
     def visited(self, call: Call, proceed: Callable[[], Nested]) -> Nested:
         def named() -> Nested:
-            stream, before = self.rows.stream, self.rows.name
-            title = stream and stream.title
-            self.rows.name = call.operation.name
-            if stream:
-                stream.title = call.title
+            self._running.append(call)
+            self._name(call)
             outputs = proceed()
-            self.rows.name = before or self.rows.name
-            if stream and title:
-                stream.title = title
+            self._running.pop()
+            self._name(self._running[-1] if self._running else call)
             return outputs
 
         return named() if self.visit is None else self.visit(call, named)
+
+    def _name(self, call: Call) -> None:
+        self.rows.name = call.operation.name
+        if self.rows.stream:
+            self.rows.stream.title = call.title
 
     def call(self, call: Call) -> Nested:
         layer = call.operation
@@ -113,13 +115,13 @@ class Run:
             widths = [length.width for value in given for length in value.lengths]
             if widths and None not in widths and _needs_its_width(call, given, error):
                 return self._at_full_width(call, given, through)
-            if isinstance(error, NeedsSizes):
-                if not isinstance(sized := tracing.attempt(self.trace, call, given, through, 7), Exception):
-                    call = call.replaced(
-                        dict(zip(given, padding_marks.without_padding(sized, given), strict=True))
-                    )
-                return whole_calls.for_each_length(call, bound(call, call.values), error)
-            raise
+            if not isinstance(sized := tracing.attempt(self.trace, call, given, through, 7), Exception):
+                bare = padding_marks.without_padding(sized, given)
+                call = call.replaced(dict(zip(given, bare, strict=True)))
+            elif not isinstance(error, NeedsSizes):
+                raise
+            cause = error if isinstance(error, NeedsSizes) else NeedsSizes(error)
+            return whole_calls.for_each_length(call, bound(call, call.values), cause)
         given = padding_marks.without_padding(trace, given)
         for variable in trace.variables:
             tensorflow_names.variable_accessed(variable)

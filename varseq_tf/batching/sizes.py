@@ -1,6 +1,7 @@
 """Shapes as symbols, so that `Reshape`, `Range` and slices can tell which numbers are lengths."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -207,8 +208,9 @@ def compute(kind: str, first: int | Size, second: int | Size) -> int | Size:
         first, second = second, first
     if kind.startswith("Add") and second == 0:
         return first
-    if kind == "Sub" and first == second:
-        return 0
+    if isinstance(first, Size) and isinstance(second, Size) and first[:3] == second[:3]:
+        if kind in ("Sub", "Minimum", "Maximum"):
+            return 0 if kind == "Sub" else first
     if kind == "FloorDiv" and isinstance(first, Size) and second:
         divisor = second if isinstance(second, Size) else Size(second)
         recipe = first.lengths[0].recipe if len(first.lengths) == 1 and not divisor.lengths else None
@@ -258,6 +260,10 @@ def fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
         if node.type == "Prod" and arrays[0].ndim == 1 and known(inputs[1]) in ([0], [-1]):
             product = functools.reduce(multiply, arrays[0].flat, 1)
             return [symbolic(rows, [product], [1] if node.attribute("keep_dims") else [], dtype)]
+        if node.type == "BroadcastArgs":
+            pairs = itertools.zip_longest(arrays[0][::-1], arrays[1][::-1], fillvalue=1)
+            entries = [b if a == 1 else a if b == 1 else compute("Maximum", a, b) for a, b in pairs]
+            return [symbolic(rows, entries[::-1], [len(entries)], dtype)]
         need(node.type in _ON_LENGTHS)
         first, second = np.broadcast_arrays(*arrays)
         entries = [compute(node.type, *pair) for pair in zip(first.flat, second.flat, strict=True)]

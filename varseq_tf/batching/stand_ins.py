@@ -9,6 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf.batching import attributes
+
 _lock = threading.Lock()
 
 
@@ -20,34 +22,32 @@ def tracer() -> Any:
 class _StandIn:
     """In any other graph or thread, it passes the call on."""
 
-    def __init__(self, layer: keras.Layer) -> None:
-        functools.update_wrapper(self, layer.call)
-        self.layer, self.usual, self.on_the_object, self.traces = (
-            layer,
-            layer.call,
-            vars(layer).get("call"),
-            0,
-        )
+    def __init__(self, layer: keras.Layer, name: str) -> None:
+        self.layer, self.name, self.usual = layer, name, getattr(layer, name)
+        functools.update_wrapper(self, self.usual, updated=())
+        self.on_the_object, self.traces = vars(layer).get(name), 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (found := tracer()) is None:
             return self.usual(*args, **kwargs)
-        return found.call(self.layer, self.usual, args, kwargs)
+        return (found.call if self.name == "call" else found.loop)(self.layer, self.usual, args, kwargs)
 
 
 @contextlib.contextmanager
 def on(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    places = [(layer, "call") for layer in layers]
+    places += [(x, "inner_loop") for x in layers if isinstance(x, keras.layers.RNN) and attributes.is_users(x)]
     with _lock:
-        for layer in layers:
-            if not isinstance(vars(layer).get("call"), _StandIn):
-                vars(layer)["call"] = _StandIn(layer)
-            vars(layer)["call"].traces += 1
-        placed = [vars(layer)["call"] for layer in layers]
+        for layer, name in places:
+            if not isinstance(vars(layer).get(name), _StandIn):
+                vars(layer)[name] = _StandIn(layer, name)
+            vars(layer)[name].traces += 1
+        placed = [vars(layer)[name] for layer, name in places]
     try:
         yield
     finally:
         with _lock:
             for stand_in in placed:
                 stand_in.traces -= 1
-                if not stand_in.traces and vars(stand_in.layer).pop("call") and stand_in.on_the_object:
-                    vars(stand_in.layer)["call"] = stand_in.on_the_object
+                if not stand_in.traces and vars(stand_in.layer).pop(stand_in.name) and stand_in.on_the_object:
+                    vars(stand_in.layer)[stand_in.name] = stand_in.on_the_object

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from varseq_tf.batching.calling import Known
 
 # What is tried in turn when a user's layer fails on a plain row.
-_WITH_MASK, _RAGGED = 1, 2
+_COMPILED, _WITH_MASK, _RAGGED = 1, 2, 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,7 +93,7 @@ class Trace:
         self.kept: set[int] = set()  # the tensors that are read other than by operations
         self.live: set[tf.Operation] = set()
         self._known, self._through, self._ways, self._open = known, through, ways, [self.steps]
-        self.graph = tensorflow_names.capturing_graph(self.outside, self.variables, self._on_operation)
+        self.graph = tensorflow_names.capturing_graph(self.outside, self.variables, self._on_operation, opens_calls=True)
         self.graph.tracer, self.graph.reader = self, self.reader
         self._scope = _Scope(self)
 
@@ -161,6 +161,14 @@ class Trace:
         finally:
             self._open.pop()
         return inner.outputs
+
+    def loop(self, layer: keras.layers.RNN, usual: Callable[..., Nested], args: Any, kwargs: Any) -> Nested:
+        """In place of the `inner_loop` of a recurrent layer whose `call` is a user's."""
+        if (stock := self._known.stock_loop(layer)) is None:
+            return usual(*args, **kwargs)
+        named = dict(inspect.signature(usual).bind(*args, **kwargs).arguments)
+        output, *states = self.call(stock, stock.call, (named.pop("sequences"),), named)
+        return output, output, states
 
     def _left_out(self, inner: Inner, specs: Nested, *, is_ragged: bool) -> Nested:
         inner.outputs = keras.tree.map_structure(
@@ -241,6 +249,8 @@ def _ragged(leaf: Any) -> object:
 def _call_in_way(
     way: int, layer: keras.Layer, usual: Callable[..., Nested], args: Any, kwargs: Any
 ) -> Nested:
+    if not way and (plain := getattr(usual, "python_function", None)):  # so that its layers are seen
+        return plain(*args, **kwargs)
     if way == _RAGGED:
         args, kwargs = keras.tree.map_structure(_ragged, (args, kwargs))
         return keras.tree.map_structure(_dense, usual(*args, **kwargs))
@@ -305,9 +315,13 @@ def make(
             errors[last], answers = error, [*trace.reader.answers[:last], not trace.reader.answers[last]]
             continue
         first = first or (NeedsSizes(error) if trace.reader.has_read else error)
-        if trace.failure is None or ways.get(id(trace.failure[0])) == _RAGGED:
+        if trace.failure is None:
             raise first
-        ways[id(trace.failure[0])] = ways.get(id(trace.failure[0]), 0) + 1
+        layer = trace.failure[0]
+        way = ways.get(id(layer), 0 if hasattr(layer.call, "python_function") else _COMPILED) + 1
+        if way > (_WITH_MASK if isinstance(first, NeedsSizes) else _RAGGED):
+            raise first
+        ways[id(layer)], first = way, None if way == _COMPILED else first
     for index, (test, answer) in enumerate(zip(trace.reader.tests, trace.reader.answers, strict=False)):
         if index not in errors:
             other, error = attempt([*trace.reader.answers[:index], not answer])

@@ -135,15 +135,18 @@ def stepper_for(model: keras.Model, inputs: Nested, training: bool = False) -> S
             [None, None, *shape[2:]], tensor.dtype, sequences.ragged_rank([None, None, *shape[2:]])
         )
 
-    try:
-        return stepper(
-            model, keras.tree.map_structure(functools.partial(spec, has_steps=is_dense), inputs), training
-        )
-    except CannotStream:
-        # It declares no inputs. A dense one beside a ragged one may be a chunk, as a decoder's tokens are.
-        return stepper(
-            model, keras.tree.map_structure(functools.partial(spec, has_steps=True), inputs), training
-        )
+    def attempt(has_steps: bool) -> Stepper | Exception:
+        specs = keras.tree.map_structure(functools.partial(spec, has_steps=has_steps), inputs)
+        return tracing.attempt(stepper, model, specs, training)
+
+    # It declares no inputs. A dense one beside a ragged one may be a chunk, as a decoder's tokens are.
+    if isinstance(found := attempt(is_dense), Exception) or not any(found.cuts_output):
+        other = attempt(True)
+        if isinstance(found, Exception) or (isinstance(other, Stepper) and any(other.cuts_output)):
+            found = other
+    if isinstance(found, Exception):
+        raise found
+    return found
 
 
 def stepper(model: keras.Model, specs: Nested = None, training: bool = False) -> Stepper:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from varseq_tf import targets
 from varseq_tf._compat import keras_names
-from varseq_tf.batching import attributes, dataflow, padding_marks, traces, tracing, values
+from varseq_tf.batching import aligning, attributes, dataflow, padding_marks, traces, tracing, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.values import Value
 from varseq_tf.flat import sequences
@@ -31,6 +31,10 @@ def batched(call: Call) -> Call | None:
     if known.is_declared(layer) or isinstance(layer, keras.layers.TextVectorization):
         return call
     if any(map(says_lengths, given)) or (has_steps and (target.one_row or target.streaming)):
+        if type(layer) is keras.layers.GlobalAveragePooling1D and isinstance(call.kwargs.get("mask"), Value):
+            # Keras would divide 0 by 0 for a row that is all padding.
+            real = padding_marks.masked(next(iter(call.named().values())), call.kwargs["mask"])
+            return dataclasses.replace(call, args=(real,), kwargs={})
         is_unequal = len({length for value in given for length in value.lengths if length.is_masked}) > 1
         return _with_masks(call) if is_unequal and type(layer) in _MASKED_MERGES else call
     if not isinstance(layer, keras.Layer):  # After pooling, the rules keep an empty row finite.
@@ -100,7 +104,9 @@ def _with_masks(call: Call) -> Call:
         )
         return sequences.without_mask(found)
 
-    return dataclasses.replace(call, args=(call.args[0], list(map(all_real, call.args[0]))), function=merge)
+    given = [*call.args[0], *map(all_real, call.args[0])]
+    given = aligning.joined(given, [[1 if len(value.dims) > 1 else None for value in given]])
+    return dataclasses.replace(call, args=(given[: len(given) // 2], given[len(given) // 2 :]), function=merge)
 
 
 def as_keras(call: Call) -> Nested:

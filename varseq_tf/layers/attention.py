@@ -78,6 +78,10 @@ class Attention(OwnLayer):
         """Why the native op cannot serve, or None if it can."""
         return "the native op is for attention with several heads"
 
+    def _explain(self, with_scores: bool) -> str | None:
+        """As `_obstacle`, for a call in training."""
+        return self._obstacle(_Options(True, with_scores), [])
+
     def _stream(self, inputs: Batch | Sequence[Batch], before: Before) -> Chunk:
         """Causal attention, of one tensor to itself or of `[query, value, key]` with equal lengths.
 

@@ -48,6 +48,11 @@ class _Known:
         is_wrapper = type(layer) in (keras.layers.TimeDistributed, keras.layers.TextVectorization)
         return is_wrapper or on_steps.knows(layer) or twins.has_twin(layer) or has_stock_loop(layer)
 
+    def stock_loop(self, layer: keras.layers.RNN) -> keras.layers.RNN | None:
+        from varseq_tf.layers import twins
+
+        return twins.stock_loop(layer)
+
     def output_specs(self, layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
         from varseq_tf.layers import on_sequences
 

@@ -199,11 +199,16 @@ def _declared(call: Call, named: _Named) -> Nested:
             )
     if isinstance(layer, final_state.FinalState) and isinstance(first, Value):
         layer.check_source(first.maker)
-    calling.tell(call, "once for the batch, since it is made for sequences", runs_as=layer)
+    calling.tell(call, f"once for the batch, since it is made for sequences{_cost(layer, named)}", runs_as=layer)
     extra = {
         name: value for name, value in call.kwargs.items() if name not in named and not name.endswith("mask")
     }
     return _on_batches(call, layer, _without_masks(named)[0] | extra)
+
+
+def _cost(layer: SequenceLayer, named: _Named) -> str:
+    reason = isinstance(layer, Attention) and layer._explain(bool(named.get("return_attention_scores")))
+    return f". It uses TensorFlow's ops, with memory for queries x keys, because {reason}" if reason else ""
 
 
 def _on_ragged(call: Call) -> Nested:
@@ -271,7 +276,7 @@ def _as_twin(call: Call, named: _Named) -> Nested:
         if all(map(keras_cells.describe, cells)):
             raise
         raise NoRule from None  # A user's cell may need more than our loop gives it.
-    calling.tell(call, f"once for the batch, as our {type(twin).__name__}", runs_as=twin)
+    calling.tell(call, f"once for the batch, as our {type(twin).__name__}{_cost(twin, named)}", runs_as=twin)
     if not keeps_masked:
         return outputs
     return keras.tree.map_structure(lambda x: _with_masked_steps(call, x, steps[0].lengths[0]), outputs)

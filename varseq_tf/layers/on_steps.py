@@ -20,6 +20,8 @@ def knows(layer: keras.Operation) -> bool:
     """By exact type, since a subclass may compute something else. So may an activation."""
     if type(layer) is layers.Dense:
         return keras_names.is_builtin(layer.activation)
+    if type(layer) in _ENCODERS:
+        return layer.output_mode == "one_hot" and not layer.sparse
     return type(layer) in _WAYS and getattr(layer, "noise_shape", None) is None
 
 
@@ -117,7 +119,16 @@ def _masker(call: Call, x: Value) -> Value:
     return masked
 
 
+def _one_hot(call: Call, x: Value) -> Value:
+    """Keras would drop the axis of a row's steps if there is just one."""
+    need(not x.fixed)
+    data = calling.invoke(call, x.data)
+    return x.like(data, [*x.dims, data.shape[-1]])
+
+
+_ENCODERS = (layers.CategoryEncoding, layers.IntegerLookup, layers.StringLookup, layers.Hashing, layers.Discretization)
 _WAYS: dict[type, Callable[[Call, Value], Value]] = {
+    **dict.fromkeys(_ENCODERS, _one_hot),
     layers.Dense: _dense,
     layers.Dropout: _dropout,
     layers.LayerNormalization: _normalization,

@@ -50,6 +50,17 @@ def has_twin(layer: keras.Operation) -> bool:
     )
 
 
+def stock_loop(layer: keras.layers.RNN) -> keras.layers.RNN | None:
+    """For a subclass that has its own `call` round Keras's: a view of it as Keras's class, which returns states."""
+    if layer.stateful or isinstance(layer, SequenceLayer) or keras_hooks.overridden(layer):
+        return None
+    stock = object.__new__(next(filter(keras_names.is_builtin, type(layer).__mro__)))
+    vars(stock).update(vars(layer), return_state=True, activity_regularizer=None)
+    for name in ("call", "inner_loop"):
+        vars(stock).pop(name, None)
+    return stock if isinstance(stock, keras.layers.RNN) else None
+
+
 def of(layer: keras.Layer) -> SequenceLayer:
     """A view that shares all the layer's attributes, and so its weights, states, seeds and losses.
 

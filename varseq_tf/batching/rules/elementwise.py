@@ -38,7 +38,7 @@ def needs_rule(node: Node, inputs: Sequence[Value]) -> bool:
     if node.type in ("Identity", "EnsureShape"):
         return None not in inputs[0].dims
     if RULES.get(node.type) is not elementwise:
-        return False
+        return node.type == "IdentityN"
     if all(value.shared for value in inputs):
         return all(value.cases for value in inputs)
     ranks = {len(value.dims) for value in inputs if not value.shared}
@@ -51,6 +51,11 @@ def needs_rule(node: Node, inputs: Sequence[Value]) -> bool:
 @rule("Identity")
 def identity(call: Call, node: Node, x: Value) -> Value:
     return x
+
+
+@rule("IdentityN")
+def identities(call: Call, node: Node, *inputs: Value) -> list[Value]:
+    return list(inputs)
 
 
 @rule("EnsureShape")

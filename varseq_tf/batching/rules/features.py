@@ -48,7 +48,7 @@ def on_last_axes(call: Call, node: Node, *inputs: Value) -> list[Value]:
         values.for_each_row(aligning.broadcast(value, [*outer, *value.dims[rank - axes :]]))
         for value in given
     ]
-    results = node.again([value.data for value in (*given, *inputs[count:])])
+    results = node.again([value.data for value in (*given, *inputs[count:])], axis=-1)
     found = []
     for data, output in zip(results, node.outputs, strict=True):
         inner = data.shape[1 + len(values.fixed(outer)) :] if data.shape.rank else None

@@ -54,7 +54,7 @@ CHAPTERS: dict[str, list[Callable[[Scale], Iterator[Table]]]] = {
         scaling.linear,
         scaling.portable,
         scaling.layer_outputs,
-        scaling.routes,
+        scaling.stepwise,
         generating_growth.generating_growth,
         decoding_growth.decoding_growth,
     ],

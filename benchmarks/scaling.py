@@ -1,4 +1,4 @@
-"""Time as the batch grows, the portable engine, and the cost of layer outputs and routes."""
+"""Time as the batch grows, the portable engine, and the cost of layer outputs and of batching."""
 
 from collections.abc import Iterator
 
@@ -71,14 +71,14 @@ def layer_outputs(scale: Scale) -> Iterator[Table]:
     )
 
 
-def routes(scale: Scale) -> Iterator[Table]:
+def stepwise(scale: Scale) -> Iterator[Table]:
     rows: list[Row] = []
     for workload in scale.workloads():
         x = [vs.ragged(workload.data())]
         steps = {}
         for name, wrap in {
             "TimeDistributed": vs.layers.TimeDistributed,
-            "steps route": lambda own: own,
+            "unwrapped": lambda own: own,
         }.items():
             layers = [keras.layers.Dense(workload.units, "relu"), keras.layers.LayerNormalization()]
             layers += [keras.layers.Dropout(0.1), keras.layers.Dense(17)]
@@ -90,13 +90,13 @@ def routes(scale: Scale) -> Iterator[Table]:
             steps[name] = contenders.tensorflow_step(forward, model.trainable_weights, True, x)
         times = scale.race(steps, rounds=30)
         rows.append(
-            {"workload": workload.name, **times, "cost": times["steps route"] / times["TimeDistributed"]}
+            {"workload": workload.name, **times, "cost": times["unwrapped"] / times["TimeDistributed"]}
         )
     yield Table(
-        "The steps route",
+        "Layers on single steps",
         "A training step through Dense, LayerNormalization, Dropout and Dense on a workload's batch. Each "
-        "layer is either wrapped in `TimeDistributed`, or left to the model's "
-        "[steps route](models.md#routes). The cost is the second time over the first.",
+        "layer is either wrapped in `TimeDistributed`, or left to "
+        "[the model](models.md#fast-and-slow-calls). The cost is the second time over the first.",
         rows,
-        [Target("cost of the steps route, worst workload", max(column(rows, "cost")), 1.05, at_most=True)],
+        [Target("cost of unwrapped layers, worst workload", max(column(rows, "cost")), 1.05, at_most=True)],
     )

@@ -23,12 +23,11 @@ OPTIONS = [
     lambda: K.LSTM(2, activation="relu", use_bias=False, go_backwards=True, unroll=False),
     slow(lambda: K.GRU(2, reset_after=False, return_sequences=True)),
     slow(lambda: K.Bidirectional(K.LSTM(2), "mul", backward_layer=K.GRU(2, go_backwards=True))),
-    slow(lambda: K.Conv1D(4, 2, padding="same", groups=2, activation=lambda x: x * ops.tanh(x))),
+    slow(lambda: K.Conv1D(4, 2, padding="same", groups=2)),
     slow(lambda: K.DepthwiseConv1D(2, 2, depth_multiplier=2)),
     slow(lambda: attending(K.MultiHeadAttention(2, 2, 3, output_shape=5), use_causal_mask=True)),
     slow(lambda: (lambda layer: lambda h: layer([h, h], use_causal_mask=True))(K.Attention(True))),
     lambda: K.Conv1D(2, 2, activation=lambda x: ops.softmax(x, axis=1)),
-    slow(lambda: K.MaxPooling1D(2, data_format="channels_first")),
     slow(lambda: (lambda layer: lambda h: layer([h, h]))(K.Attention(score_mode="concat"))),
 ]
 
@@ -37,6 +36,18 @@ OPTIONS = [
 def test_an_option_is_run_by_our_layer_or_else_by_the_rules(make):
     models, _, _ = check(make(), LENGTHS, ["ragged", "Masking"])
     assert not slow_calls(models["ragged"])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: K.Conv1D(4, 2, padding="same", groups=2, activation=lambda x: x * ops.tanh(x)),
+        slow(lambda: K.MaxPooling1D(2, data_format="channels_first")),
+    ],
+)
+def test_an_option_that_has_neither_runs_on_each_row(make):
+    with pytest.warns(UserWarning, match="on each row alone"):
+        check(make(), LENGTHS, ["ragged"])
 
 
 def test_a_subclass_of_a_stock_layer_is_not_taken_for_it():

@@ -46,7 +46,7 @@ def test_a_sequential_model(name, steps, capsys, tmp_path):
         layers[0].adapt(3 * rows[1][None] + 1)
     model = vs.from_keras(original)
     assert type(model) is vs.Sequential and ": now vs.layers." in capsys.readouterr().out
-    assert "lengths route" not in vs.explain(model)
+    assert not vs.explain(model).slow
     assert not set(map(id, model.weights)) & set(map(id, original.weights))
     model.save(tmp_path / "model.keras")
     for got, row in zip(

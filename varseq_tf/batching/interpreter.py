@@ -184,10 +184,11 @@ def bound(call: Call, given: Sequence[Value]) -> Function:
 
     def function(tensors: list[Batch]) -> Nested:
         layer, real = call.operation, call.replaced(dict(zip(given, tensors, strict=True)))
-        if not call.is_inner:
-            return (call.function or layer)(*real.args, **real.kwargs)
-        with keras_names.own_call_context(call.training), keras_names.autocast(layer):
-            return (call.function or layer.call)(*real.args, **real.kwargs)
+        with keras_names.own_call_context(call.training):
+            if not call.is_inner:
+                return (call.function or layer)(*real.args, **real.kwargs)
+            with keras_names.autocast(layer):
+                return (call.function or layer.call)(*real.args, **real.kwargs)
 
     return function
 

@@ -21,7 +21,7 @@ _MARK = 2**30  # From here on a number stands for a symbol, while an operation m
 # These only move the entries of their inputs, but for those inputs that are listed.
 _MOVES = {"Pack": (), "Unpack": (), "Identity": (), "Squeeze": (), "ConcatV2": (-1,), "Split": (0,)}
 _MOVES |= dict.fromkeys(("Reshape", "ExpandDims", "ReverseV2", "BroadcastTo", "Tile", "Transpose"), (1,))
-_MOVES |= {"StridedSlice": (1, 2, 3), "Slice": (1, 2), "GatherV2": (1, 2), "SplitV": (1, 2)}
+_MOVES |= {"StridedSlice": (1, 2, 3), "Slice": (1, 2), "GatherV2": (1, 2), "SplitV": (1, 2), "Pad": (1,), "PadV2": (1,)}
 _MOVES |= {"TensorScatterUpdate": (1,), "SelectV2": (0,), "Select": (0,)}
 _ON_LENGTHS: dict[str, Callable[..., tf.Tensor]] = {
     **{"AddV2": tf.add, "Add": tf.add, "Sub": tf.subtract, "Mul": tf.multiply},

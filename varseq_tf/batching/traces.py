@@ -193,7 +193,8 @@ class _Scope(keras.StatelessScope):
         if stand_ins.tracer() is not self._trace or self._trace.uses_real_variables:
             return self._outer and self._outer.get_current_value(variable)
         if id(variable) not in self.state_mapping:
-            self.state_mapping[id(variable)] = tf.compat.v1.placeholder(variable.dtype, variable.shape)
+            with keras_names.no_autocast():  # Keras casts what this returns.
+                self.state_mapping[id(variable)] = tf.compat.v1.placeholder(variable.dtype, variable.shape)
             self._trace.add(Read(variable, self.state_mapping[id(variable)]))
         return self.state_mapping[id(variable)]
 

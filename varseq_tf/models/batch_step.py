@@ -84,7 +84,7 @@ def _train(
     guard: nan_guard.Guard,
     fused: bool,
 ) -> Predicted:
-    # A model with no graph has no routes to keep BatchNormalization finite on a replica with no rows.
+    # Nothing keeps BatchNormalization finite in a model that is not batched, on a replica with no rows.
     exposed = (
         statistics.normalizers(model) if replicas.are_several() and plans.graph_of(model) is None else []
     )

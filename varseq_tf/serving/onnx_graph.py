@@ -1,4 +1,4 @@
-"""Turns a traced signature into an ONNX graph. tf2onnx does all but the nodes of `ops/onnx_nodes`."""
+"""Turns a traced signature into an ONNX graph. tf2onnx does all but the nodes of `targets/onnx_nodes`."""
 
 import contextlib
 import functools

@@ -38,9 +38,9 @@ class PerSequence(MetricWrapper):
         def of_rows(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
             if not isinstance(metric := self._resolved(), keras.Metric):
                 return tf.cast(metric(y_true, y_pred), self.dtype)
-            metric.reset_state()
-            # Being one number, this has the rows come singly.
-            return tf.reduce_mean(tf.cast(metric(y_true, y_pred), self.dtype))
+            with keras.StatelessScope():  # Each row has its own state, which no variable could hold.
+                metric.reset_state()
+                return tf.reduce_mean(tf.cast(metric(y_true, y_pred), self.dtype))
 
         given = reader.read(y_true, "y_true"), reader.read(y_pred, "y_pred")
         self.mean.update_state(*losses.PerSequence(of_rows, self.name)._row_values(*given, sample_weight))

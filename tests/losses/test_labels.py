@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 
 import keras
 import numpy as np
@@ -190,23 +189,6 @@ def test_per_sequence_labels_keep_their_own_lengths_or_stand_for_the_row():
     close(model.evaluate(ROWS, np.ones(5), verbose=0), (17 - 4) / 5)
     with pytest.raises(ValueError, match="one weight for each row"):
         vs.losses.PerSequence("mse")(X, X, X[..., 0])
-
-
-@pytest.mark.parametrize(
-    ("loss", "warns"),
-    [
-        *((loss, True) for loss in (worst_step, rmse, roughness, "dice")),
-        *((loss, False) for loss in ("mae", "cosine_similarity", "categorical_crossentropy")),
-        (lambda y_true, y_pred: ops.mean((y_true - y_pred) ** 2), False),
-        (vs.losses.PerStep(rmse), False),
-    ],
-)
-def test_a_bare_loss_that_works_along_time_warns(loss, warns):
-    model = vs.Sequential([keras.Input((None, 3), ragged=True), keras.layers.Dense(3, "sigmoid")])
-    model.compile("sgd", loss, run_eagerly=True)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model.evaluate(ROWS, ROWS, batch_size=2, verbose=0)
-    assert sum("vs.losses.PerSequence" in str(own.message) for own in caught) == warns
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Metrics on whole rows, and losses and metrics that are misapplied to steps."""
+"""Metrics on whole rows, with and without the wrapper."""
 
 import keras
 import numpy as np
@@ -80,31 +80,15 @@ def test_steps_that_the_loss_never_reads_are_taken_out(how):
             model.evaluate(X, labels, 2, 0, weights)
 
 
-def test_a_metric_that_fails_without_the_wrapper_says_why():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_without_the_wrapper_an_empty_row_is_not_counted():
     model = tagger()
-    model.compile("sgd", LOSS, metrics=[lambda y_true, y_pred: ops.all(ops.argmax(y_pred, -1) > 0, axis=1)])
-    with (
-        pytest.warns(UserWarning, match="vs.metrics.PerSequence"),
-        pytest.raises(ValueError, match="dimension"),
-    ):
-        model.evaluate(X, Y, verbose=0)
-
-
-def last_step(y_true, y_pred):
-    return ops.abs(y_true - y_pred)[:, -1]
-
-
-@pytest.mark.parametrize(("make", "labels"), [(lambda: whole_row, Y), (WholeRow, Y), (lambda: last_step, X)])
-def test_without_the_wrapper_there_is_one_warning(make, labels):
-    model = tagger()
-    model.compile("sgd", LOSS if labels is Y else "mse", metrics=[make()], run_eagerly=labels is X)
-    with pytest.warns(UserWarning, match="time axis.*vs.metrics.PerSequence") as caught:
-        model.evaluate(X, labels, 2, verbose=0)
-    assert len(caught) == 1
+    model.compile("sgd", LOSS, metrics=[whole_row, WholeRow()])
+    close(model.evaluate(X, Y, 2, verbose=0)[1:], [3 / 4, 3 / 4])
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_no_warning_for_a_random_loss_or_a_metric_of_steps():
+def test_a_random_loss_and_a_metric_that_adds_steps_up():
     def noisy(y_true, y_pred):
         return keras.losses.sparse_categorical_crossentropy(y_true, y_pred) * tf.random.uniform([], 1, 2)
 

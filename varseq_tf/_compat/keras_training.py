@@ -63,6 +63,17 @@ def keras_loss_name(loss: object) -> str:
     return str(getattr(function, "__name__", "")) if is_plain and function and is_builtin(function) else ""
 
 
+def metric_function(metric: keras.metrics.MeanMetricWrapper) -> Any:
+    return get(metric, "_fn")
+
+
+def metric_axis(metric: keras.Metric) -> Any:
+    """The axis on which one of Keras's metrics looks for classes."""
+    if not isinstance(metric, keras.metrics.MeanMetricWrapper):
+        return getattr(metric, "axis", -1)
+    return {**loss_options(metric_function(metric)), **get(metric, "_fn_kwargs")}.get("axis", -1)
+
+
 def batches_seen(optimizer: keras.Optimizer) -> tf.Tensor:
     """`iterations` counts the updates, which are fewer where gradients are accumulated."""
     return tf.convert_to_tensor(get(optimizer, "_iterations"))

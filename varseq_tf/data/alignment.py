@@ -33,7 +33,7 @@ def flatten(y_true: Nested, y_pred: Batch, weight: TensorLike | None = None, *, 
             y_true = with_dense_classes(y_true)
         y_true = per_step(y_true, steps, "labels")
     if weight is not None:
-        weight = _step_weights(weight, steps)
+        weight = step_weights(weight, steps)
     if isinstance(steps.values, tf.RaggedTensor):
         return flatten(y_true, steps.values, weight)
     # Keras's losses average over the last axis, which must not be that of the steps.
@@ -176,7 +176,7 @@ def _same_lengths(labels: tf.RaggedTensor, expected: tf.Tensor, name: str) -> tf
 
 
 @host.pinned
-def _step_weights(weight: TensorLike, steps: Sequences) -> Batch:
+def step_weights(weight: TensorLike, steps: Sequences) -> Batch:
     weight = as_tensor(weight)
     if isinstance(weight, tf.RaggedTensor) or is_per_step(weight):
         return per_step(weight, steps, "weights")

@@ -6,12 +6,11 @@ The loss gets that shape, as it does in Keras. So a missing step stays in place,
 import keras
 import tensorflow as tf
 
-from varseq_tf.batching import tracing
 from varseq_tf.data import selection
 from varseq_tf.data.alignment import Flat
 from varseq_tf.flat import checks
-
-_ROWS, _STEPS = 7919, 7907  # unlike any other size in a trace
+from varseq_tf.losses import single_steps
+from varseq_tf.losses.single_steps import ROWS, STEPS
 
 
 def may_have(flat: Flat) -> bool:
@@ -25,14 +24,14 @@ def count(flat: Flat, dtype: tf.DType) -> tf.Tensor:
 def rank_of_steps(loss: keras.Loss, flat: Flat) -> int | None:
     """The rank of what the loss returns, if that has a value for each step."""
     sizes = {*flat.y_true.shape[2:], *flat.y_pred.shape[2:]}
-    for steps in (_STEPS, *({flat.y_pred.shape[1]} - {None} - sizes)):
-        specs = [
-            tracing.Spec((_ROWS, steps, *tensor.shape[2:]), tf.as_dtype(loss.dtype)) for tensor in flat[:2]
-        ]
-        trial = tracing.run(lambda pair: tf.convert_to_tensor(loss.call(*pair)), specs, loss)
+    like = [tf.TensorSpec(tensor.shape, loss.dtype) for tensor in flat[:2]]
+    for steps in (STEPS, *({flat.y_pred.shape[1]} - {None} - sizes)):
+        trial = single_steps.trial(
+            lambda pair: tf.convert_to_tensor(loss.call(*pair)), like, (ROWS, steps), loss
+        )
         if not isinstance(trial, Exception):
             shape = trial.outputs.shape
-            return int(shape.rank) if shape.rank and shape[:2] == [_ROWS, steps] else None
+            return int(shape.rank) if shape.rank and shape[:2] == [ROWS, steps] else None
     return None
 
 

@@ -1,24 +1,19 @@
 """A loss for a label at every step."""
 
 import math
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_training
-from varseq_tf.batching import tracing
+from varseq_tf._compat import keras_names, keras_training
 from varseq_tf.data import alignment, heads, selection
 from varseq_tf.data.alignment import Flat
 from varseq_tf.flat import replicas, segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested, TensorLike
-from varseq_tf.losses import dense_gaps, probing
+from varseq_tf.losses import dense_gaps, single_steps, whole_rows
 from varseq_tf.losses.sequence_loss import Part, SequenceLoss, refuse_text, register
-
-_OVER_CLASSES = (
-    *("categorical_crossentropy", "categorical_focal_crossentropy", "sparse_categorical_crossentropy"),
-    *("categorical_hinge", "kl_divergence", "cosine_similarity"),
-)
-_ROWS = 7919  # unlike any other size in a trace
+from varseq_tf.losses.whole_rows import OVER_CLASSES
 
 
 @register
@@ -45,12 +40,17 @@ class PerStep(SequenceLoss):
     """
 
     def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
+        return self._on_steps(y_true, y_pred, weight, lambda flat: flat)
+
+    def _on_steps(
+        self, y_true: Nested, y_pred: Batch, weight: TensorLike | None, arranged: Callable[[Flat], Flat]
+    ) -> Part:
+        """`arranged` gives the steps the shape that the loss expects."""
         flat = self._flatten(y_true, y_pred, weight)
         loss = keras_training.resolve_loss(self.loss, flat.y_true, flat.y_pred)
         if not keras_training.converts_its_own_labels(loss):
             refuse_text(flat.y_true)
         flat = self._matched(loss, flat)
-        self._inspect(loss, flat)
         ignored_class = keras_training.ignored_class(self.loss)
         source = heads.source_of(y_pred)
         if ignored_class is not None or (source and selection.has_dense_steps(flat)):
@@ -62,8 +62,9 @@ class PerStep(SequenceLoss):
         has_gaps = dense_gaps.may_have(flat)
         if rank := has_gaps and dense_gaps.rank_of_steps(loss, flat):
             kept = dense_gaps.weighed_out(kept, rank)
+        given = arranged(kept)[:3]
         try:
-            value = loss(kept.y_true, kept.y_pred, kept.weight)
+            value = loss(*given)
         except ValueError as error:
             if isinstance(y_true, tf.RaggedTensor) and not sequences.has_lengths(y_pred):
                 raise ValueError(
@@ -90,7 +91,7 @@ class PerStep(SequenceLoss):
             count = tf.cast(tf.reduce_sum(kept.weight), value.dtype)
         elif not is_whole:
             value *= tf.math.divide_no_nan(used, count)
-        if replicas.exist() and keras_training.is_divided_by_replicas(loss, *kept[:3]):
+        if replicas.exist() and keras_training.is_divided_by_replicas(loss, *given):
             value *= tf.distribute.get_strategy().num_replicas_in_sync
         return Part.of(value, count, loss.reduction)
 
@@ -106,7 +107,7 @@ class PerStep(SequenceLoss):
     def _reads_classes(self, y_pred: Batch) -> bool:
         """Whether the last axis holds classes, and not steps."""
         name = keras_training.keras_loss_name(self.loss)
-        return name in _OVER_CLASSES if name else len(getattr(y_pred, "shape", ())) > 2
+        return name in OVER_CLASSES if name else len(getattr(y_pred, "shape", ())) > 2
 
     def _matched(self, loss: keras.Loss, flat: Flat) -> Flat:
         """A user's own loss may count on the shape that its labels were given in."""
@@ -115,35 +116,110 @@ class PerStep(SequenceLoss):
         is_keras = keras_training.is_keras_loss(self.loss)
         return selection.without_horizon(flat) if is_keras or _broadcasts_rows(loss, flat) else flat
 
-    def _inspect(self, loss: keras.Loss, flat: Flat) -> None:
-        """Warns if the loss seems misapplied. An explicit `PerStep` states the intent, so it never warns."""
-
 
 class Bare(PerStep):
-    """What a `vs.Model` makes of a loss that does not say whether it is for steps or for whole rows."""
+    """What a `vs.Model` makes of a loss that does not say whether it is for steps or for whole rows.
 
-    _inspected = False
+    It sees `[rows, steps, ...]`. If it cannot tell where a row ends, each step is a row of its own.
+    """
+
+    def _part(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
+        # A dense output is passed as it is, unless steps are taken out of it.
+        is_cut_up = keras_training.ignored_class(self.loss) is not None and y_pred.shape.rank > 2
+        if not (sequences.has_lengths(y_pred) or is_cut_up) or self._takes_flat_steps(y_pred):
+            return super()._part(y_true, y_pred, weight)
+        if (shown := self._shown(y_true, y_pred)) is None:
+            return self._on_rows(y_true, y_pred, weight)
+        ranks = alignment.as_tensor(y_true).shape.rank, y_pred.shape.rank, shown.rank
+        return self._on_steps(y_true, y_pred, weight, lambda flat: single_steps.as_rows(flat, *ranks))
+
+    def _needs_rows(self, y_true: Nested, y_pred: Batch) -> bool:
+        """For an output whose second axis holds steps."""
+        return not self._takes_flat_steps(y_pred) and self._shown(y_true, y_pred) is None
 
     def _reads_classes(self, y_pred: Batch) -> bool:
-        """A model's output is ragged only along steps, unless its input was."""
-        return keras_training.keras_loss_name(self.loss) in _OVER_CLASSES
+        """A model's output is ragged only along steps."""
+        return False
 
-    def _inspect(self, loss: keras.Loss, flat: Flat) -> None:
-        if flat.has_steps and not self._inspected:
-            probing.warn_if_along_steps(loss, flat)
-        self._inspected = True
+    def _reads_last_axis(self) -> bool:
+        """Whether it is one of Keras's that has its classes there."""
+        axis = keras_training.loss_options(self.loss).get("axis", -1)
+        return keras_training.keras_loss_name(self.loss) in OVER_CLASSES and axis == -1
+
+    def _takes_flat_steps(self, y_pred: Batch) -> bool:
+        """Whether it is one of Keras's that reads only the features of a step, or adds everything up."""
+        if not (name := keras_training.keras_loss_name(self.loss)):
+            return isinstance(self.loss, str)  # "crossentropy", which stands for one by the shapes
+        axis = keras_training.loss_options(self.loss).get("axis", -1 if name in OVER_CLASSES else None)
+        return axis is None or (axis == -1 and y_pred.shape.rank > max(sequences.depth(y_pred), 1) + 1)
+
+    def _shown(self, y_true: Nested, y_pred: Batch) -> single_steps.Shown | None:
+        like, depth = whole_rows.as_shaped(y_true, y_pred), max(sequences.depth(y_pred), 1)
+        loss = keras_training.resolve_loss(self.loss, *like)
+        if not keras_training.converts_its_own_labels(loss):
+            return single_steps.show(lambda pair: unreduced(loss, *pair), like, depth, self)
+        shown = single_steps.show(lambda pair: loss(*pair), like, depth, self)
+        return shown and single_steps.Shown(depth + 1)
+
+    def _on_rows(self, y_true: Nested, y_pred: Batch, weight: TensorLike | None) -> Part:
+        loss = keras_training.resolve_loss(self.loss, *whole_rows.as_shaped(y_true, y_pred))
+        if source := heads.source_of(y_pred):
+            raise ValueError(
+                f"The loss '{self.name}' cannot train the CRF '{source.head.name}', since it does not "
+                "treat each step of [rows, steps, ...] by itself. Use a cross-entropy, or vs.losses.PerStep "
+                "if it is written for [steps, ...]."
+            )
+        ignored, reduces_itself = (
+            keras_training.ignored_class(loss),
+            keras_training.converts_its_own_labels(loss),
+        )
+        rows = whole_rows.prepared(self, y_true, y_pred, weight, ignored, on_last=self._reads_last_axis())
+
+        def function(y_true: tf.Tensor, y_pred: tf.Tensor, weight: tf.Tensor | None) -> Nested:
+            if reduces_itself:
+                return loss(y_true, y_pred, weight), None, None
+            found = unreduced(loss, y_true, y_pred)
+            # A mask leaves values out, as for an ignored class.
+            return tf.identity(found), weight, keras_names.get_mask(found)
+
+        if reduces_itself and replicas.exist():
+            raise ValueError(
+                f"The loss '{self.name}' works along the steps and has its own `__call__`, so its share of "
+                "several replicas is unknown. Write it in `call`."
+            )
+        (value, weights, mask), count = whole_rows.run(function, whole_rows.unread_if_weightless(rows), self)
+        data = tf.cast(whole_rows.entries(value), loss.dtype)
+        counted, weighs = (
+            tf.ones_like(data) if x is None else tf.cast(whole_rows.weights_for(value, x, self), data.dtype)
+            for x in (mask, weights)
+        )
+        weighs *= counted * tf.cast(rows.y_pred.nrows() > 0, data.dtype)
+        data = tf.where(weighs == 0, tf.zeros_like(data), data) * weighs
+        divisor = tf.reduce_sum(weighs if loss.reduction == "mean_with_sample_weight" else counted)
+        count = tf.cast(count, data.dtype) if value.shared else divisor
+        if loss.reduction in (None, "none"):
+            return Part.of(data, count, loss.reduction)
+        total = tf.reduce_sum(data)
+        mean = tf.math.divide_no_nan(total, divisor)
+        return Part.of(total if loss.reduction == "sum" else mean, count, loss.reduction)
+
+
+def unreduced(loss: keras.Loss, y_true: Nested, y_pred: Nested) -> tf.Tensor:
+    def cast(tensor: tf.Tensor) -> tf.Tensor:
+        return keras_names.rearranged(lambda x: tf.cast(x, loss.dtype), tensor, mask=False)
+
+    return tf.convert_to_tensor(loss.call(*keras.tree.map_structure(cast, (y_true, y_pred))))
 
 
 def _broadcasts_rows(loss: keras.Loss, flat: Flat) -> bool:
     """Whether the labels' axis of one step makes it pair each row with every other, or fail."""
 
     def table_count(given: Flat) -> float:
-        specs = [tracing.Spec((_ROWS, *tensor.shape[1:]), tensor.dtype) for tensor in given[:2]]
-        trial = tracing.run(lambda pair: loss(*pair), specs, loss)
+        trial = single_steps.trial(lambda pair: loss(*pair), given[:2], [single_steps.ROWS], loss)
         if isinstance(trial, Exception):
             return math.inf
         shapes = (tensor.shape for op in trial.graph.get_operations() for tensor in op.outputs)
-        return sum(list(shape).count(_ROWS) > 1 for shape in shapes if shape.rank)
+        return sum(list(shape).count(single_steps.ROWS) > 1 for shape in shapes if shape.rank)
 
     return table_count(selection.without_horizon(flat)) < table_count(flat)
 

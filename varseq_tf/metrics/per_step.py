@@ -1,13 +1,11 @@
 """Metrics for a label at every step."""
 
-import inspect
-
 import keras
 import tensorflow as tf
 
-from varseq_tf._compat import keras_names
 from varseq_tf.data import alignment, selection
 from varseq_tf.flat.aliases import TensorLike
+from varseq_tf.metrics import bare
 from varseq_tf.metrics.wrapping import MetricWrapper
 
 
@@ -40,10 +38,9 @@ class PerStep(MetricWrapper):
     def _reads_classes(self, y_pred: TensorLike) -> bool:
         """Whether the last axis holds classes, and not steps."""
         metric = self._resolved()
-        name = getattr(metric, "__name__", type(metric).__name__).lower()
-        if keras_names.is_builtin(metric if inspect.isfunction(metric) else type(metric)):
-            return any(word in name for word in ("categorical", "onehot", "cosine", "divergence"))
-        return len(getattr(y_pred, "shape", ())) > 2
+        return (
+            bare.reads_classes(metric) if bare.keras_name(metric) else len(getattr(y_pred, "shape", ())) > 2
+        )
 
     def result(self) -> tf.Tensor | dict[str, tf.Tensor]:
         return self.metric.result()

@@ -7,17 +7,19 @@ from varseq_tf._compat import keras_training
 from varseq_tf.data import alignment, heads, selection
 from varseq_tf.data.alignment import Flat
 from varseq_tf.flat import checks, replicas, sequences
-from varseq_tf.losses import PerStep
+from varseq_tf.losses import PerStep, per_step, single_steps, whole_rows
 from varseq_tf.losses.sequence_loss import Part
 from varseq_tf.models.matching import Output, Term
 
 
 def part(term: Term, outputs: list[Output], rows: tf.Tensor) -> Part:
-    """Outputs with steps are given as `[steps, ...]`, as to any other loss."""
+    """Each step of outputs that have steps is a row of its own, or flat inside `PerStep`."""
     with_steps = [sequences.has_lengths(output.y_pred) for output in outputs]
     if any(with_steps):
         _refuse_unless_per_step(term, outputs, with_steps)
         flats, count = _real_steps(term, outputs)
+        if isinstance(term.loss, per_step.Bare):
+            flats = _as_rows(term, outputs, flats)
     else:
         flats, count = [Flat(*output) for output in outputs], rows
     y_true = keras.tree.pack_sequence_as(term.place, [flat.y_true for flat in flats])
@@ -45,6 +47,28 @@ def _refuse_unless_per_step(term: Term, outputs: list[Output], with_steps: list[
             "to have one value for each row, or all a label at the same steps, with no CRF. Give each output "
             "its own loss, or compute this one in `compute_loss`."
         )
+
+
+def _as_rows(term: Term, outputs: list[Output], flats: list[Flat]) -> list[Flat]:
+    like = [spec for output in outputs for spec in whole_rows.as_shaped(output.y_true, output.y_pred)]
+
+    def function(given: list[tf.Tensor]) -> tf.Tensor:
+        pair = [keras.tree.pack_sequence_as(term.place, given[side::2]) for side in (0, 1)]
+        loss = keras_training.resolve_loss(term.loss.loss, *pair)
+        return (
+            loss(*pair) if keras_training.converts_its_own_labels(loss) else per_step.unreduced(loss, *pair)
+        )
+
+    if (shown := single_steps.show(function, like, sequences.depth(outputs[0].y_pred), term.loss)) is None:
+        raise ValueError(
+            f"The loss '{term.loss.name}' is over the outputs '{term.name}' together, so expected it to "
+            "treat each step of [rows, steps, ...] by itself. Give each output its own loss, or wrap it in "
+            "vs.losses.PerStep if it is written for [steps, ...]."
+        )
+    return [
+        single_steps.as_rows(flat, labels.shape.rank, output.shape.rank, shown.rank)
+        for flat, labels, output in zip(flats, like[::2], like[1::2], strict=True)
+    ]
 
 
 def _real_steps(term: Term, outputs: list[Output]) -> tuple[list[Flat], tf.Tensor]:

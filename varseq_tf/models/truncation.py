@@ -13,7 +13,7 @@ from varseq_tf.data import alignment, selection
 from varseq_tf.flat import checks, segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested
 from varseq_tf.graph import chunked, entry
-from varseq_tf.losses.per_step import PerStep
+from varseq_tf.losses.per_step import Bare, PerStep
 from varseq_tf.losses.sequence_loss import RowLoss
 from varseq_tf.models import chunk_penalties, matching
 from varseq_tf.models.chunk_penalties import Tally
@@ -160,11 +160,10 @@ class _Batch:
                 y_pred, new = self._stepper(self._model, x, states, recorder.visit)
             tally, self.has_penalties = recorder.tally(self._model), bool(self._model.losses)
             terms = self._model._objective.terms(self._model, y_pred)
-            self._refuse_row_losses(terms)
             parts, after = [], []
-            for place, whole in enumerate(
-                matching.outputs(self._model, terms, self._y, y_pred, self._weight)
-            ):
+            outputs = matching.outputs(self._model, terms, self._y, y_pred, self._weight)
+            self._refuse_row_losses(terms, outputs)
+            for place, whole in enumerate(outputs):
                 before = counts[place] if counts else [tf.zeros_like(self._lengths)] * 2
                 if self._stepper.cuts_output[place]:
                     added = _places(whole.y_pred), sequences.outer_steps(whole.y_pred).lengths
@@ -218,11 +217,18 @@ class _Batch:
             rows = segments.by_splits(tf.zeros([splits[-1], 0]), splits)
             alignment.per_step(labels, sequences.from_input(rows), name)
 
-    def _refuse_row_losses(self, terms: list[matching.Term]) -> None:
+    def _refuse_row_losses(self, terms: list[matching.Term], outputs: list[Output]) -> None:
         for term in terms:
-            if isinstance(term.loss, RowLoss) and any(
-                self._stepper.cuts_output[i] for i in keras.tree.flatten(term.place)
-            ):
+            if not any(self._stepper.cuts_output[i] for i in keras.tree.flatten(term.place)):
+                continue
+            output = outputs[term.place] if isinstance(term.place, int) else None
+            y_true, y_pred, _ = output or (None, None, None)
+            if isinstance(term.loss, Bare) and tf.is_tensor(y_true) and term.loss._needs_rows(y_true, y_pred):
+                raise ValueError(
+                    f"The loss '{term.loss.name}' works along the steps, so it needs whole rows. Leave "
+                    "`chunk_steps` out, or wrap it in vs.losses.PerStep if it is written for [steps, ...]."
+                )
+            if isinstance(term.loss, RowLoss):
                 raise ValueError(f"The loss '{term.loss.name}' needs whole rows. Leave `chunk_steps` out.")
 
     def refuse_row_metrics(self) -> None:

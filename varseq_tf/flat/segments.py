@@ -86,7 +86,9 @@ def put(values: tf.Tensor, indices: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(values, indices.dtype)
     with host.scope():
         shape = tf.concat([[tf.cast(size, indices.dtype)], shape[1:]], 0)
-    return with_shape(tf.scatter_nd(indices[:, None], values, shape), [None, *values.shape[1:]])
+    is_void = 0 in values.shape[1:].as_list()  # ScatterNd refuses those.
+    result = tf.zeros(shape, values.dtype) if is_void else tf.scatter_nd(indices[:, None], values, shape)
+    return with_shape(result, [None, *values.shape[1:]])
 
 
 @targets.primitive

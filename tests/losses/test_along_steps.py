@@ -107,7 +107,7 @@ def test_the_number_of_a_step_as_the_label_of_a_row():
 
 
 @pytest.mark.parametrize(
-    "reduce", [ops.mean, ops.sum, lambda x: ops.sum(x / ops.cast(ops.size(x), "float32"))]
+    "reduce", [ops.mean, tf.function(tf.reduce_sum), lambda x: ops.sum(x / ops.cast(ops.size(x), "float32"))]
 )
 @pytest.mark.parametrize("loss", [worst_step, changes, squares])
 def test_a_reduction_over_the_rows_is_over_the_batch(loss, reduce):
@@ -145,6 +145,22 @@ def test_labels_may_lack_the_axis_of_one_feature():
     close(Bare(lambda t, p: K.Huber()(t, p))(y_true, y_pred), Bare("huber")(y_true, y_pred))
     rows = [row[:, 0] for row in LABELS], [row[:, :1] for row in OUTPUTS]
     check(lambda t, p: ops.sqrt(K.mean_squared_error(t, p)), *rows)
+
+
+def test_a_mean_after_an_operation_that_runs_on_each_row_is_over_the_batch():
+    def all_but_the_best(y_true, y_pred):
+        return ops.sort(squares(y_true, y_pred), axis=1)[:, 1:]
+
+    with pytest.warns(UserWarning, match="exact but slow"):
+        check(lambda *pair: ops.mean(all_but_the_best(*pair)), LABELS, OUTPUTS, each=all_but_the_best)
+
+
+def test_sequences_of_sequences():
+    y_pred = tf.RaggedTensor.from_row_lengths(vs.ragged([OUTPUTS[i] for i in REAL]), [2, 0, 1])
+    close(Bare(squares)(0 * y_pred, y_pred), np.mean(y_pred.flat_values**2))
+    close(
+        Bare(lambda t, p: ops.max(p - t, 2))(0 * y_pred, y_pred), np.mean([OUTPUTS[i].max(0) for i in REAL])
+    )
 
 
 def test_weights_at_each_step_and_rows_with_no_label():
@@ -236,6 +252,7 @@ def test_a_table_of_steps_against_steps_trains(is_users):
         (mean_change, WEIGHTS, "no value for each row"),
         (lambda t, p: ops.mean(squares(t, p), 0), None, "reduces the rows but not the steps"),
         (lambda t, p: ops.sum(squares(t, p)) / p.shape[1], None, "differs from row to row"),
+        (lambda t, p: tf.cond(tf.size(t) > 0, lambda: ops.sum(p), lambda: 0.0), None, "inside a branch"),
         (lambda t, p: tf.einsum("nf,nf->n", t, p), None, "vs.losses.PerStep"),
         (lambda t, p: np.mean(t.numpy()) * p, None, "vs.losses.PerStep"),
     ],
@@ -251,6 +268,8 @@ def test_gaps_and_chunks_are_refused_along_the_steps():
     with pytest.raises(FAILURES, match="row 0 has steps whose label is missing"):
         Bare(worst_step)(gaps, vs.ragged(OUTPUTS))
     model = vs.Sequential([keras.Input((None, 3), ragged=True), keras.layers.Dense(3)])
+    model.compile("sgd", squares, metrics=[squares])
+    model.fit(OUTPUTS, LABELS, chunk_steps=2, verbose=0)
     for options in ({"loss": worst_step}, {"loss": squares, "metrics": [worst_step]}):
         model.compile("sgd", **options)
         with pytest.raises(ValueError, match=r"'worst_step' works along the steps.*chunk_steps"):

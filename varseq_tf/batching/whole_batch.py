@@ -62,6 +62,8 @@ def run(
         raise ValueError("It needs the number of steps as a Python number.") from error
     outputs = frame.outputs(given)
     if frame.reduced is None:
+        if any(not (value.shared or value.dims) for value in values.leaves(outputs)):
+            raise ValueError("It reduces the rows inside a branch or a loop, or picks one of them.")
         return outputs, this.rows.count
     if any(not (value.shared or value.lengths or ROW in value.dims) for value in values.leaves(outputs)):
         raise ValueError("It joins a total of the batch to a number that differs from row to row.")

@@ -59,7 +59,7 @@ def show(function: Function, like: Sequence[Batch], depth: int, owner: Any) -> S
     is_squeezed = sorted(list(tensor.shape[depth + 1 :]) == [1] for tensor in like[:2]) == [False, True]
 
     def make() -> Shown | None:
-        with _functions_inlined():
+        with functions_inlined():
             trials = [trial(function, like, lead, owner) for lead in leads]
         if any(isinstance(found, Exception) for found in trials):
             return None
@@ -90,7 +90,7 @@ def as_rows(flat: Flat, *ranks: int) -> Flat:
 
 
 @contextlib.contextmanager
-def _functions_inlined() -> Iterator[None]:
+def functions_inlined() -> Iterator[None]:
     """A `tf.function` would hide its operations."""
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)

@@ -15,6 +15,7 @@ from varseq_tf.data import alignment, selection
 from varseq_tf.flat import checks, segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested, TensorLike
 from varseq_tf.layers import known
+from varseq_tf.losses import single_steps
 from varseq_tf.losses.sequence_loss import refuse_text
 
 OVER_CLASSES = (
@@ -76,7 +77,7 @@ def prepared(
         y_true = alignment.whole_rows(y_true, sequences.from_input(y_pred))
         weight = None if weight is None else alignment.step_weights(weight, steps)
 
-    labels = getattr(y_true, "flat_values", y_true)
+    labels: tf.Tensor = getattr(y_true, "flat_values", y_true)
     has_label = selection.flags(alignment.Flat(labels, labels, None, True), None).read
     if ignored is not None:
         is_other = tf.cast(labels, tf.float64) != ignored
@@ -84,13 +85,15 @@ def prepared(
         has_label = is_other if has_label is None else has_label & is_other
     title, module = _names(owner)
     read = y_pred.row_lengths() > 0
-    gaps = [] if has_label is None else [_like(y_true, has_label)]
-    if isinstance(weight, tf.RaggedTensor) and module == "vs.metrics":  # A metric skips steps of weight 0.
+    gaps: list[Batch] = [] if has_label is None else [_like(y_true, has_label)]
+    if (
+        weight is not None and isinstance(weight, tf.RaggedTensor) and module == "vs.metrics"
+    ):  # A metric skips steps of weight 0.
         gaps.append(tf.cast(weight, tf.bool))
     for flags in gaps:
         axes = list(range(1, flags.shape.rank))
         some, every = tf.reduce_any(flags, axes), tf.reduce_all(flags, axes)
-        if not isinstance(weight, tf.RaggedTensor | None):
+        if weight is not None and not isinstance(weight, tf.RaggedTensor):
             every |= tf.reshape(weight, [-1]) == 0
         message = (
             f"{title} works along the steps, so none can be left out, but row {{}} has steps whose label is "
@@ -100,7 +103,7 @@ def prepared(
         read = checks.require_rows(read, every | ~some, message) & (some | every)
     rows = segments.true_positions(read)
 
-    def taken(tensor: Batch | None) -> Batch | None:
+    def taken(tensor: Batch | None) -> Any:
         return None if tensor is None else segments.take_rows(tensor, rows)
 
     kept = taken(y_pred)
@@ -155,7 +158,8 @@ def run(
         named = dict(zip(names, tensors, strict=True))
         if "logits" in named:
             keras_names.with_logits(named["y_pred"], named["logits"])
-        return function(named["y_true"], named["y_pred"], named.get("weight"))
+        with single_steps.functions_inlined():
+            return function(named["y_true"], named["y_pred"], named.get("weight"))
 
     with naming_wrappers(owner):
         return whole_batch.run(on_tensors, list(given.values()), owner, known.KNOWN, names)

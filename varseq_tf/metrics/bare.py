@@ -98,7 +98,7 @@ def _leaves(metric: keras.Metric) -> list[Any]:
 def _means_of(metric: keras.Metric, y_true: tf.Tensor, y_pred: tf.Tensor, weight: Any = None) -> Nested:
     """Updates a copy, which shares the variables. Returns what each mean was given, after its place."""
     held, notes = _held(metric), []
-    copies: dict[int, Any] = {id(each): object.__new__(_noting(type(each))) for each in held}
+    copies: dict[int, Any] = {id(each): object.__new__(_noting(each.__class__)) for each in held}
 
     def copied(item: Any) -> Any:
         if isinstance(item, dict):

@@ -1,7 +1,6 @@
 """Every name in `keras.ops` and `keras.layers` gives each row what it gives alone, mostly with no loop."""
 
 import inspect
-import re
 
 import keras
 import numpy as np

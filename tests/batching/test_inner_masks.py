@@ -9,7 +9,7 @@ import tensorflow as tf
 from helpers import all_close, close, draw, draw_ids, randomize, slow
 from keras import layers as K
 from keras import ops
-from one_by_one import gradients_of, real, slow_calls, score
+from one_by_one import gradients_of, real, score, slow_calls
 
 import varseq_tf as vs
 

@@ -30,7 +30,7 @@ def on_real_rows(model, rows):
 @pytest.mark.parametrize("name", ALL)
 def test_a_rule_equals_the_loop_and_the_row_alone(name, monkeypatch):
     random = np.random.default_rng(list(ALL).index(name))
-    rows = draw(random.permutation([0, 1, *random.integers(2, 20, 2)]).tolist() + [0], 4)
+    rows = draw([*random.permutation([0, 1, *random.integers(2, 20, 2)]), 0], 4)
     model = randomize(make_model(layer := Code(ALL[name]), "ragged"))
     expected = alone(layer, [row for row in rows if len(row)], [layer.kernel.value])
     all_close(on_real_rows(model, rows), expected, 1e-4)
@@ -83,7 +83,10 @@ def test_attention_by_hand_runs_on_the_native_op(name):
 
 
 def test_what_never_looks_ahead_streams():
-    model, x = randomize(make_model(side_by_side(CAUSAL.values()), "ragged")), vs.ragged(draw([7, 0, 2, 11], 4))
+    model, x = (
+        randomize(make_model(side_by_side(CAUSAL.values()), "ragged")),
+        vs.ragged(draw([7, 0, 2, 11], 4)),
+    )
     pieces, states = [], None
     for chunk in vs.data.chunks(x, steps=3):
         outputs, states = vs.step(model, chunk, states)
@@ -93,7 +96,9 @@ def test_what_never_looks_ahead_streams():
         close(tf.concat([piece[name] for piece in pieces], 1) if has_steps else pieces[-1][name], whole, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["all steps", "softmax", "backwards", "same convolution", "variance", "pairs"])
+@pytest.mark.parametrize(
+    "name", ["all steps", "softmax", "backwards", "same convolution", "variance", "pairs"]
+)
 def test_what_looks_ahead_does_not_stream(name):
     with pytest.raises(ValueError, match=r"'ahead'.*cannot run chunk by chunk"):
         vs.step(make_model(Code(ALL[name], name="ahead"), "ragged"), vs.ragged(draw([3], 4)))

@@ -119,7 +119,7 @@ def test_a_layer_after_a_crf_keeps_its_loss_or_is_refused():
 
     close(loss(L.ToPadded(), L.ToRagged()), -np.sum(crf.log_likelihood(X, vs.ragged(y))) / sum(LENGTHS))
     with pytest.raises(ValueError, match="after CRF 'tags'"):
-        loss(keras.layers.Dropout(0.1))
+        loss(keras.layers.Dense(3))
 
 
 @pytest.mark.slow

@@ -336,16 +336,16 @@ def test_time_distributed_keeps_all_the_steps(layer):
     )
 
 
-def test_time_distributed_on_uneven_rows_is_right_or_refused():
+def test_time_distributed_on_uneven_rows_is_right():
     layer, rows = K.TimeDistributed(K.Dense(2)), draw([5, 2, 5], 3)
     model = vs.Sequential([keras.Input((None, 3), ragged=True), vs.layers.PerSequence(layer)])
     all_close(list(model.predict(rows, verbose=0)), [layer(row[None])[0] for row in rows])
     model = vs.Sequential([keras.Input((None, 3), ragged=True), block := Block()])
     all_close(list(model.predict(rows, verbose=0)), [block(row[None])[0] for row in rows])
 
-    class Closed(Block):
+    class Summing(Block):
         def call(self, x):
             return self.each(tf.cumsum(x, 1))
 
-    with pytest.raises(ValueError, match=r"loses steps.*vs.layers.TimeDistributed"):
-        vs.Sequential([keras.Input((None, 3), ragged=True), Closed()])
+    model = vs.Sequential([keras.Input((None, 3), ragged=True), block := Summing()])
+    all_close(list(model.predict(rows, verbose=0)), [block(row[None])[0] for row in rows])

@@ -136,8 +136,8 @@ def test_text_is_refused_with_the_layers_name(target, tmp_path):
         runtimes.export(model, tmp_path / "model", target)
 
 
-def test_the_lengths_route_is_refused_with_the_layers_name(tmp_path):
-    model = model_of(keras.layers.UpSampling1D(name="up"), L.GRU(2))
+def test_a_slow_call_is_refused_with_the_layers_name(tmp_path):
+    model = model_of(keras.layers.Lambda(lambda x: tf.sort(x, 1), (None, 3), name="up"), L.GRU(2))
     with pytest.raises(ValueError, match=r"'up'.*once for each length"):
         vs.export(model, tmp_path / "model.onnx", format="onnx")
 
@@ -155,7 +155,7 @@ SHORT_ROWS = {
 
 
 @pytest.mark.parametrize("name", SHORT_ROWS)
-def test_the_lengths_route_takes_short_rows_in_litert(name, tmp_path):
+def test_pooling_takes_short_rows_in_litert(name, tmp_path):
     model, x = model_of(*SHORT_ROWS[name]()), vs.ragged(draw([9, 0, 1, 2, 3, 4, 9], 3))
     close(tf.stack(runtimes.export(model, tmp_path / "model", "litert")(x)), model(x))
 

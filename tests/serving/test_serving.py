@@ -285,7 +285,7 @@ def test_a_stream_of_chunks_equals_the_whole(name, tmp_path):
         lambda: L.Conv1D(2, 3, padding="same"),
         lambda: L.GlobalPooling1D("sum"),
         lambda: L.CRF(3),
-        lambda: keras.Sequential([L.ToPadded(), keras.layers.GlobalAveragePooling1D()]),
+        lambda: keras.Sequential([L.ToPadded(), keras.layers.Softmax(axis=1)]),
         lambda: Reversed(2, return_sequences=True),
         lambda: lambda h: h + L.GRU(3)(h)[:, None],
         lambda: lambda h: L.GRU(2)(h, initial_state=L.GRU(2)(h)),

@@ -260,13 +260,12 @@ class Counting(L.SequenceLayer):
 
     streams = True
 
-    def __init__(self):
-        super().__init__()
-        self.most = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
-
     def call_flat(self, values, row_splits):
-        self.most.assign(tf.maximum(self.most, row_splits[-1]))
-        return values
+        def note(values):
+            vars(self)["most"] = max(len(values), vars(self).get("most", 0))
+            return values
+
+        return tf.ensure_shape(tf.numpy_function(note, [values], values.dtype, stateful=False), values.shape)
 
 
 def two_heads(tokens, counting):

@@ -89,7 +89,7 @@ def test_lists_of_ids_and_states_from_another_copy_of_the_model(tmp_path):
         (lambda x: L.Bidirectional(L.GRU(2), name="both")(x), "'both'.* looks ahead"),
         (lambda x: L.MultiHeadAttention(1, 2, name="all")(x, x), "'all'.* or else causal"),
         (lambda x: L.RepeatLike(name="code")([L.GRU(2)(x), x]), "'code'.* when the row has ended"),
-        (lambda x: K.ZeroPadding1D(name="pad")(x), "'pad'.* works along the steps"),
+        (lambda x: K.ZeroPadding1D(name="pad")(x), "'pad'.* after the steps"),
     ],
 )
 def test_the_layer_that_cannot_step_is_named(function, message):

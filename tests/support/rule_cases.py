@@ -57,8 +57,8 @@ def attention(hide):
     return attend
 
 
-def band(x, behind):
-    return tf.linalg.band_part(tf.ones([steps(x), steps(x)]), behind, 0)
+def band(x):
+    return tf.linalg.band_part(tf.ones([steps(x), steps(x)]), -1, 0)
 
 
 def gaps(x):
@@ -84,9 +84,9 @@ def compiled(x):
 
 
 ATTENTION = {
-    "causal by a band": attention(lambda scores, x: scores + (1 - band(x, -1)) * -1e9),
+    "causal by a band": attention(lambda scores, x: scores + (1 - band(x)) * -1e9),
     "causal by positions": attention(lambda scores, x: tf.where(gaps(x) >= 0, scores, -np.inf)),
-    "window": attention(lambda scores, x: tf.where(band(x, 2) > 0, scores, -1e9)),
+    "window": attention(lambda scores, x: tf.where((gaps(x) >= 0) & (gaps(x) < 3), scores, -1e9)),
     "all steps": attention(lambda scores, x: scores),
     "hidden keys": attention(lambda scores, x: tf.where(x[:, None, None, :, 0] > 0, scores, -1e9)),
     "bias": attention(lambda scores, x: scores - tf.cast(tf.abs(gaps(x)), tf.float32) * [[[0.5]], [[0.1]]]),
@@ -121,7 +121,9 @@ CONVERTED = {
     "same convolution": lambda x: tf.nn.conv2d(image(x), KERNEL.reshape(3, 2, 2, 4), [2, 1], "SAME"),
     "transposed": lambda x: ops.conv_transpose(x, KERNEL, 2, "same"),
     "pools": lambda x: tf.nn.max_pool2d(image(x), 3, 2, "SAME") + tf.nn.avg_pool2d(image(x), 3, 2, "SAME"),
-    "variance": lambda x: (x - tf.reduce_mean(x, [1, 2], True)) / (1 + tf.math.reduce_variance(x, [1, 2], True)),
+    "variance": lambda x: (
+        (x - tf.reduce_mean(x, [1, 2], True)) / (1 + tf.math.reduce_variance(x, [1, 2], True))
+    ),
     "pairs": lambda x: tf.tanh(pairs(x)) @ x,
     "best of pairs": lambda x: tf.reduce_max(pairs(x), 1)[..., None],
     "products of steps": lambda x: tf.einsum("btf,btg->bfg", x, tf.sin(x)),
@@ -133,7 +135,9 @@ OTHERS = {
     "steps in twos": lambda x: tf.reshape(x[:, : steps(x) // 2 * 2], [tf.shape(x)[0], -1, 8]),
     "flattened": lambda x: tf.reshape(x, [tf.shape(x)[0], -1, 1]),
     "best step": lambda x: tf.gather(x, tf.argmax(x[..., 0], 1), batch_dims=1),
-    "last by index": lambda x: tf.gather_nd(x, tf.stack([tf.range(tf.shape(x)[0]), tf.fill(tf.shape(x)[:1], steps(x) - 1)], 1)),
+    "last by index": lambda x: tf.gather_nd(
+        x, tf.stack([tf.range(tf.shape(x)[0]), tf.fill(tf.shape(x)[:1], steps(x) - 1)], 1)
+    ),
     "roll": lambda x: tf.roll(x, [2, 1], [1, 2]),
     "mirror": lambda x: tf.pad(x, [[0, 0], [1, 1], [0, 1]], "SYMMETRIC"),
     "product so far": lambda x: tf.math.cumprod(tf.sigmoid(x), 1),

@@ -109,7 +109,7 @@ def capturing_graph(
 
 
 def _opened(op: tf.Operation) -> list[tf.Tensor]:
-    """If it calls a `tf.function`, makes that function's operations in its place and returns their results."""
+    """If it calls a `tf.function`, makes that function's operations here, and returns their results."""
     if not op.type.endswith("PartitionedCall"):
         return []
     function = get(op.graph, "_get_function")(op.get_attr("f").name)

@@ -156,7 +156,8 @@ _reports: contextvars.ContextVar[list[Report] | None] = contextvars.ContextVar("
 @contextlib.contextmanager
 def listening() -> Iterator[list[Report]]:
     """A scope and not an argument, because a layer such as TimeDistributed starts a run of its own."""
-    token = _reports.set(reports := [])
+    reports: list[Report] = []
+    token = _reports.set(reports)
     try:
         yield reports
     finally:

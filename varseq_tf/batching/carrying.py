@@ -57,7 +57,7 @@ class Stream:
     def with_earlier(
         self, data: tf.Tensor, length: Length, dropped: Callable[[tf.Tensor], tf.Tensor]
     ) -> tuple[tf.Tensor, Length]:
-        """The chunk after the steps that were kept. Of these, all but the first `dropped(lengths)` are kept."""
+        """The chunk after the steps that were kept. All but the first `dropped(lengths)` stay kept."""
         rows = segments.by_splits(data, length.splits)
         if (states := self.given()) is not None:
             rows = segments.join_rows(

@@ -73,7 +73,7 @@ class Node:
         return list(tf.nest.flatten(results)) if self.outputs else []
 
     def _in_a_function(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Such an operation has a gradient only inside a graph. Variables must be captured, and not passed."""
+        """Such an operation has a gradient only inside a graph. That must capture the variables."""
         is_eager = tf.executing_eagerly()
         held = {place: x for place, x in enumerate(inputs) if x.dtype == tf.resource or not is_eager}
 

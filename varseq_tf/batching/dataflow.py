@@ -95,7 +95,8 @@ def _sources(steps: Sequence[Step], results: Sequence[tf.Tensor]) -> set[int]:
         if isinstance(step, Node) and not wanted.isdisjoint(map(id, step.outputs)):
             wanted.update(map(id, step.reads))
         elif isinstance(step, Inner) and step.steps is None:
-            if not wanted.isdisjoint(map(id, [*traces.tensors(step.outputs), step.mask])):
+            made = [*traces.tensors(step.outputs), step.mask]
+            if not wanted.isdisjoint(map(id, made)):
                 wanted.update(map(id, step.reads))
     return wanted
 

@@ -14,6 +14,7 @@ from varseq_tf.batching import custom_gradients, loop, operations, padding_marks
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
 from varseq_tf.batching.refusing import CannotStream, NoRule
+from varseq_tf.batching.rules import RULES, reductions
 from varseq_tf.batching.traces import Inner, Loss, Read, Step, Trace, Update
 from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat import checks, segments, sequences
@@ -163,6 +164,8 @@ class Frame:
         self.call.operation.add_loss(total)
 
     def _operation(self, node: Node) -> None:
+        if node.is_effect and (RULES.get(node.type) is reductions.reduce or node.type in ("Shape", "Size")):
+            self._loop()  # It is for the whole batch, and would see one row in the loop.
         awaited = [tensor for tensor in node.reads if id(tensor) in self._awaited]
         # After pooling the rules take over again, so that an empty row gets their results, and not zeros.
         if all(

@@ -1,6 +1,6 @@
 """Runs code that was written for one row on a batch.
 
-The code is traced once. Then each thing that it did goes to a known layer, to a rule, or to the loop over rows.
+The code is traced once. Each thing that it did goes to a known layer, a rule, or the loop over rows.
 """
 
 import functools
@@ -222,7 +222,7 @@ def run(
 ) -> Nested:
     """`function`, which calls `owner`, on inputs that are ragged, masked, or have an entry for each row.
 
-    `key` is all that `function` depends on, besides the owner. The rows are kept apart even where there are no steps.
+    `key` is all that `function` depends on, besides the owner. Even rows without steps are kept apart.
     """
     this = Run(known)
     this.is_alone = True

@@ -1,7 +1,7 @@
 """A length is a symbol: one object stands for the number of steps that each row has along some axis."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import tensorflow as tf
@@ -63,7 +63,7 @@ class Length:
         """`numbers` gives one int64 for each row, or for each step of the parent."""
         self.rows, self._numbers, self.width = rows, numbers, width  # The width is that of padded input.
         self.parent: Length | None = like and like.parent  # the outer steps, in sequences of sequences
-        self.form: Form | None = like.form if like else rows.first and rows.first.form
+        self.form: Form | None = like.form if like else rows.first.form if rows.first else None
         self.origins: frozenset[int] = like.origins if like else frozenset()  # the inputs that it follows
         self.moved = True  # Its steps may have left the places that they had in the input.
         self.is_arithmetic = False  # In a stream it does not count the steps of a chunk.
@@ -203,7 +203,7 @@ class Meeting(NamedTuple):
     """The steps on which two sequences are joined, and how the flat values of each get there."""
 
     length: Length
-    moves: dict[Length, Callable[[tf.Tensor], tf.Tensor]]
+    moves: Mapping[Length, Callable[[tf.Tensor], tf.Tensor]]
     is_plain: bool = False  # No step moves.
     has_gaps: bool = False  # A step that one of them lacks holds zeros.
 

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from varseq_tf.batching.frames import Frame
 
 _REMEDY = (
-    "Write that part with other operations, or on vs.layers.SequenceLayer, which gets all the real steps in one "
-    "call."
+    "Write that part with other operations. A layer can also be a vs.layers.SequenceLayer, which gets all "
+    "the real steps in one call."
 )
 _RAGGED_REMEDY = "If it keeps the rows of a RaggedTensor apart, set `takes_ragged = True` in its class."
 
@@ -142,7 +142,7 @@ def _dims(call: Call, shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool
         dims[0] = ROW
     if dims.count(None) > 2:
         raise ValueError(
-            f"{call.title} makes a tensor of shape {shape}, and at most two of its sizes may vary from row to "
-            "row. Give the others with tf.ensure_shape."
+            f"{call.title} makes a tensor of shape {shape}, and at most two of its sizes may vary from "
+            "row to row. Give the others with tf.ensure_shape."
         )
     return dims

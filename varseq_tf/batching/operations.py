@@ -1,6 +1,5 @@
 """One lookup for each operation: as it is if nothing is batched, and otherwise by its rule."""
 
-import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -32,7 +31,7 @@ def apply(call: Call, node: Node, inputs: list[Value]) -> list[Value]:
         return [_constant(call, node)]
     if node.type in ("Shape", "Size") and None not in inputs[0].dims:
         entries = sizes.of_shape(inputs[0], node.inputs[0].shape)
-        found = entries if node.type == "Shape" else [functools.reduce(sizes.multiply, entries, 1)]
+        found = entries if node.type == "Shape" else [sizes.product(entries)]
         return [sizes.symbolic(rows, found, [len(found)] * (node.type == "Shape"), node.outputs[0].dtype)]
     if folded := sizes.fold(node, inputs):
         return folded

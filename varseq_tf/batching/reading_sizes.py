@@ -1,7 +1,7 @@
 """In a trace, `x.shape[1]` is None, and `x / (x.shape[1] or 1)` would be wrong in silence.
 
 So when a user's code reads an unknown size of one of our trace's tensors, it gets that size as a tensor. The
-tensors get a class of ours for this. TensorFlow's own classes stay as they are, and libraries still read None.
+tensors get a class of ours for this. TensorFlow's classes stay as they are, and libraries read None.
 """
 
 import functools
@@ -32,11 +32,11 @@ class Reader:
 
 def watch(tensor: tf.Tensor) -> None:
     """The tensor's graph must have a `reader`."""
-    tensor.__class__ = _classes(type(tensor))[0]
+    tensor.__class__ = _classes(tensor.__class__)[0]
 
 
 def is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES and not module.startswith("keras.src.legacy")
+    return module.partition(".")[0] in _LIBRARIES and "legacy" not in module.split(".")
 
 
 def _is_for_user() -> bool:
@@ -102,7 +102,7 @@ def _as(tensor: Any, kind: int, like: tf.Tensor) -> Any:
 
 
 def _is_true(size: tf.Tensor) -> bool:
-    """An empty row gives zeros or no steps in any case, so a plain size counts as true. `size % 2` does not."""
+    """An empty row gives zeros or no steps anyway, so a plain size counts as true. `size % 2` does not."""
     return size.op.type == "StridedSlice" or bool(size != 0)
 
 
@@ -119,7 +119,7 @@ def _classes(base: type) -> list[type]:
     def operator(name: str) -> Callable[..., Any]:
         def apply(self: tf.Tensor, other: Any) -> Any:
             """A size joins in arithmetic as a Python number does, whatever the other's type."""
-            pair = [self, other]
+            pair: Any = [self, other]
             if not any(isinstance(one, kinds[1]) for one in pair):
                 return getattr(usual, name)(self, other)
             tensors = [one for one in pair if tf.is_tensor(one) and not isinstance(one, kinds[1])]
@@ -138,7 +138,7 @@ def _classes(base: type) -> list[type]:
         f"__{n}__" for n in _COMPARISONS
     ]
     members = {"__slots__": (), "__hash__": base.__hash__, "__module__": base.__module__}
-    kinds: list[type] = []
+    kinds: list[Any] = []
     own = {"shape": property(shape), "get_shape": shape, "kinds": kinds} | {
         name: operator(name) for name in names
     }

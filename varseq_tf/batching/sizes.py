@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,14 @@ _MARK = 2**30  # From here on a number stands for a symbol, while an operation m
 # These only move the entries of their inputs, but for those inputs that are listed.
 _MOVES = {"Pack": (), "Unpack": (), "Identity": (), "Squeeze": (), "ConcatV2": (-1,), "Split": (0,)}
 _MOVES |= dict.fromkeys(("Reshape", "ExpandDims", "ReverseV2", "BroadcastTo", "Tile", "Transpose"), (1,))
-_MOVES |= {"StridedSlice": (1, 2, 3), "Slice": (1, 2), "GatherV2": (1, 2), "SplitV": (1, 2), "Pad": (1,), "PadV2": (1,)}
+_MOVES |= {
+    "StridedSlice": (1, 2, 3),
+    "Slice": (1, 2),
+    "GatherV2": (1, 2),
+    "SplitV": (1, 2),
+    "Pad": (1,),
+    "PadV2": (1,),
+}
 _MOVES |= {"TensorScatterUpdate": (1,), "SelectV2": (0,), "Select": (0,)}
 _ON_LENGTHS: dict[str, Callable[..., tf.Tensor]] = {
     **{"AddV2": tf.add, "Add": tf.add, "Sub": tf.subtract, "Mul": tf.multiply},
@@ -179,7 +186,7 @@ def times(length: Length, factor: int) -> Length:
 
 def plus(length: Length, steps: int) -> Length:
     if length.recipe and length.recipe[0] == "plus":
-        length, steps = length.recipe[1], length.recipe[2] + steps
+        steps, length = length.recipe[2] + steps, length.recipe[1]
     if not steps:
         return length
     new = length.derive(("plus", steps), lambda numbers: numbers + steps)
@@ -191,10 +198,12 @@ def multiply(first: int | Size, second: int | Size) -> int | Size:
     if not isinstance(first, Size) and not isinstance(second, Size):
         return first * second
     a, b = (size if isinstance(size, Size) else Size(size) for size in (first, second))
-    product = Size(
-        a.factor * b.factor, a.has_rows or b.has_rows, a.lengths + b.lengths, a.counted or b.counted
-    )
-    return product if product.factor else 0
+    both = Size(a.factor * b.factor, a.has_rows or b.has_rows, a.lengths + b.lengths, a.counted or b.counted)
+    return both if both.factor else 0
+
+
+def product(entries: Iterable[int | Size]) -> int | Size:
+    return functools.reduce(multiply, [1, *entries])
 
 
 def compute(kind: str, first: int | Size, second: int | Size) -> int | Size:
@@ -208,9 +217,9 @@ def compute(kind: str, first: int | Size, second: int | Size) -> int | Size:
         first, second = second, first
     if kind.startswith("Add") and second == 0:
         return first
-    if isinstance(first, Size) and isinstance(second, Size) and first[:3] == second[:3]:
-        if kind in ("Sub", "Minimum", "Maximum"):
-            return 0 if kind == "Sub" else first
+    is_same = isinstance(first, Size) and isinstance(second, Size) and first[:3] == second[:3]
+    if is_same and kind in ("Sub", "Minimum", "Maximum"):
+        return 0 if kind == "Sub" else first
     if kind == "FloorDiv" and isinstance(first, Size) and second:
         divisor = second if isinstance(second, Size) else Size(second)
         recipe = first.lengths[0].recipe if len(first.lengths) == 1 and not divisor.lengths else None
@@ -229,12 +238,12 @@ def compute(kind: str, first: int | Size, second: int | Size) -> int | Size:
         return Size(lengths=(plus(a, -b if kind == "Sub" else b),))
     if a is b and kind in ("Minimum", "Maximum"):
         return first
-    function = _ON_LENGTHS[kind]
+    function: Any = _ON_LENGTHS[kind]
     if isinstance(a, Length) and isinstance(b, Length):
         need(a.parent is b.parent)
         new = a.derive(kind, function, b)
     elif isinstance(a, Length):
-        function = segments.quotient if kind == "FloorDiv" else function
+        function = {"FloorDiv": segments.quotient}.get(kind, function)
         new = a.derive((kind, None, b), lambda numbers: function(numbers, b))
     else:
         assert isinstance(b, Length)
@@ -258,8 +267,9 @@ def fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
         if is_plain or node.type in _MOVES:
             return _moved(node, inputs)
         if node.type == "Prod" and arrays[0].ndim == 1 and known(inputs[1]) in ([0], [-1]):
-            product = functools.reduce(multiply, arrays[0].flat, 1)
-            return [symbolic(rows, [product], [1] if node.attribute("keep_dims") else [], dtype)]
+            return [
+                symbolic(rows, [product(arrays[0].flat)], [1] if node.attribute("keep_dims") else [], dtype)
+            ]
         if node.type == "BroadcastArgs":
             pairs = itertools.zip_longest(arrays[0][::-1], arrays[1][::-1], fillvalue=1)
             entries = [b if a == 1 else a if b == 1 else compute("Maximum", a, b) for a, b in pairs]

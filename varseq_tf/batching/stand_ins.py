@@ -36,7 +36,9 @@ class _StandIn:
 @contextlib.contextmanager
 def on(layers: Sequence[keras.Layer]) -> Iterator[None]:
     places = [(layer, "call") for layer in layers]
-    places += [(x, "inner_loop") for x in layers if isinstance(x, keras.layers.RNN) and attributes.is_users(x)]
+    places += [
+        (x, "inner_loop") for x in layers if isinstance(x, keras.layers.RNN) and attributes.is_users(x)
+    ]
     with _lock:
         for layer, name in places:
             if not isinstance(vars(layer).get(name), _StandIn):

@@ -93,7 +93,9 @@ class Trace:
         self.kept: set[int] = set()  # the tensors that are read other than by operations
         self.live: set[tf.Operation] = set()
         self._known, self._through, self._ways, self._open = known, through, ways, [self.steps]
-        self.graph = tensorflow_names.capturing_graph(self.outside, self.variables, self._on_operation, opens_calls=True)
+        self.graph = tensorflow_names.capturing_graph(
+            self.outside, self.variables, self._on_operation, opens_calls=True
+        )
         self.graph.tracer, self.graph.reader = self, self.reader
         self._scope = _Scope(self)
 

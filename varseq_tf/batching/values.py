@@ -1,6 +1,6 @@
 """What a tensor of one row's code stands for in a batch.
 
-A tensor `[1, steps, 4]` has the `dims` `(ROW, length, 4)`, and its `data` is `[steps of all rows, 4]`. The data
+A tensor `[1, steps, 4]` has the `dims` `(ROW, length, 4)`, and its `data` is `[all steps, 4]`. The data
 has only the axes of fixed size, after a first one. That has an entry for each row, for each step, or for each
 pair of steps. A `shared` value, such as a weight, is the same for all rows, and lacks that first axis.
 """
@@ -154,7 +154,7 @@ def shared(rows: Rows, tensor: Any) -> Value:
 
 
 def from_batch(rows: Rows, batch: Any, shape: Shape, like: Length | None = None) -> Value:
-    """`shape` has None for the rows, and for any steps of a dense tensor. `like` is known to be its length."""
+    """`shape` has None for the rows, and for any steps of a dense tensor. `like` is its length, if known."""
     if not isinstance(batch, Batch) or not batch.shape.rank:
         return shared(rows, batch)
     shape = list(shape) if len(shape) == batch.shape.rank else [None, *batch.shape[1:]]
@@ -249,8 +249,8 @@ def to_batch(value: Any) -> Any:
                 dim if is_fixed(dim) else "steps" if dim is not ROW else "rows" for dim in value.dims
             )
             raise ValueError(
-                f"Expected '{value.rows.name}' to keep one entry for each row on its first axis, got the shape "
-                f"{shape} for one row. Name the axes that you mean, and leave axis 0 as it is."
+                f"Expected '{value.rows.name}' to keep one entry for each row on its first axis, got the "
+                f"shape {shape} for one row. Name the axes that you mean, and leave axis 0 as it is."
             )
         value.batch = _laid_out(reshaped(value, [ROW, *(1 if dim is ROW else dim for dim in value.dims[1:])]))
     return value.data if value.batch is None else value.batch
@@ -270,7 +270,7 @@ def _laid_out(value: Value) -> Batch:
 
 
 def _blocks(value: Value) -> Batch:
-    """For steps that lie after an axis of fixed size, or against other steps. It is ragged down to the last."""
+    """For steps that lie after an axis of fixed size, or against other steps: ragged down to the last."""
     need(all(length.parent is None for length in value.lengths))
     rows, last = value.rows, max(axis for axis, dim in enumerate(value.dims) if isinstance(dim, Length))
     outer, inner = value.dims[1 : last + 1], value.dims[last + 1 :]
@@ -289,11 +289,11 @@ def _blocks(value: Value) -> Batch:
     starts = segments.splits_of(functools.reduce(tf.multiply, [length.lengths for length in value.lengths]))
     places = (tf.gather(starts, owners) + step) * math.prod(fixed(outer)) + feature
     batch = segments.take(tf.reshape(value.data, [-1, *inner]), places)
-    if rows.like is not None and isinstance(rows.like, tf.Tensor) and rows.like.shape[0] == 1:
-        if not any(length.is_masked or (length.form and length.form.is_ragged) for length in value.lengths):
-            return tf.reshape(
-                batch, [1, *(d.lengths[0] if isinstance(d, Length) else d for d in outer), *inner]
-            )
+    is_dense = not any(
+        length.is_masked or (length.form and length.form.is_ragged) for length in value.lengths
+    )
+    if is_dense and isinstance(rows.like, tf.Tensor) and rows.like.shape[0] == 1:
+        return tf.reshape(batch, [1, *(d.lengths[0] if isinstance(d, Length) else d for d in outer), *inner])
     for dim, splits in reversed(levels):
         if isinstance(dim, Length):
             batch = segments.by_splits(batch, splits)
@@ -302,7 +302,7 @@ def _blocks(value: Value) -> Batch:
     return batch
 
 
-def shape_data(data: tf.Tensor, sizes: Sequence[int], *, has_lead: bool = True) -> tf.Tensor:
+def shape_data(data: tf.Tensor, sizes: Sequence[Any], *, has_lead: bool = True) -> tf.Tensor:
     """The data with these fixed sizes."""
     if data.shape.as_list()[has_lead:] == list(sizes):
         return data

@@ -29,8 +29,6 @@ class _Frame(Frame):
         if RULES.get(node.type) is elementwise.elementwise and node.outputs[0].dtype.is_floating:
             node.is_alone = False  # A number of rows that it divides by is that of the batch.
         is_reduction = RULES.get(node.type) is reductions.reduce
-        if is_reduction or node.type in ("Shape", "Size"):
-            self._loop()  # Inside the loop it would see one row.
         super()._operation(node)
         if is_reduction and not (x := self.get(node.inputs[0])).shared:
             axes = layout.axes_of(self.get(node.inputs[1]), len(x.dims))

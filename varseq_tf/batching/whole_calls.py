@@ -60,8 +60,8 @@ def _specs(call: Call) -> list[Spec]:
 def _recipe(call: Call, trials: Sequence[Trial], reason: str) -> Recipe:
     if trials[0].adds_loss or trials[0].changes_state or getattr(call.operation, "stateful", False):
         raise ValueError(
-            f"{call.title} must run on a few rows at a time, because {reason}. But it adds a loss or keeps state, "
-            "which would happen each time. Move that part into a layer of its own."
+            f"{call.title} must run on a few rows at a time, because {reason}. But it adds a loss or keeps "
+            "state, which would happen each time. Move that part into a layer of its own."
         )
     outputs = []
     for place, results in enumerate(

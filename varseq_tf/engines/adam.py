@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from varseq_tf.engines.native import calling, library
+from varseq_tf.engines.native import invoking, library
 
 # The native op writes new copies of what it updates, which for a huge table would cost more than it saves.
 _MOST_NATIVE_FLOATS = 2**24
@@ -65,7 +65,7 @@ def _native(pairs: list[tuple[Slots, Gradient]], settings: tf.Tensor) -> None:
         rows=[tf.cast(gradient.indices, tf.int64) for gradient in sparse],
         gradients=[tf.cast(getattr(gradient, "values", gradient), tf.float32) for _, gradient in pairs],
         before=[variable.read_value() for variable in variables],
-        **calling.machine(),
+        **invoking.machine(),
     )
     for variable, value in zip(variables, updated, strict=True):
         value.set_shape(variable.shape)

@@ -17,7 +17,7 @@ def mean(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
 
 
 def greatest(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
-    """TensorFlow starts from the lowest finite number. Where that is left, a row has no steps or only -inf."""
+    """TensorFlow starts from the lowest finite number. That stays in a row of no steps or only -inf."""
     found = segments.max_rows(values, row_splits)
     return tf.where(found == values.dtype.min, segments.edge_steps(values, row_splits, last=False), found)
 
@@ -54,9 +54,9 @@ def tiles(row_splits: tf.Tensor, size: int) -> tuple[tf.Tensor, tf.Tensor, tf.Te
 def running(
     values: tf.Tensor, row_splits: tf.Tensor, *, exclusive: bool, product: bool = False, levels: int = 2
 ) -> tf.Tensor:
-    """A cumulative sum or product. In one over all the steps, a huge number would spoil the rows after its own.
+    """A cumulative sum or product. In one over all the steps, a huge number would spoil later rows.
 
-    So it is taken within tiles, and then over the tiles' totals. Only the last level is padded to the longest.
+    So it is taken within tiles, and then over the tiles' totals. Only the last level is padded.
     """
     scan, combine = (tf.math.cumprod, tf.multiply) if product else (tf.cumsum, tf.add)
     if not levels or grid.is_one_row(row_splits):

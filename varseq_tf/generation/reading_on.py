@@ -13,7 +13,7 @@ from varseq_tf._compat import keras_names
 from varseq_tf.batching import values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.carrying import States
-from varseq_tf.engines.native import calling
+from varseq_tf.engines.native import invoking
 from varseq_tf.flat import checks, segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested, Shape
 from varseq_tf.generation import scores
@@ -77,9 +77,9 @@ class Reader:
             return self._packed[next(numbers)]
 
         quicker = (
-            {calling.hoisted: hoisted, checks.require_state: lambda own, *_: own}
+            {invoking.hoisted: hoisted, checks.require_state: lambda own, *_: own}
             if state
-            else {calling.hoisted: hoisted}
+            else {invoking.hoisted: hoisted}
         )
 
         def visit(call: Call, proceed: Callable[[], Nested]) -> Nested:

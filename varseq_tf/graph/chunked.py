@@ -102,7 +102,7 @@ def _streaming(training: bool) -> AbstractContextManager[None]:
 
 
 def _last_steps(run: Run) -> Callable[[Value], Value]:
-    """Makes the calls that treat each step by itself again, on the last steps. A graph then drops the others."""
+    """Makes the calls on single steps again, on the last steps only. A graph then drops the first calls."""
 
     def cut(length: Length) -> Length:
         return length.derive("last", lambda numbers: tf.minimum(numbers, 1)) if length.is_chunk else length
@@ -193,9 +193,8 @@ def _rehearsed(model: keras.Model, specs: Nested, training: bool) -> Stepper:
         len(has_steps) > 1
     ):  # An input comes whole if it is only an initial state, a memory or a repeated vector.
         outputs, _ = rehearse(Stepper(training, has_steps, []))
-        chunked &= frozenset[int]().union(
-            *(x.origins for value in outputs for x in value.lengths[:1] or [value])
-        )
+        origins = (value.lengths[0].origins if value.lengths else value.origins for value in outputs)
+        chunked &= frozenset[int]().union(*origins)
     if not chunked:
         raise CannotStream("The model has no input of any length. Declare one as keras.Input((None, ...)).")
     new = Stepper(training, has_steps, [place in chunked for place in range(len(flat))])

@@ -1,4 +1,4 @@
-"""What a plain `keras.Model`, which does no batching of its own, can be given: ragged input, or padding and a mask."""
+"""What a plain `keras.Model` can be given: ragged input, or padding and a mask."""
 
 import keras
 import tensorflow as tf

@@ -55,7 +55,7 @@ class Site:
         self.call, self.operation, self.path, self.memory = call, call.operation, path, Memory()
         self.has_steps = any(map(has_steps, call.inputs))
         self.bare, masks = call.without_masks()
-        # Each mask that Keras passed on by itself, with its tensor. Its steps are all real by the time it is read.
+        # Each mask that Keras passed on by itself, with its tensor. Only real steps are left when it is read.
         self.passed = {id(mask): tensor for tensor, mask in masks if mask is keras_names.get_mask(tensor)}
         self.written = [(tensor, mask) for tensor, mask in masks if id(mask) not in self.passed]
         self.inner: Plan | None = None  # of a nested model

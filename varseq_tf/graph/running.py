@@ -1,5 +1,6 @@
 """Runs a model: a graph by its plan, and a subclass as one call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -102,7 +103,7 @@ def rehearse(model: keras.Model, arguments: Arguments, function: Callable[[Any, 
 
 
 def batches(structure: Nested) -> Nested:
-    """For looking at. A value that has no form for a batch, such as the positions of one row, becomes None."""
+    """For looking at. A value with no form for a batch, such as one row's positions, becomes None."""
 
     def batch(value: Any) -> Any:
         return values.to_batch(value) if not isinstance(value, Value) or values.is_batch(value) else None
@@ -172,9 +173,8 @@ class _Graph:
         shapes = list(map(self._shape, site.call.outputs))
         call = Call(self._run, layer, args, kwargs, training, site.path, site.memory, shapes)
         if site.inner is not None and layer.activity_regularizer is None and not stand_ins.tracer():
-            return self._run.visited(
-                call, lambda: self._nested(site.inner, call, routed or isinstance(layer, plans.Routed))
-            )
+            is_routed = routed or isinstance(layer, plans.Routed)
+            return self._run.visited(call, functools.partial(self._nested, site.inner, call, is_routed))
         batched = sites.batched(call) if routed else None
         return sites.as_keras(call) if batched is None else self._run.call(batched)
 

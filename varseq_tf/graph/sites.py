@@ -55,6 +55,8 @@ def batched(call: Call) -> Call | None:
         None in value.dims for value in given
     ):
         return None
+    if has_steps and any(type(x) is keras.layers.TimeDistributed for x in keras_names.all_layers(layer)):
+        return call  # On an unknown number of steps, Keras's runs as many as there are rows.
     has_masker = known.holds_masker(layer)
     looks_inside = target.traces_all or statistics.needs_care(layer, call.training)
     # Padding may be found in ids, or by a `compute_mask`.
@@ -106,7 +108,9 @@ def _with_masks(call: Call) -> Call:
 
     given = [*call.args[0], *map(all_real, call.args[0])]
     given = aligning.joined(given, [[1 if len(value.dims) > 1 else None for value in given]])
-    return dataclasses.replace(call, args=(given[: len(given) // 2], given[len(given) // 2 :]), function=merge)
+    return dataclasses.replace(
+        call, args=(given[: len(given) // 2], given[len(given) // 2 :]), function=merge
+    )
 
 
 def as_keras(call: Call) -> Nested:

@@ -107,17 +107,12 @@ def values_of(
         specs = [_spec(x, shape) for x, shape in zip(tensors, free, strict=True)]
         vars(layer)["_varseq_arguments"] = arguments(specs)  # untracked: it is no state to save
     new_args, new_kwargs = arguments(inputs(run, tensors, shapes))
-    if (
-        isinstance(mask := new_kwargs.get("mask"), Value)
-        and isinstance(new_args[0], Value)
-        and len(mask.dims) == 2
-    ):
-        if isinstance(mask.batch, tf.Tensor) and not mask.is_chunk:
-            ends = padding_marks.between_ends(mask.batch)
-            first, new_kwargs["mask"] = (
-                sites.without_ends(values.as_steps(x), ends) for x in (new_args[0], mask)
-            )
-            new_args = (first, *new_args[1:])
+    first, mask = next(iter(new_args), None), new_kwargs.get("mask")
+    is_dense_mask = isinstance(mask, Value) and isinstance(mask.batch, tf.Tensor) and len(mask.dims) == 2
+    if is_dense_mask and isinstance(first, Value) and not mask.is_chunk:
+        ends = padding_marks.between_ends(mask.batch)
+        first, new_kwargs["mask"] = (sites.without_ends(values.as_steps(x), ends) for x in (first, mask))
+        new_args = (first, *new_args[1:])
     new_kwargs = dict(new_kwargs) | ({} if training is None else {"training": training})
     function = functools.partial(keras.Model.__call__, layer) if isinstance(layer, Batches) else None
     this = Call(

@@ -1,4 +1,4 @@
-"""What the interpreter is given: the layers that have a way of their own to run on a batch, and the engines."""
+"""What the interpreter is given: the layers that run on a batch in their own way, and the engines."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Layers that get a whole batch with its lengths: ours, those that declare it, and Keras's that run as ours."""
+"""Layers that get a whole batch with its lengths: ours, those that declare it, and Keras's twins."""
 
 import dataclasses
 from typing import Any
@@ -187,19 +187,16 @@ def _declared(call: Call, named: _Named) -> Nested:
     if not isinstance(layer, SequenceLayer):
         return _on_ragged(call)
     mask = named.get("attention_mask")
-    if isinstance(layer, Projecting) and isinstance(mask, Value) and mask.batch is None and not mask.shared:
-        if layer._step_regularizer is None:  # The rules can tell what a mask that was made by hand is.
-            return call.run.traced(
-                dataclasses.replace(
-                    call,
-                    function=keras_hooks.keras_call(layer),
-                    is_inner=True,
-                    kwargs=call.kwargs | {"training": named["training"]},
-                )
-            )
+    is_by_hand = isinstance(mask, Value) and mask.batch is None and not mask.shared
+    if is_by_hand and isinstance(layer, Projecting) and layer._step_regularizer is None:
+        # The rules can tell what such a mask is.
+        kwargs, function = call.kwargs | {"training": named["training"]}, keras_hooks.keras_call(layer)
+        return call.run.traced(dataclasses.replace(call, function=function, is_inner=True, kwargs=kwargs))
     if isinstance(layer, final_state.FinalState) and isinstance(first, Value):
         layer.check_source(first.maker)
-    calling.tell(call, f"once for the batch, since it is made for sequences{_cost(layer, named)}", runs_as=layer)
+    calling.tell(
+        call, f"once for the batch, since it is made for sequences{_cost(layer, named)}", runs_as=layer
+    )
     extra = {
         name: value for name, value in call.kwargs.items() if name not in named and not name.endswith("mask")
     }
@@ -361,7 +358,7 @@ def _keeps_places(layer: SequenceLayer) -> bool:
 def _streamed(
     stream: Stream, layer: SequenceLayer, named: _Named, main: list[Value]
 ) -> tuple[Nested, tf.Tensor | None]:
-    """The outputs, or None if the usual call gives them. Also each row's last output so far, if it is known."""
+    """The outputs, or None if the usual call gives them. Also each row's last output so far, if known."""
     if not all(value.is_chunk for value in main):
         stream.refuse("it joins the steps of a chunk to those of a whole row")
     if not layer._can_stream():

@@ -126,7 +126,13 @@ def _one_hot(call: Call, x: Value) -> Value:
     return x.like(data, [*x.dims, data.shape[-1]])
 
 
-_ENCODERS = (layers.CategoryEncoding, layers.IntegerLookup, layers.StringLookup, layers.Hashing, layers.Discretization)
+_ENCODERS = (
+    layers.CategoryEncoding,
+    layers.IntegerLookup,
+    layers.StringLookup,
+    layers.Hashing,
+    layers.Discretization,
+)
 _WAYS: dict[type, Callable[[Call, Value], Value]] = {
     **dict.fromkeys(_ENCODERS, _one_hot),
     layers.Dense: _dense,

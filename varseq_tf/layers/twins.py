@@ -28,7 +28,7 @@ _TWINS: dict[type | None, type[SequenceLayer]] = {**PAIRS} | {
 
 
 def _kind(layer: keras.Operation) -> type | None:
-    """Keras's class. A recurrent subclass counts if it leaves the loop alone, as one that only makes a cell does."""
+    """Keras's class. A recurrent subclass counts if it has no `call` of its own."""
     if isinstance(layer, keras.layers.RNN) and not isinstance(layer, SequenceLayer):
         return next(kind for kind in type(layer).__mro__ if "call" in vars(kind))
     return type(layer)
@@ -51,10 +51,10 @@ def has_twin(layer: keras.Operation) -> bool:
 
 
 def stock_loop(layer: keras.layers.RNN) -> keras.layers.RNN | None:
-    """For a subclass that has its own `call` round Keras's: a view of it as Keras's class, which returns states."""
+    """For a subclass with its own `call`: a view of it as Keras's class, which also returns its states."""
     if layer.stateful or isinstance(layer, SequenceLayer) or keras_hooks.overridden(layer):
         return None
-    stock = object.__new__(next(filter(keras_names.is_builtin, type(layer).__mro__)))
+    stock: object = object.__new__(next(filter(keras_names.is_builtin, type(layer).__mro__)))
     vars(stock).update(vars(layer), return_state=True, activity_regularizer=None)
     for name in ("call", "inner_loop"):
         vars(stock).pop(name, None)

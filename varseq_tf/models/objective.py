@@ -93,7 +93,8 @@ def _check_heads(model: keras.Model, terms: list[Term], outputs: list[Output]) -
         for layer in running.sources(model, place):
             if isinstance(layer, CRF) and layer.trainable and layer not in trained:
                 raise ValueError(
-                    f"{f'Output {name!r}' if name else 'The output'} has a loss, but comes from a layer after CRF '{layer.name}', "
-                    "whose decoded path has no gradient. End the output with the CRF, or with ToPadded or "
-                    "ToRagged after it. To use a trained CRF inside a model, set its `trainable` to False."
+                    f"{f'Output {name!r}' if name else 'The output'} has a loss, but comes from a layer "
+                    f"after CRF '{layer.name}', whose decoded path has no gradient. End the output with the "
+                    "CRF, or with ToPadded or ToRagged after it. To use a trained CRF inside a model, "
+                    "set its `trainable` to False."
                 )

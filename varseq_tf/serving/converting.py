@@ -33,7 +33,7 @@ def primitives(look_up: Callable[[tf.Tensor, tf.Tensor, str], tf.Tensor]) -> tar
     return ON_GRID | {
         checks.require: require,
         segments.take: tf.gather,
-        by_length.run: _refuse_lengths_route,
+        by_length.run: _refuse_loop,
         ctc_beams.search: _refuse_beams,
         requests.shaped: lambda tensor, _: tensor,  # Both runtimes check a request's shapes themselves.
     }
@@ -43,7 +43,7 @@ def _refuse_beams(*_: object) -> None:
     raise targets.Unconvertible("is a beam search. Export the scores, or decode with beam_width=1")
 
 
-def _refuse_lengths_route(*_: object) -> None:
+def _refuse_loop(*_: object) -> None:
     raise targets.Unconvertible(
         "runs once for each length in the batch, or for each row. vs.explain(model) says why"
     )

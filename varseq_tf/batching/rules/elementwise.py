@@ -18,15 +18,15 @@ from varseq_tf.batching.values import Dim, Value
 from varseq_tf.flat import checks, segments
 
 _TYPES = """
-    Abs Acos Acosh Add AddN AddV2 Angle AsString Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e BesselI1 BesselI1e
-    BiasAdd BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics ClipByValue Complex ComplexAbs Conj
-    Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv Exp Expm1 FakeQuantWithMinMaxArgs Floor FloorDiv
-    FloorMod Greater GreaterEqual Igamma Imag Inv Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual
-    Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr LookupTableFindV2 Maximum Minimum Mod Mul MulNoNan Ndtri Neg
-    NextAfter NotEqual Pow PreventGradient Real RealDiv Reciprocal Relu Relu6 RightShift Rint Round Rsqrt Select
-    SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square SquaredDifference StaticRegexReplace
-    StopGradient StringLength StringLower StringToHashBucketFast StringToHashBucketStrong Sub Tan Tanh
-    TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
+    Abs Acos Acosh Add AddN AddV2 Angle AsString Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e BesselI1
+    BesselI1e BiasAdd BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics ClipByValue Complex
+    ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv Exp Expm1
+    FakeQuantWithMinMaxArgs Floor FloorDiv FloorMod Greater GreaterEqual Igamma Imag Inv Invert IsFinite
+    IsInf IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr
+    LookupTableFindV2 Maximum Minimum Mod Mul MulNoNan Ndtri Neg NextAfter NotEqual Pow PreventGradient Real
+    RealDiv Reciprocal Relu Relu6 RightShift Rint Round Rsqrt Select SelectV2 Selu Sigmoid Sign Sin Sinh
+    Softplus Softsign Sqrt Square SquaredDifference StaticRegexReplace StopGradient StringLength StringLower
+    StringToHashBucketFast StringToHashBucketStrong Sub Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
 """
 _ONE_SHAPE = ("AddN", "Select", "ClipByValue")  # They do not broadcast.
 # Each with the input that must not be 0, as the sum of an empty row is.
@@ -96,11 +96,11 @@ def elementwise(call: Call, node: Node, *inputs: Value) -> Value:
         operands = [aligning.broadcast(value, dims) for value in given] if node.type in _ONE_SHAPE else given
         tensors = [aligning.spread(value, dims) for value in operands]
         place = _SINGULAR.get(node.type)
-        if place is not None and rows.pooled and not any(value.lengths for value in given):
-            if not given[place].shared and dtype.is_floating:
-                is_void = segments.where_rows(rows.empty(), tensors[place] == 0, False)
-                tensors[place] = tf.where(is_void, tf.ones([], dtype), tensors[place])
-                return tf.where(is_void, tf.zeros([], dtype), node.again(tensors)[0])
+        is_pooled = rows.pooled and dtype.is_floating and not any(value.lengths for value in given)
+        if place is not None and is_pooled and not given[place].shared:
+            is_void = segments.where_rows(rows.empty(), tensors[place] == 0, False)
+            tensors[place] = tf.where(is_void, tf.ones([], dtype), tensors[place])
+            return tf.where(is_void, tf.zeros([], dtype), node.again(tensors)[0])
         return tf.add(*tensors) if node.type == "BiasAdd" else node.again(tensors)[0]
 
     is_lazy = cases or ramp or values.is_table([dim for dim in dims if isinstance(dim, Length)])
@@ -142,8 +142,8 @@ def _patterns(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> tuple[
     if node.type == "Cast":
         is_whole = all(number == int(number) for number in (*ramps[0].slopes, ramps[0].offset))
         return None, ramps[0] if dtype.size >= 4 and is_whole else None
-    found = patterns.of_ramps(node.type, ramps)
-    return (found, None) if isinstance(found, Cases) else (None, found)
+    result = patterns.of_ramps(node.type, ramps)
+    return (result, None) if isinstance(result, Cases) else (None, result)
 
 
 def _as_flag(mask: Value, other: Cases | None, dims: Sequence[Dim]) -> Cases | None:

@@ -25,15 +25,11 @@ def concat(call: Call, node: Node, *inputs: Value) -> Value:
 
 @rule("Pack", sizes=range(sizes.MOST_ENTRIES))
 def pack(call: Call, node: Node, *inputs: Value) -> Value:
-    if (
-        node.outputs[0].dtype.is_integer
-        and not inputs[0].dims
-        and any(value.sizes is not None for value in inputs)
-    ):
-        if len(inputs) <= sizes.MOST_ENTRIES:
-            return sizes.symbolic(
-                call.run.rows, [sizes.read(v)[0] for v in inputs], [len(inputs)], inputs[0].dtype
-            )
+    is_shape = node.outputs[0].dtype.is_integer and not inputs[0].dims and len(inputs) <= sizes.MOST_ENTRIES
+    if is_shape and any(value.sizes is not None for value in inputs):
+        return sizes.symbolic(
+            call.run.rows, [sizes.read(v)[0] for v in inputs], [len(inputs)], inputs[0].dtype
+        )
     given = [
         sizes.as_numbers(value, whole_batch=False) if sizes.is_symbolic(value) else value for value in inputs
     ]

@@ -161,7 +161,7 @@ def broadcast_to(call: Call, node: Node, x: Value, shape: Value) -> Value:
 @rule("Tile", sizes=[1])
 def tile(call: Call, node: Node, x: Value, multiples: Value) -> Value:
     need(None not in x.dims)
-    dims, counts = list(x.dims), []
+    dims, counts = list(x.dims), list[Any]()
     for axis, (dim, count) in enumerate(zip(x.dims, map(sizes.dim_of, sizes.read(multiples)), strict=True)):
         if dim in (1, ROW) and count != 1:
             dims[axis], count = count, 1

@@ -139,7 +139,9 @@ def _multiplied(call: Call, factors: Sequence[_Factor], result: str, dims: dict[
             for f in sorted(factors, key=lambda f: kept.index(f.steps))
         ]
         found.scores = (
-            attention_tables.Scores(*sides, _size(features, dims)) if found.dtype.is_floating else None
+            attention_tables.Scores(sides[0], sides[1], _size(features, dims))
+            if found.dtype.is_floating
+            else None
         )
     return _Factor(found, kept + features).arranged(result, dims)
 

@@ -48,7 +48,7 @@ def reduce(call: Call, node: Node, x: Value, axes: Value) -> Value:
 
 
 def _of_the_batch(kind: str, x: Value, axes: Sequence[int]) -> Value:
-    """For a loss or a statistic: over the real entries of all rows, as Keras does it for rows of one length."""
+    """For a loss or a statistic: over the real entries of all rows, as in Keras for rows of one length."""
     need(all(axis in axes for axis, dim in enumerate(x.dims) if not values.is_fixed(dim)))
     inner = [0, *(x.axis(axis) for axis in axes if values.is_fixed(x.dims[axis]))]
     function = functools.partial(_ON_FEATURES[kind], axis=inner)

@@ -88,7 +88,7 @@ def sliced(x: Value, key: list[Any]) -> Value:
         if part is None:
             x = layout.expanded(x, axis)
         elif isinstance(part, slice):
-            x = _range_of(x, axis, *(_plain(bound) for bound in (part.start, part.stop)), part.step)
+            x = _range_of(x, axis, _plain(part.start), _plain(part.stop), part.step)
         else:
             x = _entry_of(x, axis, _plain(part))
             continue
@@ -227,7 +227,7 @@ def _entry_of(x: Value, axis: int, index: int | Size) -> Value:
         return x.same_numbers(
             values.now_or_later(x, lambda: x.data[(*[slice(None)] * x.axis(axis), index)]), others
         )
-    x, order = as_last_steps(x, axis)
+    x, _ = as_last_steps(x, axis)
     lead = values.lead_of(x.lengths)
     assert lead is not None
     data = row_maths.step_at(x.data, lead.splits, index, x.rows.name)
@@ -299,7 +299,7 @@ def gathered(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
         starts, counts, stride = tf.range(entries * width) * size, tf.zeros([entries], tf.int64) + size, 1
     ones = [1] * len(inner)
     first = Value(x.rows, [*outer, *ones], tf.int64, tf.reshape(starts, [-1, *values.fixed(outer), *ones]))
-    count = first.like(
+    limit = first.like(
         tf.reshape(counts, [-1, *[1] * len(first.fixed)]),
         [1 if values.is_fixed(d) else d for d in first.dims],
     )
@@ -312,7 +312,7 @@ def gathered(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
         index = checks.require(index, fits, f"'{x.rows.name}' picks an entry that its row does not have.")
         return tf.where(count > 0, first + index * stride, tf.shape(flat, tf.int64)[0])
 
-    found = aligning.apply(places, first, count, indices)
+    found = aligning.apply(places, first, limit, indices)
     result = found.like(segments.take(grid.with_filler(flat, 0), found.data), [*found.dims, *rest])
     picked = range(place, place + len(inner))
     return values.transposed(

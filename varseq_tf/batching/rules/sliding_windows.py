@@ -41,7 +41,7 @@ class _Window(NamedTuple):
 
     @host.pinned
     def starts(self, wide: Length, narrow: Length) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Where each row begins on the side of the windows and on that of their results, and the size there."""
+        """Where each row begins among the windows and among their results, and the size of those."""
         splits = segments.splits_of(narrow.lengths + self.gap) + self.gap
         spare = tf.maximum((narrow.lengths - 1) * self.stride + self.span - wide.lengths, 0)
         before = segments.quotient(spare, 2) * int(self.is_same)

@@ -1,4 +1,4 @@
-"""The table of rules. A rule gets the call, the operation and its values, and returns values or raises NoRule."""
+"""The table of rules. Each gets a call, an operation and its values, and gives values or raises NoRule."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar

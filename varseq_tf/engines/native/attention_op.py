@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines import grouped_attention
-from varseq_tf.engines.native import calling, library, step_ops
+from varseq_tf.engines.native import invoking, library, step_ops
 from varseq_tf.flat import host
 
-_ATTRIBUTES = ("heads", "key_heads", "causal", "window", "scale", "rate", *calling.MACHINE)
+_ATTRIBUTES = ("heads", "key_heads", "causal", "window", "scale", "rate", *invoking.MACHINE)
 _OPTIONAL = ("given_offsets", "seeds", "given_visible", "biases")  # how many there are of each, 0 or 1
 _WIDEST = 2**60  # the op's limit on a window
 
@@ -41,7 +41,7 @@ def attend(
         *splits,
         *([] if given is None else [given] for given in (offsets, seed, visible, bias)),
         **heads._replace(window=min(heads.window, _WIDEST))._asdict(),
-        **calling.machine(),
+        **invoking.machine(),
     )
     contexts.set_shape([tensors[0].shape[0], tensors[2].shape[1] // heads.key_heads * heads.heads])
     statistics.set_shape([None, heads.heads, 2])
@@ -66,16 +66,16 @@ def _gradient(op: tf.Operation, gradient: tf.Tensor, _: tf.Tensor | None) -> lis
         *op.outputs,
         gradient,
         bias_gradients=len(wanted),
-        **calling.attributes_of(op, _ATTRIBUTES),
+        **invoking.attributes_of(op, _ATTRIBUTES),
     )
     others = [None] * (len(op.inputs) - 3 - len(wanted))
-    return [*calling.shaped(gradients, tensors), *others, *calling.shaped(of_bias, wanted)]
+    return [*invoking.shaped(gradients, tensors), *others, *invoking.shaped(of_bias, wanted)]
 
 
 @tf.RegisterGradient("VarseqAttentionGrad")
 def _second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
     tensors, splits, offsets, seed, visible, bias = _inputs(op)
-    heads = Heads(**calling.attributes_of(op, Heads._fields))
+    heads = Heads(**invoking.attributes_of(op, Heads._fields))
 
     def drop(weights: tf.Tensor, rows: tf.Tensor, _: tf.Tensor | None) -> tf.Tensor:
         if not seed:
@@ -100,5 +100,5 @@ def _second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.T
 
     # The other gradients depend on the bias even where its own was left out.
     given = [*upstream, None][: 3 + len(bias)]
-    *second, last = calling.second_gradients(contexts, [*tensors, *bias], [op.inputs[-1]], given)
+    *second, last = invoking.second_gradients(contexts, [*tensors, *bias], [op.inputs[-1]], given)
     return [*second[:3], *[None] * len([*splits, *offsets, *seed, *visible]), *second[3:], None, None, last]

@@ -11,7 +11,7 @@ import tensorflow as tf
 from varseq_tf._compat import tensorflow_names
 from varseq_tf.engines import portable
 from varseq_tf.engines.job import Cell, Custom, Job, Result, Weights
-from varseq_tf.engines.native import calling, library, other_activations
+from varseq_tf.engines.native import invoking, library, other_activations
 from varseq_tf.flat import host
 
 _Attributes = dict[str, Any]
@@ -65,11 +65,11 @@ def run(job: Job) -> Result:
     if _code(job.cell) is None:
         return other_activations.run(job)
     options = {"reverse": job.reverse, "recompute": job.recompute, "training": job.training}
-    attributes = calling.attributes(job.differentiable, **options) | {"cell": _code(job.cell)}
+    attributes = invoking.attributes(job.differentiable, **options) | {"cell": _code(job.cell)}
     # The values of the C++ enum Products.
     attributes["products"] = 0 if not job.bfloat16 else 2 if os.environ.get("VARSEQ_AMX") == "0" else 1
     inputs, input_gradient = _inputs(job), tensorflow_names.is_watched([job.values])
-    sequences, *states = calling.recur(
+    sequences, *states = invoking.recur(
         functools.partial(_forward, inputs, attributes, job.cell.states, job.return_sequences),
         functools.partial(_backward, inputs, attributes, job.return_sequences, input_gradient),
         tf.nest.flatten(list(inputs.values())),
@@ -90,7 +90,7 @@ def _inputs(job: Job) -> _Inputs:
 
 def _forward(inputs: _Inputs, attributes: _Attributes, states: int, sequences: bool) -> Any:
     ops, given = library.load().ops, {**inputs, **attributes, "states": states, "return_sequences": sequences}
-    packed = calling.hoisted(lambda: ops.varseq_rnn_pack(**given, packed=[]))
+    packed = invoking.hoisted(lambda: ops.varseq_rnn_pack(**given, packed=[]))
     return ops.varseq_rnn(**given, packed=[] if packed is None else [packed])
 
 
@@ -105,9 +105,9 @@ def _backward(
 ) -> list[tf.Tensor | None]:
     """The gradients of the op's inputs, in their order."""
     sequences, *states = upstream
-    if attributes["keep"] == calling.NOTHING:
+    if attributes["keep"] == invoking.NOTHING:
         # A graph that was traced for inference is being differentiated after all.
-        attributes = {**attributes, "keep": calling.EVERYTHING}
+        attributes = {**attributes, "keep": invoking.EVERYTHING}
         history = _forward(inputs, attributes, len(states), False).history
     values, *lists = library.load().ops.varseq_rnn_grad(
         **inputs,
@@ -136,9 +136,9 @@ def _named(op: tf.Operation, tensors: Iterator[tf.Tensor]) -> dict[str, Any]:
 @tf.RegisterGradient("VarseqRnn")
 @host.pinned
 def _gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
-    inputs, attributes = _named(op, iter(op.inputs)), calling.attributes_of(op, _SHARED_ATTRIBUTES)
+    inputs, attributes = _named(op, iter(op.inputs)), invoking.attributes_of(op, _SHARED_ATTRIBUTES)
     flags = op.get_attr("return_sequences"), tensorflow_names.wants_gradient(op, 0)
-    gradients = _backward(inputs, attributes, *flags, op.outputs[-1], calling.upstream_of(op, upstream))
+    gradients = _backward(inputs, attributes, *flags, op.outputs[-1], invoking.upstream_of(op, upstream))
     return gradients + [None] * (len(op.inputs) - len(gradients))
 
 
@@ -156,7 +156,7 @@ def _second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.T
         sequences, states = portable.run(job)
         return [sequences, *states] if job.return_sequences else states
 
-    values, *second = calling.second_gradients(outputs, flat, output_gradients, upstream)
+    values, *second = invoking.second_gradients(outputs, flat, output_gradients, upstream)
     masks = [None] * (len(inputs["input_mask"]) + len(inputs["recurrent_mask"]))
     return [values, None, *second[: len(flat) - 1], *masks, None, *second[len(flat) - 1 :]]
 

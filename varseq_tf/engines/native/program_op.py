@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.engines.native import calling, library
+from varseq_tf.engines.native import invoking, library
 from varseq_tf.engines.programs import assembly, compiler, evaluation
-from varseq_tf.engines.programs.values import Kind, Step
+from varseq_tf.engines.programs.vectors import Kind, Step
 from varseq_tf.flat import host
 
 _SHARED_ATTRIBUTES = ("source", "keep", "instruction_set", "threads", "reverse")
@@ -41,9 +41,9 @@ def run(
         step, last = compiler.with_output_as_state(step)
         if last == len(states):
             inputs.insert(1 + last, tf.zeros([rows, step.states[last].size]))
-    attributes = calling.attributes(inputs, **options) | {"source": step.to_text()}
+    attributes = invoking.attributes(inputs, **options) | {"source": step.to_text()}
     is_wanted = [tensorflow_names.is_watched(inputs[:1]), *[True] * (len(inputs) - 1)]
-    outputs, *finals = calling.recur(
+    outputs, *finals = invoking.recur(
         functools.partial(_forward, row_splits, inputs, attributes, len(step.states)),
         functools.partial(_backward, row_splits, inputs, attributes, is_wanted),
         inputs,
@@ -70,7 +70,7 @@ def _shaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
 def _forward(
     row_splits: tf.Tensor, inputs: Sequence[tf.Tensor], attributes: dict[str, Any], states: int
 ) -> Any:
-    program = assembly.program(attributes["source"], keeps=attributes["keep"] != calling.NOTHING)
+    program = assembly.program(attributes["source"], keeps=attributes["keep"] != invoking.NOTHING)
     return library.load().ops.varseq_cell(program, row_splits, inputs, **attributes, states=states)
 
 
@@ -85,9 +85,9 @@ def _backward(
 ) -> list[tf.Tensor | None]:
     """`upstream` has the gradients of the sequences, or None, and then those of the final states."""
     step, (sequences, *states) = Step.from_text(attributes["source"]), upstream
-    if attributes["keep"] == calling.NOTHING:
+    if attributes["keep"] == invoking.NOTHING:
         # A graph that was traced for inference is being differentiated after all.
-        attributes = {**attributes, "keep": calling.EVERYTHING}
+        attributes = {**attributes, "keep": invoking.EVERYTHING}
         history = _forward(row_splits, inputs, attributes, len(states)).history
     # Random numbers and masks have none.
     wanted = frozenset(
@@ -108,14 +108,14 @@ def _backward(
 
 
 def _attributes(op: tf.Operation) -> dict[str, Any]:
-    attributes = calling.attributes_of(op, _SHARED_ATTRIBUTES)
+    attributes = invoking.attributes_of(op, _SHARED_ATTRIBUTES)
     return attributes | {"source": tf.compat.as_text(attributes["source"])}
 
 
 @tf.RegisterGradient("VarseqCell")
 @host.pinned
 def _gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.Tensor | None]:
-    (_, row_splits, *inputs), given = op.inputs, calling.upstream_of(op, upstream)
+    (_, row_splits, *inputs), given = op.inputs, invoking.upstream_of(op, upstream)
     is_wanted = [tensorflow_names.wants_gradient(op, 2 + index) for index in range(len(inputs))]
     return [None, None, *_backward(row_splits, inputs, _attributes(op), is_wanted, op.outputs[-1], given)]
 
@@ -129,5 +129,5 @@ def _second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> list[tf.T
         sequences, states = evaluation.run(step, inputs, row_splits, reverse=op.get_attr("reverse"))
         return [sequences, *states] if op.get_attr("sequence_gradients") else states
 
-    second = calling.second_gradients(outputs, rest[:count], rest[count + 1 :], upstream)
+    second = invoking.second_gradients(outputs, rest[:count], rest[count + 1 :], upstream)
     return [None, None, *second[:count], None, *second[count:]]

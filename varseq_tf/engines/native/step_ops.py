@@ -5,12 +5,12 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-from varseq_tf.engines.native import calling, library
+from varseq_tf.engines.native import invoking, library
 from varseq_tf.flat import host
 
 _Gradients = list[tf.Tensor | None]
 _PADDINGS = ("valid", "same", "causal")  # as in the C++ enum Padding
-_CONVOLUTION = ("columns", "taps", "dilation", "stride", "padding", "relu", *calling.MACHINE)
+_CONVOLUTION = ("columns", "taps", "dilation", "stride", "padding", "relu", *invoking.MACHINE)
 
 
 class Window(NamedTuple):
@@ -41,7 +41,7 @@ def convolve(
         columns=columns,
         relu=relu,
         **window._asdict() | {"padding": _PADDINGS.index(window.padding)},
-        **calling.machine(),
+        **invoking.machine(),
     )
     outputs.set_shape([values.shape[0] if window == Window() else None, columns])
     return outputs
@@ -50,16 +50,16 @@ def convolve(
 def normalize(values: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> tf.Tensor:
     """Over the features of `[steps, features]`."""
     outputs = library.load().ops.varseq_normalization(
-        values, gamma, beta, epsilon=epsilon, **calling.machine()
+        values, gamma, beta, epsilon=epsilon, **invoking.machine()
     )
-    return calling.shaped([outputs], [values])[0]
+    return invoking.shaped([outputs], [values])[0]
 
 
 def drop(values: tf.Tensor, seed: tf.Tensor, rate: float, lines: tf.Tensor | None = None) -> tf.Tensor:
     """A number's fate depends on the seed, its place on the last axis, and the number of its line."""
     numbered = [] if lines is None else [lines]
-    outputs = library.load().ops.varseq_dropout(values, seed, numbered, rate=rate, **calling.machine())
-    return calling.shaped([outputs], [values])[0]
+    outputs = library.load().ops.varseq_dropout(values, seed, numbered, rate=rate, **invoking.machine())
+    return invoking.shaped([outputs], [values])[0]
 
 
 def _convolution_inputs(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor], list[tf.Tensor]]:
@@ -74,17 +74,17 @@ def _convolution_gradient(op: tf.Operation, gradient: tf.Tensor) -> _Gradients:
     values, kernel, bias, splits = inputs = _convolution_inputs(op)
     wanted = tensorflow_names.wants_gradient(op, 0)
     first, *others = library.load().ops.varseq_convolution_grad(
-        *inputs, op.outputs[0], gradient, input_gradient=wanted, **calling.attributes_of(op, _CONVOLUTION)
+        *inputs, op.outputs[0], gradient, input_gradient=wanted, **invoking.attributes_of(op, _CONVOLUTION)
     )
-    first = calling.shaped([first], [values])[0] if wanted else None
-    return [first, *calling.shaped(others[: 1 + len(bias)], [kernel, *bias]), *[None] * len(splits)]
+    first = invoking.shaped([first], [values])[0] if wanted else None
+    return [first, *invoking.shaped(others[: 1 + len(bias)], [kernel, *bias]), *[None] * len(splits)]
 
 
 @tf.RegisterGradient("VarseqConvolutionGrad")
 @host.pinned
 def _convolution_second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> _Gradients:
     """A convolution is linear in its values and in its kernel, so the same two ops serve."""
-    ops, attributes = library.load().ops, calling.attributes_of(op, _CONVOLUTION)
+    ops, attributes = library.load().ops, invoking.attributes_of(op, _CONVOLUTION)
     values, kernel, bias, splits = _convolution_inputs(op)
     *_, outputs, gradient = op.inputs
     given = [upstream[0] if op.get_attr("input_gradient") else None, upstream[1]]
@@ -98,15 +98,15 @@ def _convolution_second_gradient(op: tf.Operation, *upstream: tf.Tensor | None) 
     last = ops.varseq_convolution(for_values, kernel, for_bias, splits, **linear)
     last += ops.varseq_convolution(values, for_kernel, [], splits, **linear)
     last = tf.where(outputs > 0, last, 0.0) if attributes["relu"] else last
-    *firsts, last = calling.shaped([*firsts[:2], last], [values, kernel, gradient])
+    *firsts, last = invoking.shaped([*firsts[:2], last], [values, kernel, gradient])
     return [*firsts, *[None] * (len(bias) + len(splits) + 1), last]
 
 
 @tf.RegisterGradient("VarseqNormalization")
 @host.pinned
 def _normalization_gradient(op: tf.Operation, gradient: tf.Tensor) -> _Gradients:
-    attributes = calling.attributes_of(op, ("epsilon", *calling.MACHINE))
-    return calling.shaped(
+    attributes = invoking.attributes_of(op, ("epsilon", *invoking.MACHINE))
+    return invoking.shaped(
         library.load().ops.varseq_normalization_grad(*op.inputs, gradient, **attributes), op.inputs
     )
 
@@ -120,13 +120,13 @@ def _normalization_second_gradient(op: tf.Operation, *upstream: tf.Tensor | None
         return [centred * tf.math.rsqrt(variance + op.get_attr("epsilon")) * gamma + beta]
 
     *inputs, gradient = op.inputs
-    return calling.second_gradients(normalized, inputs, [gradient], upstream)
+    return invoking.second_gradients(normalized, inputs, [gradient], upstream)
 
 
 @tf.RegisterGradient("VarseqDropout")
 @host.pinned
 def _dropout_gradient(op: tf.Operation, gradient: tf.Tensor) -> _Gradients:
     values, seed, *lines = op.inputs
-    attributes = calling.attributes_of(op, ("rate", *calling.MACHINE))
+    attributes = invoking.attributes_of(op, ("rate", *invoking.MACHINE))
     dropped = library.load().ops.varseq_dropout(gradient, seed, lines, **attributes)
-    return [*calling.shaped([dropped], [values]), None, *[None] * len(lines)]
+    return [*invoking.shaped([dropped], [values]), None, *[None] * len(lines)]

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from varseq_tf.engines.programs import derivatives, fusion, values
+from varseq_tf.engines.programs import derivatives, fusion, vectors
 from varseq_tf.engines.programs.placement import GIVEN, LINE, Place, Placement, Section, Space, padded, store
-from varseq_tf.engines.programs.values import Kind, Span, Step, Value
+from varseq_tf.engines.programs.vectors import Kind, Span, Step, Value
 
 _VERSION = 1
 # In the order of `Code` in `program.h`.
@@ -54,7 +54,7 @@ class _Assembler:
         self._passes = [Placement(fusion.with_multiply_adds(forward), self._free, backward=False)]
         if wanted is not None:
             self._passes.append(Placement(self._backward(), self._free, backward=True))
-        used = values.in_order(value for own in self._passes for value in own.order)
+        used = vectors.in_order(value for own in self._passes for value in own.order)
         self._constants = list(
             dict.fromkeys([*map(_number, (0, 1)), *(v for v in used if v.op == "constant")])
         )
@@ -71,10 +71,10 @@ class _Assembler:
 
     def _needed(self, results: list[Value]) -> list[Value]:
         """What any backward pass may read of the forward one, whichever gradients it is asked for."""
-        worth_keeping = {own for own in values.in_order(results) if own.op in _KEPT}
+        worth_keeping = {own for own in vectors.in_order(results) if own.op in _KEPT}
         found = derivatives.gradients(self._step, range(len(self._step.ports)))
         terms = fusion.without_marks([term for own in found.values() for term in own])
-        return [own for own in values.in_order(terms, worth_keeping.__contains__) if own in worth_keeping]
+        return [own for own in vectors.in_order(terms, worth_keeping.__contains__) if own in worth_keeping]
 
     def _backward(self) -> list[Value]:
         found, roots = derivatives.gradients(self._step, self._wanted), []
@@ -94,7 +94,7 @@ class _Assembler:
         def recalled(old: Value, new: Value) -> Value:
             return Value("kept", old.size, detail=[self._kept[old].offset]) if old in self._kept else new
 
-        roots = values.rewrite(fusion.without_marks(roots), recalled)
+        roots = vectors.rewrite(fusion.without_marks(roots), recalled)
         return fusion.with_multiply_adds(fusion.with_sums_in_products(roots))
 
     def words(self) -> list[int]:
@@ -134,9 +134,9 @@ class _Assembler:
         return self._output if value.op == "upstream" else self._inputs[value.detail[0]]
 
     def _view(self, value: Value, width: int) -> _View:
-        span = values.span_of(value)
+        span = vectors.span_of(value)
         stride = span.stride if span.lines > 1 else 0 if span.repeated else width
-        return self._place(values.base_of(value)).plus(span.offset), stride, span.repeated or width == 1
+        return self._place(vectors.base_of(value)).plus(span.offset), stride, span.repeated or width == 1
 
     def _instructions(self, value: Value) -> Iterator[list[int]]:
         op, args = value.op, value.args
@@ -161,28 +161,30 @@ class _Assembler:
             yield from self._copy(args[0], place, Span(0, 1, 0, value.size), whole)
         elif op == "join":
             if sum(own.size for own in args) < value.size:
-                yield from self._copy(values.constant(0, value.size), place, Span(0, 1, 0, value.size), whole)
-            for piece, span in zip(args, values.spans_of(value), strict=True):
+                yield from self._copy(
+                    vectors.constant(0, value.size), place, Span(0, 1, 0, value.size), whole
+                )
+            for piece, span in zip(args, vectors.spans_of(value), strict=True):
                 yield from self._copy(piece, place, span, False)
         elif op in ("sum", "max"):
             lines, width = value.detail
-            factors = [self._view(own, width) for own in [*args, values.constant(1, lines * width)][:2]]
+            factors = [self._view(own, width) for own in [*args, vectors.constant(1, lines * width)][:2]]
             yield self._on_lines(op, (lines, width), False, [(place, 1, False), *factors])
         else:
             yield from self._arithmetic(value, place, whole)
 
     def _arithmetic(self, value: Value, place: Place, whole: bool) -> Iterator[list[int]]:
         op, is_total = value.op, value.op == "sum_lines"
-        lines, width = value.detail if is_total else values.lines_of(value.args)
+        lines, width = value.detail if is_total else vectors.lines_of(value.args)
         views = [(place, 0 if is_total else width, False), *(self._view(own, width) for own in value.args)]
         if is_total:
-            yield from self._copy(values.constant(0, width), place, Span(0, 1, 0, width), whole)
+            yield from self._copy(vectors.constant(0, width), place, Span(0, 1, 0, width), whole)
         if is_total or op == "accumulate":
             op, views = "add" if len(value.args) == 1 else "multiply_add", [*views, views[0]]
         yield self._on_lines(op, (lines, width), whole and (is_total or lines == 1), views)
 
     def _copy(self, value: Value, place: Place, span: Span, whole: bool) -> Iterator[list[int]]:
-        lines, width = (span.lines, span.width) if span.lines > 1 else values.lines_of([value])
+        lines, width = (span.lines, span.width) if span.lines > 1 else vectors.lines_of([value])
         to = place.plus(span.offset), span.stride if span.lines > 1 else width, False
         if value.op == "view" or span.lines > 1 or self._place(value) != to[0]:
             yield self._on_lines("copy", (lines, width), whole and lines == 1, [to, self._view(value, width)])
@@ -198,7 +200,7 @@ class _Assembler:
 
 
 def _number(number: float) -> Value:
-    return values.constant(number, 1)
+    return vectors.constant(number, 1)
 
 
 def _encoded(op: str, shape: tuple[int, int], option: bool, matrix: int, views: list[_View]) -> list[int]:

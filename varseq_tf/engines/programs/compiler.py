@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 from varseq_tf.batching import tracing
-from varseq_tf.engines.programs import fusion, values
+from varseq_tf.engines.programs import fusion, vectors
 from varseq_tf.engines.programs.lowering import Feed, Lowering
 from varseq_tf.engines.programs.step_graph import NoProgram, StepGraph
-from varseq_tf.engines.programs.values import Kind, Port, Step
+from varseq_tf.engines.programs.vectors import Kind, Port, Step
 from varseq_tf.flat.aliases import Shape
 
 
@@ -102,9 +102,9 @@ def with_output_as_state(step: Step) -> tuple[Step, int]:
         return step._replace(output=None), step.states.index(step.output)
     count = len(step.states)
 
-    def moved(old: values.Value, new: values.Value) -> values.Value:
+    def moved(old: vectors.Value, new: vectors.Value) -> vectors.Value:
         is_port = old.op.upper() in Kind.__members__
         return step.ports[i].value(i + 1) if is_port and (i := old.detail[0]) > count else new
 
     ports = [*step.ports[: 1 + count], Port(Kind.STATE, step.output.size), *step.ports[1 + count :]]
-    return Step(ports, None, values.rewrite(step.results, moved)), count
+    return Step(ports, None, vectors.rewrite(step.results, moved)), count

@@ -6,8 +6,8 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator
 
-from varseq_tf.engines.programs import values
-from varseq_tf.engines.programs.values import Span, Step, Value, apply, view
+from varseq_tf.engines.programs import vectors
+from varseq_tf.engines.programs.vectors import Span, Step, Value, apply, view
 
 _Pieces = list[tuple[Value, Span]]
 
@@ -55,9 +55,9 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
     "sum": lambda g, y, a: (_along_lines(g, y),),
     "sum_lines": lambda g, y, a: (view(g, Span(0, y.detail[0], 0, y.detail[1])),),
     "max": lambda g, y, a: (_shared_among_ties(g, y, a),),
-    "join": lambda g, y, *_: tuple(view(g, span) for span in values.spans_of(y)),
+    "join": lambda g, y, *_: tuple(view(g, span) for span in vectors.spans_of(y)),
     "product": lambda g, y, a, matrix, *base: (
-        Value("transposed_product", a.size, [values.dense(g), matrix]),
+        Value("transposed_product", a.size, [vectors.dense(g), matrix]),
         None,
         *[g] * len(base),
     ),
@@ -70,7 +70,7 @@ def _along_lines(numbers: Value, reduction: Value) -> Value:
 
 def _shared_among_ties(g: Value, y: Value, a: Value) -> Value:
     is_greatest = apply("equal", a, _along_lines(y, y))
-    return is_greatest * _along_lines(g / values.reduce("sum", is_greatest, *y.detail), y)
+    return is_greatest * _along_lines(g / vectors.reduce("sum", is_greatest, *y.detail), y)
 
 
 def gradients(step: Step, wanted: Collection[int]) -> dict[int, list[Value]]:
@@ -78,7 +78,7 @@ def gradients(step: Step, wanted: Collection[int]) -> dict[int, list[Value]]:
 
     They start from "upstream", the gradient of the output, and "carry", that of each new state.
     """
-    order, leaves = values.in_order(step.results), {step.ports[i].value(i): i for i in wanted}
+    order, leaves = vectors.in_order(step.results), {step.ports[i].value(i): i for i in wanted}
     depends = set(leaves)
     for value in order:
         if not depends.isdisjoint(value.args) and (value.op in _RULES or value.op in ("view", "custom")):
@@ -88,7 +88,7 @@ def gradients(step: Step, wanted: Collection[int]) -> dict[int, list[Value]]:
 
     def give(value: Value, gradient: Value | None) -> None:
         if gradient is not None and value in depends:
-            pieces[values.base_of(value)].append(_unviewed(gradient, values.span_of(value)))
+            pieces[vectors.base_of(value)].append(_unviewed(gradient, vectors.span_of(value)))
 
     for index, state in enumerate(step.states, 1):
         give(state, Value("carry", state.size, detail=[index]))
@@ -102,7 +102,7 @@ def gradients(step: Step, wanted: Collection[int]) -> dict[int, list[Value]]:
         for argument, gradient in _of_arguments(value, g):
             give(argument, gradient)
         if value.op == "product" and (matrix := value.args[1]) in leaves:
-            factors = [value.args[0], values.dense(g)]
+            factors = [value.args[0], vectors.dense(g)]
             found[leaves[matrix]].append(Value("matrix_gradient", 1, factors, matrix.detail))
     return found
 
@@ -112,15 +112,15 @@ def _of_arguments(value: Value, g: Value) -> Iterator[tuple[Value, Value | None]
         return zip(value.args, _RULES[value.op](g, value, *value.args), strict=True)
     # Its arguments are its result, a stand-in for `g`, and then each input with its gradient.
     stand_in, inputs, given = value.args[1], value.args[2::2], value.args[3::2]
-    return zip(inputs, values.rewrite(given, lambda old, new: g if old == stand_in else new), strict=True)
+    return zip(inputs, vectors.rewrite(given, lambda old, new: g if old == stand_in else new), strict=True)
 
 
 def _unviewed(g: Value, span: Span) -> tuple[Value, Span]:
     """A number that a view reads several times gets the sum of those gradients."""
     if span.repeated:
-        g, span = values.reduce("sum", g, span.lines, span.width), span._replace(width=1, repeated=False)
+        g, span = vectors.reduce("sum", g, span.lines, span.width), span._replace(width=1, repeated=False)
     if span.lines > 1 and span.stride == 0:
-        g, span = values.reduce("sum_lines", g, span.lines, span.width), span._replace(lines=1)
+        g, span = vectors.reduce("sum_lines", g, span.lines, span.width), span._replace(lines=1)
     return g, span.simplest()
 
 
@@ -136,4 +136,4 @@ def _total(size: int, pieces: _Pieces) -> Value:
             layers.append(layer := (set(), []))
         layer[0].update(positions)
         layer[1].append((functools.reduce(operator.add, terms), span))
-    return functools.reduce(operator.add, (values.join(size, own) for _, own in layers))
+    return functools.reduce(operator.add, (vectors.join(size, own) for _, own in layers))

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.engines.programs import values
-from varseq_tf.engines.programs.values import Kind, Step, Value
+from varseq_tf.engines.programs import vectors
+from varseq_tf.engines.programs.vectors import Kind, Step, Value
 from varseq_tf.flat import segments
 from varseq_tf.flat.scan import Loop, Scanned, scan
 
@@ -54,7 +54,7 @@ def _zeros(rows: tf.Tensor) -> tf.Tensor:
 
 
 def _evaluate(root: Value, known: dict[Value, tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
-    for value in values.in_order([root], lambda own: own in known or own.op == "custom"):
+    for value in vectors.in_order([root], lambda own: own in known or own.op == "custom"):
         if value not in known:
             known[value] = _custom(value, known, rows) if value.op == "custom" else _one(value, known, rows)
     return known[root]
@@ -65,9 +65,9 @@ def _one(value: Value, known: dict[Value, tf.Tensor], rows: tf.Tensor) -> tf.Ten
     if op == "constant":
         return _zeros(rows) + value.detail[0]
     if op == "view":
-        return tf.gather(args[0], values.span_of(value).positions(), axis=1)
+        return tf.gather(args[0], vectors.span_of(value).positions(), axis=1)
     if op == "join":
-        filled = [position for span in values.spans_of(value) for position in span.positions()]
+        filled = [position for span in vectors.spans_of(value) for position in span.positions()]
         sources = np.full(value.size, len(filled))
         sources[filled] = np.arange(len(filled))
         return tf.gather(tf.concat([*args, _zeros(rows)], 1), sources, axis=1)

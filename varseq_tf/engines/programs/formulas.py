@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from varseq_tf.engines.programs import values
-from varseq_tf.engines.programs.values import Value, apply
+from varseq_tf.engines.programs import vectors
+from varseq_tf.engines.programs.vectors import Value, apply
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _MOST_FACTORS = 4
@@ -37,7 +37,7 @@ def _instruction(name: str) -> Callable[..., Value]:
 
 
 def _power(_: tf.Operation, a: Value, b: Value) -> Value:
-    exponent = values.number_of(b)
+    exponent = vectors.number_of(b)
     if exponent and exponent in range(1, _MOST_FACTORS + 1):
         return functools.reduce(operator.mul, [a] * int(exponent))
     return apply("sqrt", a) if exponent == 0.5 else apply("power", a, b)
@@ -76,7 +76,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "LogicalNot": lambda _, a: 1 - a,
     "Neg": lambda _, a: -a,
     "NotEqual": lambda _, a, b: 1 - apply("equal", a, b),
-    "OnesLike": lambda _, a: values.constant(1, a.size),
+    "OnesLike": lambda _, a: vectors.constant(1, a.size),
     "Pow": _power,
     # At a tie the gradient goes to the first argument, so these have none at their kinks.
     "Relu": lambda _, a: apply("maximum", 0, a),
@@ -86,5 +86,5 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "Softsign": lambda _, a: a / (apply("abs", a) + 1),
     "Square": lambda _, a: a * a,
     "SquaredDifference": lambda _, a, b: (a - b) * (a - b),
-    "ZerosLike": lambda _, a: values.constant(0, a.size),
+    "ZerosLike": lambda _, a: vectors.constant(0, a.size),
 }

@@ -5,8 +5,8 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from varseq_tf.engines.programs import values
-from varseq_tf.engines.programs.values import Value
+from varseq_tf.engines.programs import vectors
+from varseq_tf.engines.programs.vectors import Value
 
 PRODUCTS = ("product", "transposed_product")
 
@@ -14,7 +14,7 @@ PRODUCTS = ("product", "transposed_product")
 def carried(roots: Sequence[Value]) -> set[Value]:
     """The values that depend on the step before, and so cannot be worked out for many steps at once."""
     found: set[Value] = set()
-    for value in values.in_order(roots):
+    for value in vectors.in_order(roots):
         if value.op in ("state", "carry") or not found.isdisjoint(value.args):
             found.add(value)
     return found
@@ -25,14 +25,14 @@ def without_marks(roots: Sequence[Value]) -> list[Value]:
 
     def plain(_: Value, new: Value) -> Value:
         if new.op in ("reciprocal", "rsqrt"):
-            return 1 / (values.apply("sqrt", new.args[0]) if new.op == "rsqrt" else new.args[0])
+            return 1 / (vectors.apply("sqrt", new.args[0]) if new.op == "rsqrt" else new.args[0])
         return new.args[0] if new.op in ("stop", "custom") else new
 
-    return values.rewrite(roots, plain)
+    return vectors.rewrite(roots, plain)
 
 
 def _uses(roots: Sequence[Value]) -> collections.Counter[Value]:
-    return collections.Counter([*roots, *(own for value in values.in_order(roots) for own in value.args)])
+    return collections.Counter([*roots, *(own for value in vectors.in_order(roots) for own in value.args)])
 
 
 def with_sums_in_products(roots: Sequence[Value]) -> list[Value]:
@@ -59,7 +59,7 @@ def with_sums_in_products(roots: Sequence[Value]) -> list[Value]:
         new_values[old] = new
         return new
 
-    return values.rewrite(roots, rule)
+    return vectors.rewrite(roots, rule)
 
 
 def with_multiply_adds(roots: Sequence[Value]) -> list[Value]:
@@ -71,12 +71,12 @@ def with_multiply_adds(roots: Sequence[Value]) -> list[Value]:
         for index, (before, factors) in enumerate(zip(old.args, new.args, strict=True)):
             if factors.op == "multiply" and uses[before] == 1 and (before in late) == (old in late):
                 if old.op == "add":
-                    return values.apply("multiply_add", *factors.args, new.args[1 - index])
-                return values.rebuilt(new, factors.args)
+                    return vectors.apply("multiply_add", *factors.args, new.args[1 - index])
+                return vectors.rebuilt(new, factors.args)
         return new
 
-    return values.rewrite(roots, rule)
+    return vectors.rewrite(roots, rule)
 
 
 def total(terms: Sequence[Value], size: int) -> Value:
-    return functools.reduce(operator.add, terms, values.constant(0, size))
+    return functools.reduce(operator.add, terms, vectors.constant(0, size))

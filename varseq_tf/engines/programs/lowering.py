@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.engines.programs import equations, formulas, fusion, replay, shaping, step_graph, values
+from varseq_tf.engines.programs import equations, formulas, fusion, replay, shaping, step_graph, vectors
 from varseq_tf.engines.programs.step_graph import Level, NoProgram, StepGraph
-from varseq_tf.engines.programs.values import Kind, Port, Value
+from varseq_tf.engines.programs.vectors import Kind, Port, Value
 
 
 class Feed(NamedTuple):
@@ -82,7 +82,7 @@ class Lowering:
             self.graph.level(tensor) is Level.CONSTANT
             and len(own := np.unique(self.graph.numbers(tensor))) == 1
         ):
-            return values.constant(own[0], size)
+            return vectors.constant(own[0], size)
         return self.add_port(Feed(Port(Kind.VECTOR, size), tensor))
 
     def broadcast(self, tensor: tf.Tensor, like: tf.Tensor) -> Value:
@@ -188,11 +188,11 @@ def _times_matrix(lowering: Lowering, left: tf.Tensor, matrix: tf.Tensor, transp
     def times(piece: Value, start: int) -> Value:
         rows = None if piece.size == depth else slice(start, start + piece.size)
         port = lowering.add_port(Feed(Port(Kind.MATRIX, piece.size, columns), matrix, rows, transposed))
-        return Value("product", columns, [values.dense(piece), port])
+        return Value("product", columns, [vectors.dense(piece), port])
 
     def of_vector(value: Value) -> Value:
         # `concat([x, h]) @ w` is split, so that the input's share is computed for many steps at once.
-        spans, late = values.spans_of(value) if value.op == "join" else [], fusion.carried([value])
+        spans, late = vectors.spans_of(value) if value.op == "join" else [], fusion.carried([value])
         if spans and all(own.lines == 1 for own in spans) and not late.issuperset(value.args) and late:
             return functools.reduce(operator.add, map(times, value.args, (own.offset for own in spans)))
         return times(value, 0)
@@ -201,7 +201,7 @@ def _times_matrix(lowering: Lowering, left: tf.Tensor, matrix: tf.Tensor, transp
         piece = shaping.sliced(value, [count, depth], 0, lines)
         port = Port(Kind.MATRIX, piece.size, len(lines) * columns)
         feed = Feed(port, matrix, None, transposed, len(lines))
-        return Value("product", port.columns, [values.dense(piece), lowering.add_port(feed)])
+        return Value("product", port.columns, [vectors.dense(piece), lowering.add_port(feed)])
 
     value = _in_lines(lowering, left)
     count, rest = divmod(value.size, depth)
@@ -210,7 +210,7 @@ def _times_matrix(lowering: Lowering, left: tf.Tensor, matrix: tf.Tensor, transp
     if count <= shaping.MOST_PIECES:
         return shaping.piecewise(value, count, of_vector)
     each = math.ceil(count / shaping.MOST_PIECES)
-    return values.side_by_side([of_lines(range(count)[i : i + each]) for i in range(0, count, each)])
+    return vectors.side_by_side([of_lines(range(count)[i : i + each]) for i in range(0, count, each)])
 
 
 def _einsum(lowering: Lowering, op: tf.Operation, _: tf.Tensor) -> Value:
@@ -234,8 +234,8 @@ def _times_blocks(lowering: Lowering, left: tf.Tensor, blocks: tf.Tensor) -> Val
         rows = slice(head * depth, (head + 1) * depth)
         piece = shaping.sliced(lowering.value(left), [heads, depth], 0, range(head, head + 1))
         port = lowering.add_port(Feed(Port(Kind.MATRIX, depth, columns), blocks, rows))
-        products.append(Value("product", columns, [values.dense(piece), port]))
-    return values.side_by_side(products)
+        products.append(Value("product", columns, [vectors.dense(piece), port]))
+    return vectors.side_by_side(products)
 
 
 def _contracted(lowering: Lowering, op: tf.Operation, terms: list[str], result: str) -> Value:
@@ -279,17 +279,17 @@ def _softmax(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
             function(shaping.reduce(reduction, own, shape, [axis])), [*shape[:-1], 1], shape
         )
 
-    lowered = value - spread("max", value, lambda own: values.apply("stop", own))
-    weights = values.apply("exp", lowered)
+    lowered = value - spread("max", value, lambda own: vectors.apply("stop", own))
+    weights = vectors.apply("exp", lowered)
     if op.type == "Softmax":
         return weights * spread("sum", weights, lambda own: 1 / own)
-    return lowered - spread("sum", weights, lambda own: values.apply("log", own))
+    return lowered - spread("sum", weights, lambda own: vectors.apply("log", own))
 
 
 def _concatenation(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
     pieces, given = (op.inputs, op.get_attr("axis")) if op.type == "Pack" else (op.inputs[:-1], op.inputs[-1])
     (axis,) = lowering.axes(given, tensor, op)
-    return values.side_by_side(list(map(lowering.value, pieces)), math.prod(lowering.shape(tensor)[:axis]))
+    return vectors.side_by_side(list(map(lowering.value, pieces)), math.prod(lowering.shape(tensor)[:axis]))
 
 
 def _split(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
@@ -324,9 +324,9 @@ def _pad(lowering: Lowering, op: tf.Operation, tensor: tf.Tensor) -> Value:
         raise NoProgram("the cell's Pad works across the rows")
     for axis, (before, after) in enumerate(widths):
         each = value.size // shape[axis]
-        pieces = [*[values.constant(filler, before * each)] * bool(before), value]
-        pieces += [values.constant(filler, after * each)] * bool(after)
-        value = values.side_by_side(pieces, math.prod(shape[:axis]))
+        pieces = [*[vectors.constant(filler, before * each)] * bool(before), value]
+        pieces += [vectors.constant(filler, after * each)] * bool(after)
+        value = vectors.side_by_side(pieces, math.prod(shape[:axis]))
         shape[axis] += before + after
     return value
 

@@ -5,8 +5,8 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from varseq_tf.engines.programs import fusion, values
-from varseq_tf.engines.programs.values import Value
+from varseq_tf.engines.programs import fusion, vectors
+from varseq_tf.engines.programs.vectors import Value
 
 LINE = 16  # floats in the widest vector
 GIVEN = ("steps", "rows", "vector", "matrix", "constant", "kept", "upstream")  # They are there already.
@@ -53,9 +53,9 @@ class Placement:
     """The roots are stores and gradients. `free` says where the unused part of each space starts."""
 
     def __init__(self, roots: Sequence[Value], free: dict[Space, int], *, backward: bool) -> None:
-        self.order = [own for own in values.in_order(roots) if own.op not in (*GIVEN, "view")]
+        self.order = [own for own in vectors.in_order(roots) if own.op not in (*GIVEN, "view")]
         self._reads = {
-            own: [base for base in map(values.base_of, own.args) if base.op not in GIVEN]
+            own: [base for base in map(vectors.base_of, own.args) if base.op not in GIVEN]
             for own in self.order
         }
         self._readers: dict[Value, list[Value]] = collections.defaultdict(list)
@@ -81,7 +81,7 @@ class Placement:
 
     def _sections(self, roots: Sequence[Value], backward: bool) -> dict[Value, Section]:
         late, states = fusion.carried(roots), [own for own in roots if _is_state(own)]
-        feeding = set(values.in_order(states))
+        feeding = set(vectors.in_order(states))
         section: dict[Value, Section] = {}
         for value in self.order:
             is_narrow = max(own.size for own in [value, *self._reads[value]]) <= _MOST_AHEAD
@@ -114,7 +114,7 @@ class Placement:
         if value.op == "store":
             guests = [(value.args[0], 0)]
         elif value.op == "join" and sum(own.size for own in value.args) == value.size:
-            pieces = zip(value.args, values.spans_of(value), strict=True)
+            pieces = zip(value.args, vectors.spans_of(value), strict=True)
             guests = [(own, span.offset) for own, span in pieces if span.lines == 1]
         elif value.op in fusion.PRODUCTS:  # It overwrites what it adds to.
             guests = [

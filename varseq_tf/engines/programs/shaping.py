@@ -5,9 +5,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from varseq_tf.engines.programs import values
+from varseq_tf.engines.programs import vectors
 from varseq_tf.engines.programs.step_graph import NoProgram
-from varseq_tf.engines.programs.values import Span, Value, view
+from varseq_tf.engines.programs.vectors import Span, Value, view
 
 MOST_PIECES = 64  # A view has two axes, so a third is written out piece by piece.
 
@@ -20,7 +20,7 @@ def piecewise(value: Value, count: int, function: Callable[[Value], Value]) -> V
     if count > MOST_PIECES:
         raise NoProgram("the cell works along the middle one of three long axes")
     size = value.size // count
-    return values.side_by_side([function(view(value, Span(i * size, 1, 0, size))) for i in range(count)])
+    return vectors.side_by_side([function(view(value, Span(i * size, 1, 0, size))) for i in range(count)])
 
 
 def _merged(shape: Sequence[int], flags: Iterable[bool]) -> list[tuple[bool, int]]:
@@ -50,10 +50,10 @@ def reduce(op: str, value: Value, shape: Sequence[int], axes: Iterable[int]) -> 
         if not is_reduced:
             inner *= size
         elif inner == 1:
-            value = values.reduce(op, value, outer, size)
+            value = vectors.reduce(op, value, outer, size)
         elif op == "sum":
             value = piecewise(
-                value, outer, functools.partial(values.reduce, "sum_lines", lines=size, width=inner)
+                value, outer, functools.partial(vectors.reduce, "sum_lines", lines=size, width=inner)
             )
         else:
             raise NoProgram("the cell takes a maximum along an axis that is not the last")

@@ -51,7 +51,7 @@ def test_a_model_that_changes_the_path_is_refused():
 
     model = Tagger()
     model.compile(loss=NAME, run_eagerly=True)
-    with pytest.raises(ValueError, match=REFUSAL):
+    with pytest.raises(ValueError, match="comes from a layer after CRF"):
         model.evaluate(X, TAGS, verbose=0)
 
 

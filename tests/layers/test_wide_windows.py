@@ -16,7 +16,8 @@ LENGTHS = [300, 0, 3, 141, 90]
 CASES = [
     ("MaxPooling1D", (77,), {"strides": 3, "padding": "same"}),
     ("MaxPooling1D", (128,), {"strides": 1}),
-    ("AveragePooling1D", (100,), {"strides": 7, "padding": "same"}),
+    # TensorFlow's own gradient is wrong, without oneDNN, for a window that overhangs both ends of a row.
+    ("AveragePooling1D", (70,), {"strides": 7, "padding": "same"}),
     ("AveragePooling1D", (65,), {}),
     ("Conv1D", (4, 700), {"padding": "causal", "groups": 2}),
     ("DepthwiseConv1D", (70,), {"dilation_rate": 2, "depth_multiplier": 2}),

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import runtimes
-from helpers import all_close, draw, python, randomize
+from helpers import ROOT, all_close, draw, python, randomize
 
 import varseq_tf as vs
 from varseq_tf.engines import grouped_attention
@@ -72,8 +72,8 @@ refused("(?i)gather", served["litert"].request, sequences=row(10**5)["sequences"
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory through Linux's /proc")
 @pytest.mark.parametrize("code", [_CTC, _SERVED], ids=["ctc", "served"])
-def test_limits_under_a_cap_on_memory_and_time(code, request, tmp_path):
-    python("-c", _CAPPED + code, request.path.parent, tmp_path)
+def test_limits_under_a_cap_on_memory_and_time(code, tmp_path):
+    python("-c", _CAPPED + code, ROOT / "tests" / "support", tmp_path)
 
 
 @pytest.mark.parametrize("target", ["portable", "onnx"])

@@ -1,4 +1,4 @@
-"""Every public layer through every export. Run this file to print the table in docs/serving.md.
+"""Every public layer through every export.
 
 Most of an export's time does not depend on its size, so one holds many layers, each as an output.
 """
@@ -17,22 +17,13 @@ from varseq_tf.flat import sequences
 L = vs.layers
 LENGTHS = [5, 0, 1, 8]
 X = vs.ragged(draw(LENGTHS, 3))
-TITLES = {"portable": "Portable", "native": "Native", "onnx": "ONNX", "litert": "LiteRT"}
 
 
-def table():
-    """Layers that fare alike share a line."""
-    lines = {}
-    for name in sorted(catalogue.LAYERS):
-        cells = ["refused" if (name, target) in catalogue.REFUSED else "yes" for target in runtimes.TARGETS]
-        lines.setdefault(tuple(cells), []).append(f"`{name}`")
-    rows = [["Layers", *TITLES.values()], *([", ".join(n), *own] for own, n in lines.items())]
-    first, *others = (f"| {' | '.join(row)} |" for row in rows)
-    return "\n".join([first, "|---" * len(rows[0]) + "|", *others])
-
-
-def test_the_table_in_the_docs_is_what_is_tested_here():
-    assert table() in (ROOT / "docs" / "serving.md").read_text()
+def test_the_docs_list_the_layers_that_are_tested_here():
+    assert (
+        ", ".join(f"`{name}`" for name in sorted(catalogue.LAYERS))
+        in (ROOT / "docs" / "serving.md").read_text()
+    )
 
 
 def agrees(served, model, x, chunk=None):
@@ -65,7 +56,7 @@ def streaming(served, model, path):
 def test_each_layer_gives_its_numbers(streams, target, tmp_path):
     groups, path = {}, tmp_path / "model"
     for name in catalogue.LAYERS:
-        if (name in catalogue.STREAMING) == streams and (name, target) not in catalogue.REFUSED:
+        if (name in catalogue.STREAMING) == streams:
             model = catalogue.model(name)
             # In LiteRT, those that share a file must give an output for the same rows.
             key = tuple(bool(tf.size(row)) for row in model(X)) if target == "litert" else ()
@@ -99,22 +90,13 @@ def with_several_inputs(names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "target"), catalogue.REFUSED)
-def test_a_layer_is_refused_by_name(name, target, tmp_path):
-    for model in (catalogue.model(name), with_several_inputs([name])):
-        with pytest.raises(ValueError, match=f"'{model.layers[-1].name}'.*{catalogue.REFUSED[name, target]}"):
-            runtimes.export(model, tmp_path / "model", target)
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("target", runtimes.TARGETS)
 @pytest.mark.parametrize("streams", [True, False])
 def test_several_inputs(streams, target, tmp_path):
     names = [
         own for own in catalogue.SEVERAL_INPUTS if (own not in ("Bidirectional", "PerSequence")) == streams
     ]
-    model = with_several_inputs([name for name in names if (name, target) not in catalogue.REFUSED])
+    model = with_several_inputs(names)
     x = {"a": X, "b": vs.ragged(draw([2, 3, 6, 2], 3, seed=1)), "v": tf.constant(*draw([4], 4))}
     served = runtimes.export(model, tmp_path / "model", target)
     agrees(served, model, x)
@@ -253,7 +235,3 @@ def test_attention_masks_of_keys_and_of_pairs(target, tmp_path):
     served = runtimes.export(model, tmp_path / "model", target)
     for lengths in ([7, 1],) if target == "litert" else ([0, 8, 2], [0, 0], []):
         agrees(served, model, batch(draw(lengths, 3), 3))
-
-
-if __name__ == "__main__":
-    print(table())

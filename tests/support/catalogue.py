@@ -91,9 +91,6 @@ STREAMING = {"LSTM", "SimpleRNN", "RNN", "TimeDistributed", "SequenceLayer", "To
 STREAMING |= {"SpatialDropout1D", "Normalization", "PositionEmbedding", "MultiHeadAttention"}
 STREAMING |= {"LayerNormLSTMCell", "MinGRUCell", "LRUCell", "Mamba", "SeparableConv1D", "AveragePooling1D"}
 
-# The exports that are refused, and the words that say why.
-REFUSED = {("PerSequence", "onnx"): "runs once for each length"}
-
 # Calls on a sequence, a second sequence with its own lengths, and a vector of 4 for each row.
 SEVERAL_INPUTS = {
     "LSTM": lambda a, b, v: L.LSTM(4)(a, initial_state=[v, L.GRU(4)(b)]),

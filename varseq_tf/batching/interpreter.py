@@ -26,6 +26,7 @@ from varseq_tf.batching import (
 from varseq_tf.batching.calling import Call, Known, Memory, Visit
 from varseq_tf.batching.carrying import Stream
 from varseq_tf.batching.frames import Frame
+from varseq_tf.batching.last_steps import LastSteps
 from varseq_tf.batching.lengths import Rows
 from varseq_tf.batching.refusing import NoRule
 from varseq_tf.batching.traces import NeedsSizes, Trace
@@ -42,8 +43,7 @@ class Run:
         self.is_alone = False  # Even code that gets no steps must keep the rows apart.
         self.row: tf.Tensor | None = None  # the number of the row, in the loop over them
         self.losses: list[tuple[tf.Tensor, Value]] = []  # those that traced code added
-        # If it is not None: how to make each value again from other inputs, where each step goes by itself.
-        self.recipes: dict[Value, tuple[Callable[..., Value], list[Value]]] | None = None
+        self.last_steps: LastSteps | None = None
 
     def visited(self, call: Call, proceed: Callable[[], Nested]) -> Nested:
         def named() -> Nested:
@@ -92,20 +92,6 @@ class Run:
             for length in output.lengths:
                 length.origins = length.origins or (frozenset() if is_late else origins)
             output.is_late = (has_chunk or is_late) and not output.is_chunk and output.constant is None
-
-    def remember(
-        self, outputs: Sequence[Value], inputs: list[Value], again: Callable[..., Sequence[Value]]
-    ) -> None:
-        """For what treats each step by itself."""
-        lengths = {tuple(value.lengths) for value in (*inputs, *outputs) if value.is_chunk}
-        if self.recipes is not None and len(lengths) == 1 and any(value.is_chunk for value in inputs):
-            for place, output in enumerate(outputs):
-                if (
-                    output.is_chunk
-                    and len(output.lengths) == 1
-                    and not any(output is value for value in inputs)
-                ):
-                    self.recipes[output] = (lambda *given, place=place: again(*given)[place]), inputs
 
     def traced(self, call: Call, through: keras.Operation | None = None) -> Nested:
         given = call.values

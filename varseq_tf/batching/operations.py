@@ -26,6 +26,15 @@ _SCANS = ("Cumsum", "Cumprod")  # They read a step's position, which may cost no
 
 def apply(call: Call, node: Node, inputs: list[Value]) -> list[Value]:
     """Raises NoRule."""
+    if call.run.last_steps and node.type not in _SCANS and not any(value.scores for value in inputs):
+        key = call.path, node.op.name
+        return call.run.last_steps.run(
+            key, lambda *given: _applied(call, node, given), inputs, may_move=False
+        )
+    return _applied(call, node, inputs)
+
+
+def _applied(call: Call, node: Node, inputs: Sequence[Value]) -> list[Value]:
     rows = call.run.rows
     if node.type == "Const":
         return [_constant(call, node)]
@@ -44,7 +53,6 @@ def apply(call: Call, node: Node, inputs: list[Value]) -> list[Value]:
         for place, value in enumerate(inputs)
     ]
     is_shared = all(value.shared and not sizes.is_symbolic(value) for value in given)
-    states = len(rows.stream.after) if rows.stream else 0
     if (is_shared or as_keras) and not elementwise.needs_rule(node, given):
         outputs = _copied(
             call,
@@ -57,12 +65,6 @@ def apply(call: Call, node: Node, inputs: list[Value]) -> list[Value]:
     if rows.stream:
         call.run.follow([value for value in given if not sizes.is_symbolic(value)], outputs)
         _follow_penalties(node, given, outputs)
-        if (
-            states == len(rows.stream.after)
-            and not any(value.scores for value in given)
-            and node.type not in _SCANS
-        ):
-            call.run.remember(outputs, inputs, lambda *others: apply(call, node, list(others)))
     return outputs
 
 

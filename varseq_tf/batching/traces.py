@@ -195,8 +195,8 @@ class _Scope(keras.StatelessScope):
         if stand_ins.tracer() is not self._trace or self._trace.uses_real_variables:
             return self._outer and self._outer.get_current_value(variable)
         if id(variable) not in self.state_mapping:
-            with keras_names.no_autocast():  # Keras casts what this returns.
-                self.state_mapping[id(variable)] = tf.compat.v1.placeholder(variable.dtype, variable.shape)
+            dtype = private.get(variable, "_dtype")  # Keras casts what this returns.
+            self.state_mapping[id(variable)] = tf.compat.v1.placeholder(dtype, variable.shape)
             self._trace.add(Read(variable, self.state_mapping[id(variable)]))
         return self.state_mapping[id(variable)]
 

@@ -110,9 +110,11 @@ def from_input(inputs: Batch, mask: Batch | None = None) -> Sequences:
     values = _all_steps(inputs)
     if mask is None:
         return Sequences(values, row_splits, inputs)
-    mask = _checked_mask(mask, inputs)
+    checked = _checked_mask(mask, inputs)
+    # Results get the very same object, which tells the interpreter that they have the same steps.
+    mask = mask if tf.is_tensor(mask) and mask.dtype == tf.bool and mask.shape.rank == 2 else checked
     with host.scope():
-        real = _all_steps(mask)
+        real = _all_steps(checked)
         positions = segments.true_positions(real)
         row_splits = tf.gather(segments.splits_of(tf.cast(real, tf.int64)), row_splits)
     take = tf.gather if isinstance(values, tf.RaggedTensor) else segments.take

@@ -10,13 +10,12 @@ import keras
 import tensorflow as tf
 
 from varseq_tf import targets
-from varseq_tf.batching import calling, sizes, tracing, values
+from varseq_tf.batching import calling, tracing, values
 from varseq_tf.batching.calling import Visit
 from varseq_tf.batching.carrying import States, Stream
 from varseq_tf.batching.interpreter import Run
-from varseq_tf.batching.lengths import Length
+from varseq_tf.batching.last_steps import LastSteps, Waiting
 from varseq_tf.batching.refusing import CannotStream
-from varseq_tf.batching.rules import slicing
 from varseq_tf.batching.values import Value
 from varseq_tf.flat import sequences
 from varseq_tf.flat.aliases import Batch, Nested
@@ -34,6 +33,7 @@ class Stepper:
     cuts_output: list[bool] = dataclasses.field(default_factory=list)
     moves_output: list[bool] = dataclasses.field(default_factory=list)  # whether its steps leave their places
     specs: dict[int, list[tf.TensorSpec]] = dataclasses.field(default_factory=dict)  # of the states
+    waiting: Waiting = dataclasses.field(default_factory=dict)
 
     def __call__(
         self,
@@ -51,7 +51,7 @@ class Stepper:
         """
         outputs, run = self.values(model, inputs, states, visit, attend, last_only)
         with _streaming(self.training):
-            outputs = keras.tree.map_structure(_last_steps(run), outputs) if last_only else outputs
+            outputs = keras.tree.map_structure(run.last_steps.last, outputs) if run.last_steps else outputs
             return keras.tree.map_structure(values.to_batch, outputs), cast(Stream, run.rows.stream).after
 
     def values(
@@ -66,7 +66,7 @@ class Stepper:
         stream = Stream(frozenset(place for place, flag in enumerate(self.cuts_input) if flag), states)
         stream.attend, stream.sequences = attend, self.sequences
         run = Run(known.KNOWN, visit, stream)
-        run.recipes = {} if last_only else None
+        run.last_steps = LastSteps(self.waiting) if last_only else None
         with _streaming(self.training):
             return running.values_of(model, (inputs,), {}, self.training, visit, run), run
 
@@ -99,27 +99,6 @@ def _streaming(training: bool) -> AbstractContextManager[None]:
     return targets.using(
         dataclasses.replace(targets.current(), keeps_state=False, streaming=True, learning=training)
     )
-
-
-def _last_steps(run: Run) -> Callable[[Value], Value]:
-    """Makes the calls on single steps again, on the last steps only. A graph then drops the first calls."""
-
-    def cut(length: Length) -> Length:
-        return length.derive("last", lambda numbers: tf.minimum(numbers, 1)) if length.is_chunk else length
-
-    @functools.cache
-    def last(value: Value) -> Value:
-        if sizes.is_symbolic(value):
-            return sizes.with_lengths(value, cut, run.rows)
-        if not value.is_chunk or len(value.lengths) > 1:
-            return value
-        if run.recipes and value in run.recipes:
-            again, inputs = run.recipes[value]
-            return again(*map(last, inputs))
-        (length,), new = value.lengths, cut(value.lengths[0])
-        return slicing.at_times(value, value.dims.index(length), new, new.at_steps(length.lengths) - 1)
-
-    return last
 
 
 def stepper_for(model: keras.Model, inputs: Nested, training: bool = False) -> Stepper:
@@ -179,7 +158,7 @@ def _rehearsed(model: keras.Model, specs: Nested, training: bool) -> Stepper:
 
     def rehearse(new: Stepper) -> tuple[list[Value], Run]:
         def finished(args: Any, _: object) -> tuple[list[Value], Run]:
-            outputs, run = new.values(model, args[0], None)
+            outputs, run = new.values(model, args[0], None, last_only=True)
             with _streaming(training):
                 keras.tree.map_structure(values.to_batch, outputs)  # A table is refused only when it is made.
             return values.leaves(outputs), run
@@ -199,6 +178,7 @@ def _rehearsed(model: keras.Model, specs: Nested, training: bool) -> Stepper:
         raise CannotStream("The model has no input of any length. Declare one as keras.Input((None, ...)).")
     new = Stepper(training, has_steps, [place in chunked for place in range(len(flat))])
     outputs, run = rehearse(new)
+    new.waiting = cast(LastSteps, run.last_steps).can_wait(outputs)
     new.cuts_output = [value.is_chunk for value in outputs]
     new.moves_output = [any(length.moved for length in value.lengths) for value in outputs]
     new.specs = {

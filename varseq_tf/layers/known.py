@@ -15,6 +15,7 @@ from varseq_tf.engines.native import attention_op, step_ops
 from varseq_tf.flat.aliases import Batch, Function, Nested
 from varseq_tf.layers import fused, on_steps
 from varseq_tf.layers.base import SequenceLayer
+from varseq_tf.layers.padding import ToPadded, ToRagged
 
 _RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 
@@ -61,24 +62,17 @@ class _Known:
     def run(self, call: Call) -> Nested:
         from varseq_tf.layers import on_sequences
 
-        given, stream = call.values, call.run.rows.stream
-        states = len(stream.after) if stream else 0
-        is_stepwise = on_steps.knows(call.operation) and any(
-            value.lengths or not value.is_dense for value in given
-        )
-        outputs = on_steps.run(call) if is_stepwise else on_sequences.run(call)
+        given, layer = call.values, call.operation
+        is_stepwise = on_steps.knows(layer) and any(value.lengths or not value.is_dense for value in given)
+        run = on_steps.run if is_stepwise else on_sequences.run
+        if call.run.last_steps is None or len(call.shapes) != 1 or on_sequences.attends(layer):
+            return run(call)
 
-        def again(*others: values.Value) -> list[values.Value]:
-            return values.leaves(self.run(call.replaced(dict(zip(given, others, strict=True)))))
+        def compute(*others: values.Value) -> list[values.Value]:
+            return values.leaves(run(call.replaced(dict(zip(given, others, strict=True)))))
 
-        if (
-            stream
-            and states == len(stream.after)
-            and len(given) == 1
-            and not on_sequences.attends(call.operation)
-        ):
-            call.run.remember(values.leaves(outputs), given, again)
-        return outputs
+        may_move = isinstance(layer, ToPadded | ToRagged)
+        return call.run.last_steps.run(call.path, compute, given, may_move=may_move)[0]
 
     def multiply(self, steps: tf.Tensor, kernel: tf.Tensor, call: Call) -> tf.Tensor:
         fits = steps.dtype == tf.float32 and 0 < kernel.shape.num_elements() <= fused.MOST_DENSE_WEIGHTS

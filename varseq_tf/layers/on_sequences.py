@@ -1,6 +1,7 @@
 """Layers that get a whole batch with its lengths: ours, those that declare it, and Keras's twins."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import keras
@@ -307,6 +308,8 @@ def _on_batches(call: Call, layer: SequenceLayer, named: _Named) -> Nested:
     if outputs is None:
         outputs = _called(call, layer, keras.tree.map_structure(values.to_batch, named))
     lengths = {value.lengths[0] for value in main if value.lengths}
+    for first_length, other in itertools.permutations(lengths, 2):  # They are read step by step.
+        first_length.origins |= other.origins
     results = call.results(
         outputs, next(iter(lengths)) if len(lengths) == 1 and _keeps_places(layer) else None
     )

@@ -14,7 +14,6 @@ from varseq_tf.flat import segments
 
 # For each type: how many of its first inputs are batches, and how many last axes of these it works on.
 _ON_LAST = {
-    **dict.fromkeys(("OneHot", "Bitcast"), (1, 0)),
     **dict.fromkeys(("TopKV2", "FFT", "IFFT", "RFFT", "IRFFT", "MatrixDiagV3", "NthElement"), (1, 1)),
     **dict.fromkeys(
         ("Cholesky", "Eig", "FFT2D", "IFFT2D", "RFFT2D", "IRFFT2D", "LogMatrixDeterminant"), (1, 2)
@@ -23,7 +22,7 @@ _ON_LAST = {
         ("MatrixDeterminant", "MatrixDiagPartV3", "MatrixInverse", "Qr", "SelfAdjointEigV2", "Svd"), (1, 2)
     ),
     **dict.fromkeys(("MatrixSolve", "MatrixTriangularSolve"), (2, 2)),
-    **{"Cross": (2, 1), "MatrixBandPart": (1, 2)},
+    **{"Bitcast": (1, 0), "Cross": (2, 1), "MatrixBandPart": (1, 2)},
 }
 # The first axis of their first input is a batch.
 _ON_IMAGES = """
@@ -32,13 +31,23 @@ _ON_IMAGES = """
 """
 
 
+@rule("OneHot")
+def one_hot(call: Call, node: Node, x: Value, *others: Value) -> Value:
+    need(all(value.shared for value in others) and None not in x.dims)
+    data = node.again([value.data for value in (x, *others)], axis=-1)[0]
+    need(data.shape[-1] is not None)
+    rank, axis = len(x.dims), node.attribute("axis") % (len(x.dims) + 1)
+    return values.transposed(
+        x.like(data, [*x.dims, data.shape[-1]]), [*range(axis), rank, *range(axis, rank)]
+    )
+
+
 @rule(" ".join(_ON_LAST))
 def on_last_axes(call: Call, node: Node, *inputs: Value) -> list[Value]:
     count, axes = _ON_LAST[node.type]
     if node.type == "MatrixBandPart" and values.is_table(inputs[0].lengths):
         return [_band(*inputs)]
     need(all(value.shared for value in inputs[count:]))
-    need(node.type != "OneHot" or node.attribute("axis") in (-1, len(inputs[0].dims)))
     rank = max(len(value.dims) for value in inputs[:count])
     given = [aligning.with_rank(value, rank) for value in inputs[:count]]
     need(all(isinstance(dim, int) for value in given for dim in value.dims[rank - axes :]))
@@ -48,7 +57,7 @@ def on_last_axes(call: Call, node: Node, *inputs: Value) -> list[Value]:
         values.for_each_row(aligning.broadcast(value, [*outer, *value.dims[rank - axes :]]))
         for value in given
     ]
-    results = node.again([value.data for value in (*given, *inputs[count:])], axis=-1)
+    results = node.again([value.data for value in (*given, *inputs[count:])])
     found = []
     for data, output in zip(results, node.outputs, strict=True):
         inner = data.shape[1 + len(values.fixed(outer)) :] if data.shape.rank else None

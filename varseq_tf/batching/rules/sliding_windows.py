@@ -92,7 +92,7 @@ def _picked(x: Value, result: tf.Tensor, axis: int, starts: tf.Tensor, length: L
     )
     with host.scope():
         places = length.at_steps(starts) + length.times
-    return x.like(tf.reshape(segments.take(tf.squeeze(steps, 0), places), [-1, *values.fixed(dims)]), dims)
+    return x.like(segments.take(tf.reshape(steps, [-1, *values.fixed(dims)]), places), dims)
 
 
 @rule("Conv Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D AvgPool AvgPool3D")

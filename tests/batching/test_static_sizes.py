@@ -82,6 +82,20 @@ def in_python(_, x):
     return cropped(_, x) * float(x.shape[1] or 1)
 
 
+def test_a_mask_that_is_made_in_python_goes_on_to_the_next_layer():
+    class Hiding(Block):
+        def __init__(self):
+            super().__init__(in_python)
+            self.masking = K.Masking()
+
+        def call(self, x):
+            return self.masking(super().call(x) * ops.cast(x[..., :1] > 0, x.dtype))
+
+    block, rnn = Hiding(), K.GRU(2)
+    with pytest.warns(UserWarning, match=IN_PYTHON):
+        check(lambda x: rnn(block(x)), [5, 7], FORMS[:1], traced=True)
+
+
 def last(x, most=100):
     return x[:, -most:] if x.shape[1] is not None and x.shape[1] > most else x
 

@@ -22,7 +22,6 @@ class Spec(NamedTuple):
     shape: tuple[int | None, ...]
     dtype: tf.DType
     ragged: bool = False
-    mask_rank: int = 0
 
     def sized(self, rows: int, steps: int) -> "Spec":
         """With these in place of its unknown sizes."""
@@ -31,9 +30,7 @@ class Spec(NamedTuple):
 
     def placeholder(self) -> Batch:
         if not self.ragged:
-            tensor = tf.compat.v1.placeholder(self.dtype, self.shape)
-            mask = tf.compat.v1.placeholder(tf.bool, self.shape[: self.mask_rank]) if self.mask_rank else None
-            return keras_names.with_mask(tensor, mask)
+            return tf.compat.v1.placeholder(self.dtype, self.shape)
         depth = sequences.ragged_rank(self.shape)
         values = tf.compat.v1.placeholder(self.dtype, [None, *self.shape[depth + 1 :]])
         splits = [tf.compat.v1.placeholder(tf.int64, [None]) for _ in range(depth)]

@@ -12,7 +12,7 @@ from varseq_tf.batching import calling, in_python, tracing, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.traces import NeedsSizes
 from varseq_tf.batching.tracing import Spec, Trial
-from varseq_tf.flat import by_length
+from varseq_tf.flat import by_length, sequences
 from varseq_tf.flat.aliases import Batch, Function, Nested
 from varseq_tf.flat.by_length import STEPS_REMEDY, Output, Recipe
 
@@ -80,7 +80,9 @@ def _recipe(call: Call, trials: Sequence[Trial], reason: str) -> Recipe:
                 size if len(trials) > 1 and (size is None or given is not None) else given
                 for size, given in pairs
             ]
-        outputs.append(Output(tuple(sizes), results[0].dtype))
+        has_mask = sequences.has_lengths(results[0]) and sequences.marks_padding(results[0])
+        mask_rank = keras_names.get_mask(results[0]).shape.rank if has_mask else 0
+        outputs.append(Output(tuple(sizes), results[0].dtype, mask_rank))
     return Recipe(call.operation.name, keras.tree.map_structure(lambda _: 0, trials[0].outputs), outputs)
 
 

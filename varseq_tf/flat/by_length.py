@@ -36,7 +36,6 @@ class Recipe(NamedTuple):
     name: str
     structure: Nested  # of the outputs
     outputs: list[Output]
-    shortest: int = 1  # Shorter rows are not run. They give zeros, or no steps.
     alone: bool = False  # whether each row is run by itself
 
 
@@ -138,7 +137,7 @@ def _blocks(ragged: tf.RaggedTensor, name: str) -> Rows:
 def _groups(given: list[Rows], count: tf.Tensor, recipe: Recipe) -> tuple[tf.Tensor, tf.Tensor]:
     """The rows that run, sorted by group, and the number of rows in each group."""
     entries = [tf.reduce_prod(rows.sizes, 1) for rows in given if rows.sizes.shape[1]]
-    live = tf.where(tf.reduce_max(entries, 0) >= recipe.shortest)[:, 0]
+    live = tf.where(tf.reduce_max(entries, 0) > 0)[:, 0]  # The others give zeros, or no steps.
     if recipe.alone:
         return live, tf.ones_like(live)
     group = tf.zeros_like(live)

@@ -17,7 +17,6 @@ UNEQUAL = "The inputs of '{name}' must have equal lengths, but row {{}} has {{}}
 class Role(enum.Enum):
     STEPS = enum.auto()  # an entry for each step. Padded with no mask, it follows the mask of another input.
     ROWS = enum.auto()  # an entry for each row, which is repeated to its steps
-    WHOLE = enum.auto()  # no rows at all, as with a weight
 
 
 def run(
@@ -39,11 +38,7 @@ def run(
     steps, flat = (_by_position if by_position else _by_order)(stepped, name)
     remaining = iter(flat)
     values = [
-        next(remaining)
-        if role is Role.STEPS
-        else _repeated(tensor, steps, name)
-        if role is Role.ROWS
-        else tensor
+        next(remaining) if role is Role.STEPS else _repeated(tensor, steps, name)
         for tensor, role in zip(inputs, roles, strict=True)
     ]
     return keras.tree.map_structure(steps.restore, run(function, values, roles, name=name, moved=False))

@@ -161,4 +161,4 @@ def test_explain_names_the_attention_that_is_not_native(source, made, called, re
         reason = None  # Keras's own code is traced, and only the scores need the table.
     graph = tf.function(lambda: model(X, training=True)).get_concrete_function().graph
     assert any(op.type == "VarseqAttention" for op in graph.get_operations()) == (reason is None)
-    assert vs.explain(model).partition("queries x keys, because it ")[2] == (f"{reason}." if reason else "")
+    assert vs.explain(model).partition("queries x keys, because ")[2] == (f"it {reason}." if reason else "")

@@ -137,7 +137,8 @@ def _on_the_expected_side(labels: tf.Tensor, places: tf.Tensor, lengths: tf.Tens
     elsewhere = is_padding_outside(right_padded) | is_padding_outside(tf.reverse(right_padded, [1]))
     message = (
         f"The {name} seem to be padded on another side than the output's steps, so they would be matched "
-        f"to the wrong steps. Pass them unpadded, as a list or as vs.ragged({name}, mask=...)."
+        f"to the wrong steps. Pass them unpadded, as a list or as vs.ragged({name}, mask=...). After a "
+        "stride, pooling or upsampling, the output's padding is on the right."
     )
     return checks.require(labels, is_padding_outside(places) | ~elsewhere, message)
 

@@ -98,14 +98,13 @@ def may_fuse(inputs: list[tf.Tensor], layer: keras.Layer, training: bool | None)
     """
     target = targets.current()
     stays_here = tf.executing_eagerly() or target.private or training or tensorflow_names.is_watched(inputs)
-    return (
-        bool(stays_here) and not (target.exporting or native.library.load().problem) and _may_be_native(layer)
-    )
+    is_read = target.exporting or keras_names.is_inferring_shapes()
+    return bool(stays_here) and not (is_read or native.library.load().problem) and _may_be_native(layer)
 
 
 def _may_be_native(layer: keras.Layer) -> bool:
-    """Not in a trace that is made to be read, and not for a GPU or XLA."""
-    if keras_names.is_inferring_shapes() or tensorflow_names.is_compiling():
+    """Not for a GPU or XLA."""
+    if tensorflow_names.is_compiling():
         return False
     if not host.has_gpu():
         return True

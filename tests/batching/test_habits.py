@@ -110,6 +110,11 @@ FAST = {
     "a maximum of infinities": lambda: block(peak),
     "a causal mask": lambda: block(causal_by_hand, attention=K.MultiHeadAttention(2, 2)),
     "an activation that names an axis": lambda: K.Dense(3, lambda h: ops.softmax(h, axis=2)),
+    "a guard that names sizes": lambda: block(lambda _, x: tf.keras.backend.batch_dot(x[..., 0], x, axes=1)),
+    "channels first": lambda: block(
+        lambda self, x: ops.transpose(self.conv(ops.transpose(x, (0, 2, 1))), (0, 2, 1)),
+        conv=K.Conv1D(4, 3, padding="causal", groups=2, data_format="channels_first"),
+    ),
     "a mix of rows": lambda: block(lambda _, x: x - ops.mean(x)),
 }
 

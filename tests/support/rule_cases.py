@@ -73,6 +73,12 @@ def image(x):
     return tf.reshape(x, [tf.shape(x)[0], steps(x), 2, 2])
 
 
+def relative_shift(x):
+    padded = tf.pad(tf.matmul(heads(x), heads(tf.sin(x)), transpose_b=True), [[0, 0], [0, 0], [0, 0], [1, 0]])
+    turned = tf.reshape(padded, [tf.shape(x)[0], 2, steps(x) + 1, steps(x)])[:, :, 1:]
+    return tf.einsum("bhts,bsf->bthf", tf.reshape(turned, [tf.shape(x)[0], 2, steps(x), steps(x)]), x)
+
+
 def checked(x):
     tf.debugging.assert_less(tf.reduce_max(x), 1e6)
     return tf.ensure_shape(x, [None, None, 4])
@@ -131,6 +137,10 @@ CONVERTED = {
 OTHERS = {
     "checked": checked,
     "compiled": compiled,
+    "relative shift": relative_shift,
+    "dot of a table": lambda x: tf.reduce_sum(
+        tf.tensordot(tf.tanh(x[:, None] + x[:, :, None]), TABLE[:4], 1), 2
+    ),
     "zeros": lambda x: x + tf.zeros_like(x) + tf.fill(tf.shape(x), 2.0) + tf.squeeze(tf.expand_dims(x, 2), 2),
     "steps in twos": lambda x: tf.reshape(x[:, : steps(x) // 2 * 2], [tf.shape(x)[0], -1, 8]),
     "flattened": lambda x: tf.reshape(x, [tf.shape(x)[0], -1, 1]),

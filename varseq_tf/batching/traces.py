@@ -271,12 +271,18 @@ def _call_in_way(
 
 def _is_raised_by_user(error: Exception) -> bool:
     """Whether it comes from a `raise` or an `assert` in a user's code, and not from a failed operation."""
-    last = error.__traceback__
-    while last and last.tb_next:
+    last, frames = error.__traceback__, []
+    while last:
+        frames += [] if reading_sizes.is_library(last.tb_frame.f_globals.get("__name__", "")) else [last]
         last = last.tb_next
-    if last is None or reading_sizes.is_library(last.tb_frame.f_globals.get("__name__", "")):
+    if not frames:
         return False
-    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    # Putting a size into the message may fail first, so this looks for how the statement ends.
+    rest = (
+        x.opname for x in dis.get_instructions(frames[-1].tb_frame.f_code) if x.offset >= frames[-1].tb_lasti
+    )
+    ends = ("RAISE", "STORE", "RETURN", "POP", "JUMP", "FOR", "YIELD")
+    return next((name for name in rest if name.startswith(ends)), "") == "RAISE_VARARGS"
 
 
 def make(

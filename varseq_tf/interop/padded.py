@@ -149,7 +149,8 @@ class _Converter:
 def _name_of_ours(layer: keras.Layer) -> str | None:
     if type(layer) in _POOLING and layer.data_format == "channels_last" and not layer.keepdims:
         return f'GlobalPooling1D("{_POOLING[type(layer)]}")'
-    return type(layer).__name__ if type(layer) in twins.PAIRS and twins.has_twin(layer) else None
+    is_ours = type(layer) in twins.PAIRS and getattr(layer, "data_format", None) != "channels_first"
+    return type(layer).__name__ if is_ours and twins.has_twin(layer) else None
 
 
 def _ours(layer: keras.Layer) -> keras.Layer:

@@ -89,6 +89,8 @@ def run(call: Call) -> Nested:
     if not any(value.lengths for value in given):
         return as_keras(call)
     try:
+        if getattr(layer, "data_format", None) == "channels_first":
+            return _with_channels_first(call, named)
         return _as_twin(call, named)
     except NoRule:
         need(known.has_stock_loop(layer) and all(map(values.is_batch, given)))
@@ -235,6 +237,16 @@ def _on_ragged(call: Call) -> Nested:
     outputs = call.results(keras.tree.map_structure(refit, calling.invoke(call, *args, **kwargs)))
     call.run.follow(call.values, values.leaves(outputs))
     return outputs
+
+
+def _with_channels_first(call: Call, named: _Named) -> Value:
+    name, x = next(iter(named.items()))
+    need(len(x.dims) == 3)
+    call.run.follow([x], [swapped := values.transposed(x, [0, 2, 1])])
+    shapes = [[shape[0], shape[2], shape[1]] for shape in call.shapes]
+    output = _as_twin(dataclasses.replace(call, shapes=shapes), named | {name: swapped})
+    call.run.follow([output], [output := values.transposed(output, [0, 2, 1])])
+    return output
 
 
 def _as_twin(call: Call, named: _Named) -> Nested:

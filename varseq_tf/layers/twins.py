@@ -44,10 +44,7 @@ def has_twin(layer: keras.Operation) -> bool:
         return layer.attention_axes is None or tuple(layer.attention_axes) in ((1,), (-2,))
     if hasattr(layer, "kernel_size") and not keras_names.is_builtin(layer.activation):
         return False  # It may work along the steps.
-    return (
-        getattr(layer, "data_format", "channels_last") == "channels_last"
-        and getattr(layer, "score_mode", "dot") == "dot"
-    )
+    return getattr(layer, "score_mode", "dot") == "dot"
 
 
 def stock_loop(layer: keras.layers.RNN) -> keras.layers.RNN | None:
@@ -81,6 +78,6 @@ def of(layer: keras.Layer) -> SequenceLayer:
     elif isinstance(twin, attention.Projecting):
         own.update(_window=attention.checked_window(layer))
     elif hasattr(layer, "padding"):
-        own.update(padding=layer.padding.lower())
+        own.update(padding=layer.padding.lower(), data_format="channels_last")
         cast(Windowed, twin)._check_window()
     return twin

@@ -151,11 +151,27 @@ def pad(call: Call, node: Node, x: Value, paddings: Value, *number: Value) -> Va
         if node.type == "MirrorPad":
             x = _mirrored(x, axis, pair, node.attribute("mode") == b"REFLECT")
             continue
+        if values.is_table(x.lengths):
+            x = _padded_table(x, axis, pair, filler)
+            continue
         before, after = (
             aligning.broadcast(filler, [*x.dims[:axis], sizes.dim_of(n), *x.dims[axis + 1 :]]) for n in pair
         )
         x = concatenated([before, x, after], axis)
     return x
+
+
+def _padded_table(x: Value, axis: int, pair: tuple[Any, Any], filler: Value) -> Value:
+    length = slicing.whole_length(x, axis, "it pads a table of steps against steps")
+    need(all(isinstance(number, int) for number in pair))
+    new = sizes.plus(slicing.counted(length), sum(pair))
+    times = new.times - pair[0]
+    is_real = (times >= 0) & (times < new.at_steps(length.lengths))
+    flags = Value(x.rows, [new], tf.bool, is_real)
+    flags = values.reshaped(flags, [new, *[1] * (len(x.dims) - axis - 1)])
+    return aligning.apply(
+        tf.where, flags, slicing.at_times(x, axis, new, tf.where(is_real, times, 0)), filler
+    )
 
 
 def _mirrored(x: Value, axis: int, pair: tuple[Any, Any], skips_edge: bool) -> Value:

@@ -64,11 +64,35 @@ def squeeze(call: Call, node: Node, x: Value) -> Value:
 def reshape(call: Call, node: Node, x: Value, shape: Value) -> Value:
     need(None not in x.dims)
     entries: list[Any] = []
-    for entry in shape_of(shape, node.outputs[0]):  # The steps of nested rows may be merged with the rows.
-        need(
-            not isinstance(entry, Size) or len(entry.lengths) < 2 or (x.lengths and entry.lengths[-1].parent)
-        )
+    for entry in shape_of(shape, node.outputs[0]):
+        if isinstance(entry, Size) and values.is_table(entry.lengths):
+            entry = entry._replace(lengths=(_pairs(*entry.lengths),))
         entries.append(entry if entry == -1 else sizes.dim_of(entry))
+    asked = [entry for entry in entries if isinstance(entry, Length)]
+    is_kept = [entry for entry in entries if entry == -1 or entry in asked] in (
+        [-1, *x.lengths[1:]],
+        [*x.lengths[:1], -1],
+    )
+    # A table's entries lie row after row, and so are the steps of one length that is the product of its two.
+    if values.is_table(x.lengths) and asked != x.lengths and not is_kept:
+        first, second = (axis for axis, dim in enumerate(x.dims) if isinstance(dim, Length))
+        need(math.prod(values.fixed(x.dims[first:second])) == 1)
+        dims = [*x.dims[:first], _pairs(*x.lengths), *x.dims[second + 1 :]]
+        x = x.like(values.shape_data(x.data, values.fixed(dims)), dims)
+    if len(x.lengths) == 1 and values.is_table(asked):
+        first = entries.index(asked[0])
+        need(entries[first + 1] is asked[1])
+        flat = _reshaped(x, [*entries[:first], _pairs(*asked), *entries[first + 2 :]])
+        return flat.like(flat.data, [*flat.dims[:first], *asked, *flat.dims[first + 1 :]])
+    return _reshaped(x, entries)
+
+
+def _pairs(first: Length, second: Length) -> Length:
+    values.entries(first.rows, [first, second])
+    return first.derive("pairs", lambda a, b: tf.maximum(a, 0) * tf.maximum(b, 0), second)
+
+
+def _reshaped(x: Value, entries: list[Any]) -> Value:
     have = math.prod(x.fixed)
     asked = math.prod(entry for entry in values.fixed(entries) if entry != -1)
     count = sum(isinstance(entry, Length) for entry in entries)

@@ -115,6 +115,7 @@ FAST = {
         lambda self, x: ops.transpose(self.conv(ops.transpose(x, (0, 2, 1))), (0, 2, 1)),
         conv=K.Conv1D(4, 3, padding="causal", groups=2, data_format="channels_first"),
     ),
+    "our layer, made in the call": lambda: block(lambda _, x: vs.layers.GlobalPooling1D("mean")(x)),
     "a mix of rows": lambda: block(lambda _, x: x - ops.mean(x)),
 }
 

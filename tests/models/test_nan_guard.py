@@ -137,9 +137,7 @@ def test_replicas_stop_together():
     """In its own process, since a failed step may abort the collective ops of later tests."""
     assert (
         "stopped"
-        in python(
-            "-c", ON_REPLICAS, cwd=ROOT / "tests" / "models", PYTHONPATH=str(ROOT / "tests" / "support")
-        ).stdout
+        in python("-c", ON_REPLICAS, cwd=ROOT / "tests", PYTHONPATH=str(ROOT / "tests" / "support")).stdout
     )
 
 

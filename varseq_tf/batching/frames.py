@@ -85,7 +85,7 @@ class Frame:
         return keras.tree.map_structure(lambda x: self.get(x) if isinstance(x, tf.Tensor) else x, structure)
 
     def steps(self, steps: Sequence[Step], *, is_outermost: bool = False) -> None:
-        skips_losses, number = targets.is_inference(), 0
+        skips_losses, number = not self.run.needs_losses, 0
         for step in steps:
             if isinstance(step, Node):
                 if not (skips_losses and step.is_for_loss):

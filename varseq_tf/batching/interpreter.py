@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf._compat import keras_hooks, keras_names, tensorflow_names
 from varseq_tf.batching import (
     aligning,
@@ -43,6 +44,7 @@ class Run:
         self.is_alone = False  # Even code that gets no steps must keep the rows apart.
         self.row: tf.Tensor | None = None  # the number of the row, in the loop over them
         self.losses: list[tuple[tf.Tensor, Value]] = []  # those that traced code added
+        self.needs_losses = not targets.is_inference()
         self.last_steps: LastSteps | None = None
 
     def visited(self, call: Call, proceed: Callable[[], Nested]) -> Nested:

@@ -65,9 +65,9 @@ class Stepper:
     ) -> tuple[Nested, Run]:
         stream = Stream(frozenset(place for place, flag in enumerate(self.cuts_input) if flag), states)
         stream.attend, stream.sequences = attend, self.sequences
-        run = Run(known.KNOWN, visit, stream)
-        run.last_steps = LastSteps(self.waiting) if last_only else None
         with _streaming(self.training):
+            run = Run(known.KNOWN, visit, stream)
+            run.last_steps = LastSteps(self.waiting) if last_only else None
             return running.values_of(model, (inputs,), {}, self.training, visit, run), run
 
     def keyed(self, flat: Sequence[tf.Tensor]) -> States:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from varseq_tf import targets
 from varseq_tf._compat import keras_hooks, keras_names
+from varseq_tf.batching import stand_ins
 from varseq_tf.flat import checks, host, sequences
 from varseq_tf.flat.aliases import Batch, Config, Nested, Shape
 from varseq_tf.flat.sequences import Sequences
@@ -87,6 +88,13 @@ class SequenceLayer(keras.layers.Layer):
         raise NotImplementedError(
             f"{type(self).__name__} needs a method `call_flat(self, values, row_splits)`."
         )
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Nested:
+        if stand_ins.tracer() is None:
+            return super().__call__(*args, **kwargs)
+        with stand_ins.on([self]):  # The trace knows nothing of a layer that is made inside a `call`.
+            return super().__call__(*args, **kwargs)
 
     def call(self, inputs: Batch, mask: Batch | None = None, training: bool | None = None) -> Nested:
         return self._apply(inputs, mask, training=training)

@@ -47,6 +47,7 @@ class Recorder:
 
     def visit(self, call: Call, proceed: Callable[[], Nested]) -> Nested:
         run, is_declared = call.run, known.is_declared(call.operation) or call.is_whole
+        run.needs_losses = True  # also in validation
         layers = keras_names.all_layers(call.operation) if is_declared else []
         before, traced = [len(keras_names.added_losses(layer)) for layer in layers], len(run.losses)
         states = len(run.rows.stream.after) if run.rows.stream else 0

@@ -1,5 +1,7 @@
 """NaN in the data stops `fit` before it reaches the weights, and the error names the row."""
 
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -135,10 +137,8 @@ print("stopped")
 @pytest.mark.slow
 def test_replicas_stop_together():
     """In its own process, since a failed step may abort the collective ops of later tests."""
-    assert (
-        "stopped"
-        in python("-c", ON_REPLICAS, cwd=ROOT / "tests", PYTHONPATH=str(ROOT / "tests" / "support")).stdout
-    )
+    helpers = os.pathsep.join(["support", "models"])
+    assert "stopped" in python("-c", ON_REPLICAS, cwd=ROOT / "tests", PYTHONPATH=helpers).stdout
 
 
 @pytest.mark.slow

@@ -53,6 +53,25 @@ def calls():
     return vs.layer_outputs(model, ROWS)[model.layers[-1].name], vs.step(stacked, ROWS)
 
 
+@tf.custom_gradient
+def doubled(x):
+    return 2 * x, lambda upstream: 2 * upstream
+
+
+class Unusual(keras.Layer):
+    def build(self, shape):
+        self.plain = tf.Variable(2.0)
+
+    def call(self, x):
+        x = tf.function(lambda x: x * self.plain, autograph=False)(doubled(x))
+        return tf.while_loop(lambda x: tf.reduce_max(x) > 1, lambda x: [x / 2], [x])[0]
+
+
+def traced_code():
+    with warnings.catch_warnings(action="ignore"):
+        return small(Unusual())(vs.ragged(ROWS))
+
+
 def single_functions():
     """Those that only an export, a strategy or an unusual model reaches."""
     layer, dataset = K.Dense(1), tf.data.Dataset.from_tensors(vs.ragged(ROWS))
@@ -71,6 +90,10 @@ def single_functions():
     tensorflow_names.capturing_graph({}, []), tensorflow_names.transformation(dataset.shuffle(1))
     keras_training.batches_seen(keras.optimizers.SGD()), saved_model_names.signatures_and_assets(b"\xff")
     tracing.run(lambda values: values, [], layer), keras_training.loss_options(keras.losses.Huber())
+    keras_training.keras_loss_name("mse")
+    with keras.StatelessScope(collect_losses=True):
+        keras_names.losses_of_trial([layer], lambda: None), keras_names.added_losses(layer)
+        keras_names.assign_now(layer.bias, tf.zeros([1]))
     return 0
 
 
@@ -92,7 +115,7 @@ def evaluate_and_predict():
     ).values
 
 
-JOBS = [single_functions, calls, evaluate_and_predict, lambda: fit(validation_data=(ROWS, Y))]
+JOBS = [single_functions, calls, traced_code, evaluate_and_predict, lambda: fit(validation_data=(ROWS, Y))]
 AT_IMPORT = {"Functional", "get_keras_mask", "default"}
 
 
@@ -119,7 +142,7 @@ def usual(job):
 @pytest.mark.slow
 def test_each_private_name_is_taken_away_in_turn(monkeypatch):
     reached = set().union(*(usual(job)[1] for job in JOBS))
-    assert named() - reached - AT_IMPORT == set()
+    assert sorted(named() - reached - AT_IMPORT) == []
     fallbacks = set()
     for name in sorted(reached - AT_IMPORT):
         job = next(job for job in JOBS if name in usual(job)[1])

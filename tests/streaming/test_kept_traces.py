@@ -19,7 +19,7 @@ import tensorflow as tf
 from helpers import close, draw, randomize
 
 import varseq_tf as vs
-from varseq_tf.graph.watching import Watch
+from varseq_tf.batching.watching import Watch
 
 X = vs.ragged(draw([5, 0, 2], 3))
 OFFSET, settings = 1.0, types.ModuleType("settings")

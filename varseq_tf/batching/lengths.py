@@ -37,7 +37,7 @@ class Rows:
 
     def length_of(self, batch: Batch, level: int, make: Callable[[], "Length"]) -> "Length":
         """Tensors that share their mask or their row splits share the symbol."""
-        mark = keras_names.get_mask(batch)
+        mark = sequences.first_given(keras_names.get_mask(batch))
         if mark is None:
             is_ragged = isinstance(batch, tf.RaggedTensor) and level < batch.ragged_rank
             mark = batch.nested_row_splits[level] if is_ragged else batch

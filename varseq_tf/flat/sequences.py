@@ -47,7 +47,8 @@ class Sequences:
         """
         own_mask = keras_names.get_mask(values)
         outputs = self._lay_out(values if own_mask is None else without_mask(values))
-        mask = self.mask if own_mask is None else self._lay_out(own_mask)
+        with host.scope():
+            mask = self.mask if own_mask is None else self._lay_out(own_mask)
         return outputs if mask is None else keras_names.with_mask(outputs, mask)
 
     def _lay_out(self, values: Batch) -> Batch:
@@ -110,15 +111,20 @@ def from_input(inputs: Batch, mask: Batch | None = None) -> Sequences:
     values = _all_steps(inputs)
     if mask is None:
         return Sequences(values, row_splits, inputs)
-    checked = _checked_mask(mask, inputs)
-    # Results get the very same object, which tells the interpreter that they have the same steps.
-    mask = mask if tf.is_tensor(mask) and mask.dtype == tf.bool and mask.shape.rank == 2 else checked
+    mask, given = _checked_mask(mask, inputs), mask
+    if mask is not given:
+        mask._varseq_given = first_given(given)
     with host.scope():
-        real = _all_steps(checked)
+        real = _all_steps(mask)
         positions = segments.true_positions(real)
         row_splits = tf.gather(segments.splits_of(tf.cast(real, tf.int64)), row_splits)
     take = tf.gather if isinstance(values, tf.RaggedTensor) else segments.take
     return Sequences(take(values, positions), row_splits, inputs, mask, positions)
+
+
+def first_given(mask: Batch | None) -> Batch | None:
+    """The mask of which this is a checked copy. Tensors that share it have the same steps."""
+    return getattr(mask, "_varseq_given", mask)
 
 
 def outer_steps(inputs: Batch, mask: Batch | None = None) -> Sequences:

@@ -200,9 +200,7 @@ def _declared(call: Call, named: _Named) -> Nested:
     calling.tell(
         call, f"once for the batch, since it is made for sequences{_cost(layer, named)}", runs_as=layer
     )
-    extra = {
-        name: value for name, value in call.kwargs.items() if name not in named and not name.endswith("mask")
-    }
+    extra = {name: value for name, value in call.kwargs.items() if name not in named and name != "mask"}
     return _on_batches(call, layer, _without_masks(named)[0] | extra)
 
 
@@ -318,7 +316,13 @@ def _on_batches(call: Call, layer: SequenceLayer, named: _Named) -> Nested:
         run.follow(given, [])
         outputs, last = _streamed(stream, layer, named, main)
     if outputs is None:
-        outputs = _called(call, layer, keras.tree.map_structure(values.to_batch, named))
+        outputs = tracing.attempt(_called, call, layer, keras.tree.map_structure(values.to_batch, named))
+    if isinstance(outputs, Exception):
+        if not (stream and keras_names.is_inferring_shapes() and attributes.is_users_class(type(layer))):
+            raise outputs
+        # It may run only eagerly. A stream's rehearsal needs no more than its shape.
+        dims = [*main[0].dims[:2], *call.shapes[0][2:]]
+        outputs = values.to_batch(values.filled(run.rows, dims, 0, tf.as_dtype(layer.compute_dtype)))
     lengths = {value.lengths[0] for value in main if value.lengths}
     for first_length, other in itertools.permutations(lengths, 2):  # They are read step by step.
         first_length.origins |= other.origins

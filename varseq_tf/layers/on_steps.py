@@ -12,7 +12,7 @@ from varseq_tf.batching import aligning, calling, padding_marks, traces, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.refusing import need
 from varseq_tf.batching.values import ROW, Value
-from varseq_tf.flat import sequences
+from varseq_tf.flat import segments, sequences
 from varseq_tf.layers import fused, statistics
 
 
@@ -21,7 +21,7 @@ def knows(layer: keras.Operation) -> bool:
     if type(layer) is layers.Dense:
         return keras_names.is_builtin(layer.activation)
     if type(layer) in _ENCODERS:
-        return layer.output_mode == "one_hot" and not layer.sparse
+        return layer.output_mode in ("int", "one_hot") and not layer.sparse
     return type(layer) in _WAYS and getattr(layer, "noise_shape", None) is None
 
 
@@ -119,11 +119,13 @@ def _masker(call: Call, x: Value) -> Value:
     return masked
 
 
-def _one_hot(call: Call, x: Value) -> Value:
-    """Keras would drop the axis of a row's steps if there is just one."""
-    need(not x.fixed)
+def _encoder(call: Call, x: Value) -> Value:
+    """For a one-hot code, Keras would drop the axis of a row's steps if there is just one."""
+    is_one_hot = call.operation.output_mode == "one_hot"
+    need(not (is_one_hot and x.fixed))
     data = calling.invoke(call, x.data)
-    return x.like(data, [*x.dims, data.shape[-1]])
+    dims = [*x.dims, data.shape[-1]] if is_one_hot else x.dims
+    return x.like(segments.with_shape(data, [None, *values.fixed(dims)]), dims)
 
 
 _ENCODERS = (
@@ -134,7 +136,7 @@ _ENCODERS = (
     layers.Discretization,
 )
 _WAYS: dict[type, Callable[[Call, Value], Value]] = {
-    **dict.fromkeys(_ENCODERS, _one_hot),
+    **dict.fromkeys(_ENCODERS, _encoder),
     layers.Dense: _dense,
     layers.Dropout: _dropout,
     layers.LayerNormalization: _normalization,

@@ -101,7 +101,10 @@ def elementwise(call: Call, node: Node, *inputs: Value) -> Value:
             is_void = segments.where_rows(rows.empty(), tensors[place] == 0, False)
             tensors[place] = tf.where(is_void, tf.ones([], dtype), tensors[place])
             return tf.where(is_void, tf.zeros([], dtype), node.again(tensors)[0])
-        return tf.add(*tensors) if node.type == "BiasAdd" else node.again(tensors)[0]
+        found = tf.add(*tensors) if node.type == "BiasAdd" else node.again(tensors)[0]
+        if found.shape.rank is None:  # as that of a lookup
+            found.set_shape(tensors[1].shape)
+        return found
 
     is_lazy = cases or ramp or values.is_table([dim for dim in dims if isinstance(dim, Length)])
     result = Value(

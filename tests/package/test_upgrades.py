@@ -90,7 +90,7 @@ def single_functions():
     tensorflow_names.capturing_graph({}, []), tensorflow_names.transformation(dataset.shuffle(1))
     keras_training.batches_seen(keras.optimizers.SGD()), saved_model_names.signatures_and_assets(b"\xff")
     tracing.run(lambda values: values, [], layer), keras_training.loss_options(keras.losses.Huber())
-    keras_training.keras_loss_name("mse")
+    keras_training.keras_loss_name("mse"), tensorflow_names.count_of_inputs("Add")
     with keras.StatelessScope(collect_losses=True):
         keras_names.losses_of_trial([layer], lambda: None), keras_names.added_losses(layer)
         keras_names.assign_now(layer.bias, tf.zeros([1]))

@@ -121,7 +121,7 @@ NOT_FOR_SEQUENCES = """
 """
 # All others run once for the batch. The results of the refused have no rows, or Keras cannot trace them.
 OPERATION_WAYS = {
-    "slow": "adaptive_average_pool adaptive_max_pool gcd inner kron lcm unique",
+    "slow": "adaptive_average_pool adaptive_max_pool gcd inner lcm unique",
     "refused": """allclose diagflat histogram isin lu_factor nonzero outer ravel reshape vdot vsplit vstack
         view_as_complex view_as_real""",
 }

@@ -80,8 +80,8 @@ def _recipe(call: Call, trials: Sequence[Trial], reason: str) -> Recipe:
                 size if len(trials) > 1 and (size is None or given is not None) else given
                 for size, given in pairs
             ]
-        has_mask = sequences.has_lengths(results[0]) and sequences.marks_padding(results[0])
-        mask_rank = keras_names.get_mask(results[0]).shape.rank if has_mask else 0
+        mask = keras_names.get_mask(results[0])
+        mask_rank = mask.shape.rank if mask is not None and sequences.marks_padding(results[0]) else 0
         outputs.append(Output(tuple(sizes), results[0].dtype, mask_rank))
     return Recipe(call.operation.name, keras.tree.map_structure(lambda _: 0, trials[0].outputs), outputs)
 

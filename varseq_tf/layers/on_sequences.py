@@ -25,7 +25,7 @@ from varseq_tf.batching.refusing import NoRule, need
 from varseq_tf.batching.rules import slicing
 from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat import grid, segments, sequences
-from varseq_tf.flat.aliases import Batch, Nested
+from varseq_tf.flat.aliases import Batch, Nested, Shape
 from varseq_tf.layers import final_state, known, statistics, time_distributed, twins
 from varseq_tf.layers.attention import Attention, Projecting
 from varseq_tf.layers.base import Before, SequenceLayer
@@ -241,7 +241,7 @@ def _with_channels_first(call: Call, named: _Named) -> Value:
     name, x = next(iter(named.items()))
     need(len(x.dims) == 3)
     call.run.follow([x], [swapped := values.transposed(x, [0, 2, 1])])
-    shapes = [[shape[0], shape[2], shape[1]] for shape in call.shapes]
+    shapes: list[Shape] = [[shape[0], shape[2], shape[1]] for shape in call.shapes]
     output = _as_twin(dataclasses.replace(call, shapes=shapes), named | {name: swapped})
     call.run.follow([output], [output := values.transposed(output, [0, 2, 1])])
     return output

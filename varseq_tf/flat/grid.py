@@ -6,6 +6,7 @@ It works on a padded grid of rows x longest row. A request in those formats is a
 import numpy as np
 import tensorflow as tf
 
+from varseq_tf import targets
 from varseq_tf.flat import request_limits, segments, sequences
 from varseq_tf.targets import Primitives
 
@@ -98,7 +99,8 @@ def ranges(starts: tf.Tensor, limits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def sum_rows(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:
     padded = pad(values, row_splits, width(row_splits))
-    wide = padded if is_one_row(row_splits) else tf.cast(padded, tf.float64)  # LiteRT has no float64.
+    is_narrow = is_one_row(row_splits) or targets.is_one_row()  # LiteRT has no float64.
+    wide = padded if is_narrow else tf.cast(padded, tf.float64)
     return tf.cast(tf.reduce_sum(wide, 1), values.dtype)
 
 

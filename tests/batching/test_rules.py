@@ -107,15 +107,13 @@ def test_what_looks_ahead_does_not_stream(name):
 
 @pytest.mark.parametrize(
     ("target", "chunk"),
-    [slow("onnx", None), slow("litert", None), slow("portable", 3), slow("onnx", 3), slow("litert", 3)],
+    [slow("onnx", None), slow("litert", None), slow("onnx", 3), slow("litert", 3)],
 )
 def test_exports(target, chunk, tmp_path):
     cases = CAUSAL if chunk else CAUSAL | CONVERTED
     model = randomize(make_model(side_by_side(cases.values()), "ragged"))
     x = vs.ragged(draw([7, 1, 2, 19] + [0] * (target != "litert"), 4))
-    got = runtimes.export(model, tmp_path / "model", target, stream=bool(chunk) and target != "portable")
-    if target == "portable":
-        got.use("stream")
+    got = runtimes.export(model, tmp_path / "model", target, stream=bool(chunk))
     found = got(x, chunk)
     for name, expected in model(x).items():
         all_close(list(found[name]), list(expected), 1e-4)

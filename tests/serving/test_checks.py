@@ -10,14 +10,15 @@ import tensorflow as tf
 from helpers import close, draw, randomize
 
 import varseq_tf as vs
+from varseq_tf import targets
 from varseq_tf.batching import hard_rows
 
 K, L = keras.layers, vs.layers
 
 
 def spoilt(right, wrong, shape):
-    """A layer that goes wrong only in a trace, as if the converter had mistranslated it."""
-    return K.Lambda(lambda x: (right if tf.executing_eagerly() else wrong)(x), output_shape=shape)
+    """A layer that goes wrong only in an export, as if the converter had mistranslated it."""
+    return K.Lambda(lambda x: (wrong if targets.current().exporting else right)(x), output_shape=shape)
 
 
 def model_of(*layers, shape=(None, 3), dtype="float32"):

@@ -258,3 +258,29 @@ def test_a_slice_of_the_last_steps_can_be_reshaped_to_its_full_size():
     assert vs.explain(model).slow == ()
     with pytest.raises(ValueError, match="takes 3 steps of each row, but row 1 has only 1"):
         model.predict(ROWS, verbose=0)
+
+
+def unit(x):
+    return x / ops.sqrt(ops.sum(x**2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: K.TimeDistributed(K.Dense(3, unit)),
+        lambda: vs.layers.TimeDistributed(K.Activation(unit)),
+        lambda: block(lambda self, x: self.dense(ops.mean(x, 1)), dense=K.Dense(3, unit)),
+        lambda: block(
+            lambda self, x: self.cell(x[:, 0], [x[:, -1]])[0], cell=K.GRUCell(4, recurrent_activation=unit)
+        ),
+    ],
+)
+def test_an_activation_without_an_axis_in_one_of_keras_s_layers(make):
+    layer = make()
+    model = randomize(make_model(layer, "ragged"))
+    if hasattr(layer, "layer"):
+        expected = [[layer.layer(step[None])[0] for step in row] for row in ROWS]
+    else:
+        expected = [layer(tf.constant(row)[None])[0] for row in ROWS]
+    all_close(list(model(vs.ragged(ROWS))), list(map(np.array, expected)))
+    assert not slow_calls(model)

@@ -57,15 +57,14 @@ def is_users(operation: object) -> bool:
     return isinstance(operation, keras.layers.Lambda) or is_users_class(owner)
 
 
-def has_users_code(layer: keras.Layer) -> bool:
-    def is_stock(layer: keras.Layer) -> bool:
-        activation = getattr(layer, "activation", None)
-        is_plain = (
-            activation is None or keras_names.is_builtin(activation) or isinstance(activation, keras.Layer)
-        )
-        return is_plain and not is_users(layer)
+def runs_users_code(layer: keras.Operation) -> bool:
+    """Whether its `call` is a user's, or calls a user's function as an activation."""
+    found = (value for name, value in vars(layer).items() if name.endswith("activation") and callable(value))
+    return is_users(layer) or not all(keras_names.is_builtin(x) or isinstance(x, keras.Layer) for x in found)
 
-    return not all(map(is_stock, keras_names.all_layers(layer)))
+
+def has_users_code(layer: keras.Layer) -> bool:
+    return any(map(runs_users_code, keras_names.all_layers(layer)))
 
 
 def is_users_class(kind: type) -> bool:

@@ -60,7 +60,7 @@ def prepare(trace: Trace, *, is_alone: bool) -> bool:
                     continue
             elif isinstance(step, Inner) and step.steps is not None:
                 # A model may mix rows on purpose, as a graph of layers could. In a layer that is a slip.
-                is_users = attributes.is_users(step.layer)
+                is_users = attributes.runs_users_code(step.layer)
                 is_block = (
                     is_users and not isinstance(step.layer, keras.Model) and any(map(_has_steps, step.reads))
                 )

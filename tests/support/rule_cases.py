@@ -157,6 +157,7 @@ OTHERS = {
     "search": lambda x: x + tf.cast(tf.searchsorted([[-0.5, 0.5]], x[..., 0]), x.dtype)[..., None],
     "resize": lambda x: tf.reshape(tf.image.resize(tf.reshape(x, [-1, 2, 2, 1]), [3, 2]), [-1, steps(x), 6]),
     "cross-entropy": lambda x: tf.nn.sparse_softmax_cross_entropy_with_logits(tf.argmin(x, -1), x)[..., None],
+    "norm": lambda x: x / tf.norm(x) + tf.add_n([tf.reduce_max(x, [0, 1]), TABLE[0]]),
     "noise": lambda x: x + tf.floor(tf.random.uniform(tf.shape(x))),
 }
 ALL = CAUSAL | CONVERTED | OTHERS

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from varseq_tf.batching.copying import Node
 
+_Function = Callable[[tf.Tensor], tf.Tensor]
 # In the order of the C++ enum Gate.
-FUNCTIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+FUNCTIONS: dict[str, _Function] = {
     "gelu": keras.activations.gelu,
     "gelu_approximate": functools.partial(keras.activations.gelu, approximate=True),
     "silu": keras.activations.silu,
@@ -24,16 +25,10 @@ GATES = ("Erf", "Erfc", "Tanh")  # Each of those has one of these operations.
 class Activation(Node):
     """Stands for the last of those operations. The others then lead nowhere, unless something reads them."""
 
-    def __init__(
-        self, op: tf.Operation, source: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor]
-    ) -> None:
+    def __init__(self, op: tf.Operation, source: tf.Tensor, function: _Function) -> None:
         super().__init__(op)
-        self.type, self.inputs, self.outputs, self._function = (
-            "Activation",
-            [source],
-            op.outputs[:1],
-            function,
-        )
+        self.type, self._function = "Activation", function
+        self.inputs, self.outputs = [source], op.outputs[:1]
 
     def again(self, inputs: Sequence[tf.Tensor], **attributes: Any) -> list[tf.Tensor]:
         return [self._function(inputs[0])]
@@ -51,11 +46,9 @@ def recognized(node: Node, activate: Callable[[str, tf.Tensor], tf.Tensor]) -> N
 
 @functools.cache
 def _pattern(name: str) -> tf.Tensor:
+    function = tf.function(lambda x: FUNCTIONS[name](x), autograph=False)
     with tf.init_scope():
-        traced = tf.function(lambda x: FUNCTIONS[name](x), autograph=False).get_concrete_function(
-            tf.TensorSpec([None], tf.float32)
-        )
-    return traced.outputs[0].op.inputs[0]
+        return function.get_concrete_function(tf.TensorSpec([None])).outputs[0].op.inputs[0]
 
 
 def _matches(pattern: tf.Tensor, tensor: tf.Tensor, sources: list[tf.Tensor]) -> bool:

@@ -1,6 +1,5 @@
 """Broadcasting: brings values to the same steps and the same axes."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,17 +39,13 @@ def joined(given: Sequence[Value], axes: Sequence[Sequence[int | None]]) -> list
 
 def _moved(value: Value, axis: int, meeting: lengths.Meeting) -> Value:
     need(meeting.is_plain or len(value.lengths) == 1)
-    old, dims = value.dims[axis], [*value.dims[:axis], meeting.length, *value.dims[axis + 1 :]]
+    old, dims = value.dims[axis], value.with_dim(axis, meeting.length)
     if meeting.has_gaps and value.unmasked:
         whole = value.unmasked
-        if whole.lengths[0] is meeting.length:
-            return whole
-        return _moved(whole, axis, lengths.meet(meeting.length, whole.lengths[0], on_first=True))
+        return whole if whole.lengths[0] is meeting.length else onto(meeting.length, whole)
     for later, inner in enumerate(dims):
         if isinstance(inner, Length) and inner.parent is old:
-            dims[later] = meeting.length.kept(
-                ("adopted", inner), functools.partial(_adopted, inner, meeting.length)
-            )
+            dims[later] = _adopted(inner, meeting.length)
     data = values.now_or_later(value, lambda: meeting.moves[old](value.data))
     if not meeting.is_plain and (meeting.has_gaps or value.constant is None):
         return value.like(data, dims)
@@ -65,20 +60,18 @@ def _moved(value: Value, axis: int, meeting: lengths.Meeting) -> Value:
 
 def onto(length: Length, value: Value) -> Value:
     """On those steps, with zeros where it has none."""
-    return _moved(
-        value, value.dims.index(value.lengths[0]), lengths.meet(length, value.lengths[0], on_first=True)
-    )
+    return _moved(value, value.step_axes[0], lengths.meet(length, value.lengths[0], on_first=True))
 
 
 def _adopted(inner: Length, parent: Length) -> Length:
-    new = Length(inner.rows, lambda: inner.numbers, inner)
+    new = parent.kept(("adopted", inner), lambda: Length(inner.rows, lambda: inner.numbers, inner))
     new.parent = parent
     return new
 
 
 def merged(column: Sequence[Dim]) -> Dim:
     """What axes that meet become."""
-    length = next((dim for dim in column if isinstance(dim, Length)), None)
+    length = next(iter(values.lengths_in(column)), None)
     sizes = {dim for dim in column if isinstance(dim, int)} - {1}
     if length and sizes:
         raise NeedsWidth
@@ -92,7 +85,7 @@ def aligned(given: Sequence[Value]) -> tuple[list[Value], list[Dim]]:
     given = [value if value.shared and not value.dims else with_rank(value, rank) for value in given]
     given = joined(given, [[axis if value.dims else None for value in given] for axis in range(rank)])
     dims = [merged([value.dims[axis] for value in given if value.dims]) for axis in range(rank)]
-    values.lead_of([dim for dim in dims if isinstance(dim, Length)])
+    values.check_nesting(values.lengths_in(dims))
     return given, dims
 
 
@@ -106,16 +99,13 @@ def spread(value: Value, dims: Sequence[Dim]) -> tf.Tensor:
     """An aligned value's data on the steps of `dims`. Its fixed axes of size 1 are left to be broadcast."""
     if not value.dims and value.shared:
         return value.data
-    sizes = [
-        old if isinstance(old, int) else 1
-        for old, new in zip(value.dims, dims, strict=True)
-        if values.is_fixed(new)
-    ]
+    pairs = zip(value.dims, dims, strict=True)
+    sizes = [old if isinstance(old, int) else 1 for old, new in pairs if values.is_fixed(new)]
     if value.shared:
         while sizes[:1] == [1] and not all(map(values.is_fixed, dims)):
             del sizes[0]  # Broadcasting puts it back.
         return values.shape_data(value.data, sizes, has_lead=False)
-    data, steps = values.shape_data(value.data, sizes), [dim for dim in dims if isinstance(dim, Length)]
+    data, steps = values.shape_data(value.data, sizes), values.lengths_in(dims)
     held = sides(value, dims)
     if len(held) == len(steps):
         return data
@@ -126,7 +116,7 @@ def spread(value: Value, dims: Sequence[Dim]) -> tf.Tensor:
     if not held and value.batch is not None:
         data = checks.same_rows(data, tf.size(steps[0].lengths), value.rows.name)
     for count in range(len(held), len(steps)):
-        data = segments.repeat_rows(data, values.lead_of(steps[: count + 1]).splits)  # type: ignore[union-attr]
+        data = segments.repeat_rows(data, values.lead_of(steps[: count + 1]).splits)
     return data
 
 
@@ -144,7 +134,7 @@ def broadcast(value: Value, dims: Sequence[Dim]) -> Value:
             return tf.broadcast_to(result, sizes)
         if not value.shared and result.shape[1:] == sizes:
             return result
-        count = values.entries(value.rows, [dim for dim in dims if isinstance(dim, Length)])
+        count = values.entries(value.rows, values.lengths_in(dims))
         return segments.with_shape(tf.broadcast_to(result, [count, *sizes]), [None, *sizes])
 
     return value.same_numbers(data, dims, sides(value, dims))
@@ -162,17 +152,15 @@ def at_full_width(value: Value) -> Value:
     if not value.lengths:
         return value
     need(len(value.lengths) == 1 and value.lengths[0].width is not None)
-    (length,), axis = value.lengths, value.dims.index(value.lengths[0])
+    (length,), (axis,) = value.lengths, value.step_axes
     data = sequences.without_mask(length.restore(value.data))
     data = segments.with_shape(data, [None, length.width, *value.fixed])
-    dense = value.like(data, [length.width, *value.dims[:axis], *value.dims[axis + 1 :]])  # type: ignore[list-item]
-    return values.transposed(dense, [*range(1, axis + 1), 0, *range(axis + 1, len(value.dims))])
+    dims: list[Any] = [length.width, *value.with_dim(axis)]
+    return values.moved_axis(value.like(data, dims), 0, axis)
 
 
 def on_steps_again(value: Value, axis: int, length: Length) -> Value:
     """Undoes `at_full_width`."""
-    others = [other for other in range(len(value.dims)) if other != axis]
-    data = values.transposed(value, [axis, *others]).data
     layout: Any = length.layout
-    steps = sequences.from_input(keras_names.with_mask(tf.identity(data), layout.mask)).values
-    return value.like(steps, [*value.dims[:axis], length, *value.dims[axis + 1 :]])
+    data = keras_names.with_mask(tf.identity(values.moved_axis(value, axis, 0).data), layout.mask)
+    return value.like(sequences.from_input(data).values, value.with_dim(axis, length))

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from varseq_tf._compat import keras_names
 
+_KERASS_OWN = ("_losses", "_layers", "_called", "_inbound_nodes", "_outbound_nodes", "_tracker")
+
 
 @contextlib.contextmanager
 def restored(
@@ -18,15 +20,8 @@ def restored(
 
     With `notes`, only tensors of a graph are taken off. That list gets each with the attributes and its name.
     """
-    users = [
-        vars(layer)
-        for layer in keras_names.all_layers(operation)
-        if layer.built and is_users_class(type(layer))
-    ]
-    before = [
-        (found, dict(found), {n: _entries(v) for n, v in found.items() if _is_changeable(n, v)})
-        for found in users
-    ]
+    users = [vars(x) for x in keras_names.all_layers(operation) if x.built and is_users_class(type(x))]
+    before = [(found, dict(found), _contents(found)) for found in users]
     left: list[object] = []
     try:
         yield left
@@ -44,9 +39,8 @@ def restored(
                 left += new
                 if is_same:
                     value.clear()
-                    value.update(contents[name]) if isinstance(value, dict) else value.extend(
-                        contents[name].values()
-                    )
+                    entries = contents[name]
+                    value.update(entries) if isinstance(value, dict) else value.extend(entries.values())
                 else:
                     attributes.update({name: old[name]}) if name in old else attributes.pop(name)
 
@@ -72,18 +66,12 @@ def is_users_class(kind: type) -> bool:
 
 
 def _is_kerass_own(name: str) -> bool:
-    return name.startswith(("_self_", "_varseq")) or name in (
-        "_losses",
-        "_layers",
-        "_called",
-        "_inbound_nodes",
-        "_outbound_nodes",
-        "_tracker",
-    )
+    return name.startswith(("_self_", "_varseq")) or name in _KERASS_OWN
 
 
-def _is_changeable(name: str, value: object) -> bool:
-    return isinstance(value, list | dict) and not _is_kerass_own(name)
+def _contents(attributes: dict[str, Any]) -> dict[str, dict[Any, object]]:
+    names = [name for name, value in attributes.items() if isinstance(value, list | dict)]
+    return {name: _entries(attributes[name]) for name in names if not _is_kerass_own(name)}
 
 
 def _entries(container: Any) -> dict[Any, object]:

@@ -71,9 +71,10 @@ class Call:
 
     @property
     def title(self) -> str:
-        kind = "Model" if isinstance(self.operation, keras.Model) else "Layer"
-        kind = kind if isinstance(self.operation, keras.Layer) else "Operation"
-        return f"{kind} '{self.operation.name}' ({type(self.operation).__name__})"
+        kinds = keras.Model, keras.Layer, keras.Loss, keras.Metric
+        kind = next((kind.__name__ for kind in kinds if isinstance(self.operation, kind)), "Operation")
+        detail = "" if kind in ("Loss", "Metric") else f" ({type(self.operation).__name__})"
+        return f"{kind} '{self.operation.name}'{detail}"
 
     @property
     def values(self) -> list[Value]:
@@ -92,12 +93,11 @@ class Call:
 
     def results(self, outputs: Nested, like: Any = None) -> Nested:
         """Values for what a layer returned. If the outputs with steps all have one length, `like` is that."""
+        rows = self.run.rows
         shapes = iter(self.shapes if len(self.shapes) == len(keras.tree.flatten(outputs)) else ())
 
         def lift(output: Any) -> Value | None:
-            return (
-                output if output is None else values.from_batch(self.run.rows, output, next(shapes, ()), like)
-            )
+            return None if output is None else values.from_batch(rows, output, next(shapes, ()), like)
 
         return keras.tree.map_structure(lift, outputs)
 

@@ -12,6 +12,7 @@ from varseq_tf.flat import checks, segments, sequences
 
 # The states of each call or operation that has any, numbered in running order. Each has the rows first.
 States = dict[int, list[tf.Tensor]]
+_Change = Callable[[tf.Tensor], tf.Tensor]
 
 
 class Stream:
@@ -35,9 +36,7 @@ class Stream:
         if states:
             self.after[len(self.after)] = states
 
-    def carry(
-        self, zeros: tf.Tensor, update: Callable[[tf.Tensor], tf.Tensor]
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def carry(self, zeros: tf.Tensor, update: _Change) -> tuple[tf.Tensor, tf.Tensor]:
         """One state of a fixed shape, before and after this chunk."""
         (state,) = checked_states(self.given(), [zeros])
         self.keep([new := update(state)])
@@ -61,17 +60,14 @@ class Stream:
         rows, is_private = segments.by_splits(data, length.splits), self.attend is not None
         if (states := self.given()) is not None:
             name, count = length.rows.name, length.rows.count
-            rows = segments.join_rows(
-                states[0] if is_private else earlier_steps(states, data.dtype, count, name), rows
-            )
+            earlier = states[0] if is_private else earlier_steps(states, data.dtype, count, name)
+            rows = segments.join_rows(earlier, rows)
         joined = Length(length.rows, rows.row_lengths, length)
         kept = rows if dropped is None else segments.cut_rows(rows, dropped(joined.lengths), joined.lengths)
-        # States that no user sees stay ragged.
-        self.keep(
-            [kept]
-            if is_private
-            else [sequences.without_mask(sequences.pad(kept)), kept.row_lengths()[:, None]]
-        )
+        if is_private:  # States that no user sees stay ragged.
+            self.keep([kept])
+        else:
+            self.keep([sequences.without_mask(sequences.pad(kept)), kept.row_lengths()[:, None]])
         return segments.with_shape(rows.values, [None, *data.shape[1:]]), joined
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from varseq_tf._compat import tensorflow_names
 
 OWN_GRADIENT = "_gradient_op_type"
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
 class Node:
@@ -53,6 +54,17 @@ class Node:
             self._attributes[name] = self.op.get_attr(name)
         return self._attributes[name]
 
+    def key(self, rank: int, begins: Sequence[Any], ends: Sequence[Any], strides: Sequence[int]) -> list[Any]:
+        """Of a StridedSlice, as in `x[key]`: a slice or an index for each axis, and None for a new one."""
+        key: list[Any] = []
+        for place, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
+            from_start, to_end, dots, new, single = (self.attribute(name) >> place & 1 for name in _MASKS)
+            part = slice(None if from_start else begin, None if to_end else end, stride)
+            key.append(... if dots else None if new else begin if single else part)
+        place = next((place for place, part in enumerate(key) if part is ...), len(key))
+        missing = rank - sum(part is not None and part is not ... for part in key)
+        return [*key[:place], *[slice(None, None, 1)] * missing, *key[place + 1 :]]
+
     def again(self, inputs: Sequence[tf.Tensor], **attributes: Any) -> list[tf.Tensor]:
         if self.has_functions or not hasattr(tf.raw_ops, self.type):
             return self._in_a_function(inputs)
@@ -87,9 +99,7 @@ class Node:
             return list(tf.function(copy, autograph=False).get_concrete_function()())
         key = (*map(id, held.values()), *(x.shape.rank for x in passed))
         if key not in self._functions:
-            specs = [
-                tf.TensorSpec(x.shape, x.dtype) for place, x in enumerate(self.inputs) if place not in held
-            ]
+            specs = [tf.TensorSpec(x.shape, x.dtype) for n, x in enumerate(self.inputs) if n not in held]
             self._functions[key] = tf.function(copy, autograph=False).get_concrete_function(*specs)
         return list(self._functions[key](*passed))
 

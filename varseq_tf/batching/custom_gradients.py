@@ -8,7 +8,6 @@ from varseq_tf import targets
 from varseq_tf.batching import aligning, sizes, values
 from varseq_tf.batching.copying import Node
 from varseq_tf.batching.lengths import Length, Rows
-from varseq_tf.batching.sizes import Size
 from varseq_tf.batching.values import Value
 
 if TYPE_CHECKING:
@@ -22,7 +21,8 @@ def apply(frame: "Frame", node: Node, inputs: list[Value]) -> list[Value]:
     read = list(map(frame.get, node.backward.reads))
     # The backward pass may be in another graph, so nothing is left for it to compute and keep.
     for value in (*inputs, *read):
-        _ = value.data if value.sizes is None else None, [length.numbers for length in _lengths(value)]
+        lengths = value.lengths if value.sizes is None else sizes.lengths_of(value.sizes.flat)
+        _ = value.data if value.sizes is None else None, [length.numbers for length in lengths]
     count = frame.run.rows.count if frame.run.rows.like is not None else None
 
     def backward(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
@@ -35,11 +35,8 @@ def apply(frame: "Frame", node: Node, inputs: list[Value]) -> list[Value]:
         for place, gradient in zip(places, upstream, strict=True):
             inner.put([node.backward.upstream[place]], [like[place].like(tf.convert_to_tensor(gradient))])
         inner.steps(node.backward.nodes)
-        found = [node.backward.gradients[place] for place in places]
-        return [
-            x if x is None else _fitted(inner.get(x), like[place])
-            for x, place in zip(found, places, strict=True)
-        ]
+        pairs = [(node.backward.gradients[place], like[place]) for place in places]
+        return [None if x is None else _fitted(inner.get(x), value) for x, value in pairs]
 
     forward = tf.custom_gradient(lambda *data: (list(map(tf.identity, data)), backward))
     outputs = list(inputs)
@@ -47,11 +44,6 @@ def apply(frame: "Frame", node: Node, inputs: list[Value]) -> list[Value]:
         outputs[place] = inputs[place].like(data)
         frame.run.follow([inputs[place]], [outputs[place]])
     return outputs
-
-
-def _lengths(value: Value) -> list[Length]:
-    symbols = [size for size in value.sizes.flat if isinstance(size, Size)] if value.sizes is not None else []
-    return [*value.lengths, *(length for size in symbols for length in size.lengths)]
 
 
 def _fitted(gradient: Value, like: Value) -> tf.Tensor:
@@ -77,6 +69,5 @@ class _Copies:
     def value(self, value: Value) -> Value:
         if value.sizes is not None:
             return sizes.with_lengths(value, self.dim, self._rows)
-        return Value(
-            self._rows, list(map(self.dim, value.dims)), value.dtype, value.data, shared=value.shared
-        )
+        dims = list(map(self.dim, value.dims))
+        return Value(self._rows, dims, value.dtype, value.data, shared=value.shared)

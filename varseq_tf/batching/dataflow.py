@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
@@ -34,17 +35,12 @@ def prepare(trace: Trace, *, is_alone: bool) -> bool:
             if any(id(tensor) in weights for tensor in _hidden_sources(node)):
                 return False  # Such a gradient must know that they are variables.
     calls = [step for step in steps if isinstance(step, Inner)]
-    results = [
-        *returned(trace),
-        *traces.tensors([note[2] for note in trace.notes]),
-        *(c[0] for c in trace.checks),
-    ]
+    results = returned(trace) + traces.tensors([[note[2] for note in trace.notes], trace.checks])
     for_outputs = _sources(steps, results)
-    acts = [t for node in nodes if _acts(node) for t in node.reads] + [
-        s.tensor for s in steps if isinstance(s, Update)
-    ]
-    for_more = _sources(steps, [*results, *acts, *(t for call in calls for t in call.reads)])
-    for_more |= _sources(steps, [t for call in calls for t in traces.tensors(call.outputs)])
+    of_calls = [tensor for call in calls for tensor in (*call.reads, *traces.tensors(call.outputs))]
+    acts = [tensor for node in nodes if _acts(node) for tensor in node.reads]
+    acts += [step.tensor for step in steps if isinstance(step, Update)]
+    for_more = _sources(steps, [*results, *acts, *of_calls])
     for_losses = _sources(steps, [step.tensor for step in steps if isinstance(step, Loss)])
     feeding = _feeding_steps(trace, steps)
 
@@ -61,18 +57,14 @@ def prepare(trace: Trace, *, is_alone: bool) -> bool:
             elif isinstance(step, Inner) and step.steps is not None:
                 # A model may mix rows on purpose, as a graph of layers could. In a layer that is a slip.
                 is_users = attributes.runs_users_code(step.layer)
-                is_block = (
-                    is_users and not isinstance(step.layer, keras.Model) and any(map(_has_steps, step.reads))
-                )
-                step.steps = keep(
-                    step.steps, is_alone or is_block, trace.is_ragged or (is_users and (is_alone or is_block))
-                )
+                is_layer = is_users and not isinstance(step.layer, keras.Model)
+                is_apart = is_alone or (is_layer and any(map(_has_steps, step.reads)))
+                step.steps = keep(step.steps, is_apart, trace.is_ragged or (is_users and is_apart))
             kept.append(step)
         return kept
 
     trace.steps = keep(trace.steps, is_alone, is_alone or trace.is_ragged)
-    read = [*results, *(step.tensor for step in steps if isinstance(step, Update | Loss))]
-    read += [t for call in calls for t in (*call.reads, *traces.tensors(call.outputs))]
+    read = [*results, *of_calls, *(step.tensor for step in steps if isinstance(step, Update | Loss))]
     trace.kept = set(map(id, read + [t for node in nodes if node.backward for t in node.backward.reads]))
     return True
 
@@ -146,7 +138,7 @@ def _hidden_sources(node: Node) -> Iterator[tf.Tensor]:
             pending += tensor.op.inputs
 
 
-def _through_casts(tensor: tf.Tensor) -> tf.Tensor:
+def through_casts(tensor: tf.Tensor) -> tf.Tensor:
     while tensor.op.type in ("Cast", "Identity"):
         tensor = tensor.op.inputs[0]
     return tensor
@@ -162,7 +154,7 @@ def layers_before(trace: Trace, tensors: Sequence[tf.Tensor]) -> list[keras.Laye
 def first_readers(trace: Trace, place: int) -> list[keras.Layer]:
     """The layers that get this input as it came."""
     calls = (step for step in traces.walk(trace.steps) if isinstance(step, Inner) and step.reads)
-    return [call.layer for call in calls if _through_casts(call.reads[0]) is trace.inputs[place]]
+    return [call.layer for call in calls if through_casts(call.reads[0]) is trace.inputs[place]]
 
 
 def padding_finders(trace: Trace) -> dict[int, Callable[[tf.Tensor], tf.Tensor]]:
@@ -171,24 +163,21 @@ def padding_finders(trace: Trace) -> dict[int, Callable[[tf.Tensor], tf.Tensor]]
     masks = [keras_names.get_mask(x) for x in traces.tensors(trace.outputs) if sequences.marks_padding(x)]
     steps = list(traces.walk(trace.steps))
     for call in (step for step in steps if isinstance(step, Inner)):
-        named = tracing.attempt(
-            lambda call=call: inspect.signature(call.layer.call).bind(*call.args, **call.kwargs)
-        )
+        named = tracing.attempt(lambda x: inspect.signature(x.layer.call).bind(*x.args, **x.kwargs), call)
         given: Any = {} if isinstance(named, Exception) else named.arguments | named.kwargs
         masks += traces.tensors([value for name, value in given.items() if name.endswith("mask")])
-    making = _sources([step for step in steps if isinstance(step, Node)], masks)
+    nodes = [step for step in steps if isinstance(step, Node)]
+    making = _sources(nodes, masks)
+    tests = [node for node in nodes if _tests_for_zero(node) and id(node.outputs[0]) in making]
     for place, tensor in enumerate(trace.inputs):
+        kinds = {node.type for node in tests if through_casts(node.inputs[0]) is tensor}
         if masker := next(filter(traces.makes_mask, first_readers(trace, place)), None):
             finders[place] = masker.compute_mask
-        elif tensor.shape.rank == 2 and any(
-            isinstance(node, Node)
-            and node.type in ("NotEqual", "Equal", "Greater")
-            and id(node.outputs[0]) in making
-            and _through_casts(node.inputs[0]) is tensor
-            and tf.get_static_value(node.inputs[1]) is not None
-            and not tf.get_static_value(node.inputs[1]).any()
-            and (tensor.dtype.is_integer or node.type == "NotEqual")
-            for node in steps
-        ):
+        elif tensor.shape.rank == 2 and (kinds if tensor.dtype.is_integer else "NotEqual" in kinds):
             finders[place] = lambda ids: ids != 0
     return finders
+
+
+def _tests_for_zero(node: Node) -> bool:
+    other = tf.get_static_value(node.inputs[1]) if node.type in ("NotEqual", "Equal", "Greater") else None
+    return other is not None and not np.any(other)

@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from varseq_tf import targets
 from varseq_tf._compat import keras_names
-from varseq_tf.batching import custom_gradients, loop, operations, padding_marks, values
+from varseq_tf.batching import custom_gradients, loop, operations, padding_marks, traces, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
 from varseq_tf.batching.refusing import CannotStream, NoRule
 from varseq_tf.batching.rules import RULES, reductions
 from varseq_tf.batching.traces import Inner, Loss, Read, Step, Trace, Update
 from varseq_tf.batching.values import ROW, Value
-from varseq_tf.flat import checks, segments, sequences
+from varseq_tf.flat import segments, sequences
 from varseq_tf.flat.aliases import Nested
 
 if TYPE_CHECKING:
@@ -48,10 +48,9 @@ class Frame:
         return outputs
 
     def _checked(self, outputs: Nested, holds: tf.Tensor, error: str) -> Nested:
-        rows, first = self.run.rows, values.leaves(outputs)[0]
+        first = values.leaves(outputs)[0]
         message = f"'{self.call.operation.name}' refuses the length of row {{}}: " + error.replace("{}", "")
-        data = checks.require_rows(first.data, holds | rows.empty() if rows.pooled else holds, message)
-        self.run.follow([first], [new := first.like(data)])
+        self.run.follow([first], [new := first.like(self.run.rows.require(first.data, holds, message))])
         return keras.tree.map_structure(lambda output: new if output is first else output, outputs)
 
     def _output(self, tensor: Any) -> Any:
@@ -73,12 +72,9 @@ class Frame:
         if id(tensor) in self._awaited:
             self._loop()
         if id(tensor) not in self.found:
-            is_inside = (
-                getattr(tensor, "graph", None) is self.trace.graph if tf.is_symbolic_tensor(tensor) else False
-            )
-            self.found[id(tensor)] = values.shared(
-                self.run.rows, self.trace.outside[tensor.name] if is_inside else tensor
-            )
+            is_inside = tf.is_symbolic_tensor(tensor) and getattr(tensor, "graph", None) is self.trace.graph
+            source = self.trace.outside[tensor.name] if is_inside else tensor
+            self.found[id(tensor)] = values.shared(self.run.rows, source)
         return self.found[id(tensor)]
 
     def _values(self, structure: Nested) -> Nested:
@@ -94,10 +90,8 @@ class Frame:
                 self._inner(step, number := number + 1, is_outermost and step.layer is self.call.operation)
             elif isinstance(step, Read):
                 with keras_names.no_autocast():
-                    self.put(
-                        [step.tensor],
-                        [values.shared(self.run.rows, tf.convert_to_tensor(step.variable.value))],
-                    )
+                    weight = tf.convert_to_tensor(step.variable.value)
+                self.put([step.tensor], [values.shared(self.run.rows, weight)])
             elif isinstance(step, Update):
                 self._update(step)
             elif not skips_losses:
@@ -107,12 +101,8 @@ class Frame:
         outer, run = self.call, self.run
         if inner.steps is not None and is_this_call:
             return self.steps(inner.steps)
-        shapes = [
-            output.shape for output in keras.tree.flatten(inner.outputs) if isinstance(output, tf.Tensor)
-        ]
-        call = Call(
-            run, inner.layer, (), {}, inner.training, (*outer.path, number), outer.memory, shapes, True
-        )
+        shapes, path = [output.shape for output in traces.tensors(inner.outputs)], (*outer.path, number)
+        call = Call(run, inner.layer, (), {}, inner.training, path, outer.memory, shapes, is_inner=True)
         if inner.steps is None or run.visit:
             call.args, call.kwargs = self._values((inner.args, inner.kwargs))
         if inner.steps is None:
@@ -133,9 +123,7 @@ class Frame:
             if tensor is not None and value.dtype != tensor.dtype:
                 self.run.follow([value], [value := value.like(tf.cast(value.data, tensor.dtype))])
             self.put([tensor], [value])
-        if (
-            inner.mask is not None and outputs.lengths and outputs.dims[0] is ROW
-        ):  # The masked steps are gone.
+        if inner.mask is not None and outputs.lengths and outputs.dims[0] is ROW:  # No masked step is left.
             self.put([inner.mask], [values.filled(self.run.rows, outputs.dims[:-1], True, tf.bool)])
         elif inner.mask is not None:
             given = call.values[0]

@@ -24,14 +24,14 @@ from varseq_tf.batching import (
     watching,
     whole_calls,
 )
-from varseq_tf.batching.calling import Call, Known, Memory, Visit
+from varseq_tf.batching.calling import Call, Known, Visit
 from varseq_tf.batching.carrying import Stream
 from varseq_tf.batching.frames import Frame
 from varseq_tf.batching.last_steps import LastSteps
 from varseq_tf.batching.lengths import Rows
 from varseq_tf.batching.refusing import NoRule
 from varseq_tf.batching.traces import NeedsSizes, Trace
-from varseq_tf.batching.values import Value
+from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat.aliases import Batch, Function, Nested
 
 
@@ -98,55 +98,37 @@ class Run:
     def traced(self, call: Call, through: keras.Operation | None = None) -> Nested:
         given = call.values
         try:
-            trace = self.trace(call, given, through)
+            trace = self.trace(call, through)
         except Exception as error:  # A user's code may raise anything.
             widths = [length.width for value in given for length in value.lengths]
-            if widths and None not in widths and _needs_its_width(call, given, error):
+            if widths and None not in widths and _needs_its_width(call, error):
                 return self._at_full_width(call, given, through)
-            if not isinstance(sized := tracing.attempt(self.trace, call, given, through, 7), Exception):
+            if not isinstance(sized := tracing.attempt(self.trace, call, through, 7), Exception):
                 bare = padding_marks.without_padding(sized, given)
                 call = call.replaced(dict(zip(given, bare, strict=True)))
             elif not isinstance(error, NeedsSizes):
                 raise
             cause = error if isinstance(error, NeedsSizes) else NeedsSizes(error)
-            return whole_calls.for_each_length(call, bound(call, call.values), cause)
+            return whole_calls.for_each_length(call, bound(call), cause)
         given = padding_marks.without_padding(trace, given)
         for variable in trace.variables:
             tensorflow_names.variable_accessed(variable)
         calling.tell(call, "once for the batch")
         return Frame(self, call, trace).outputs(given)
 
-    def trace(
-        self,
-        call: Call,
-        given: Sequence[Value],
-        through: keras.Operation | None = None,
-        size: int | None = None,
-    ) -> Trace:
+    def trace(self, call: Call, through: keras.Operation | None = None, size: int | None = None) -> Trace:
         """`size` stands for each number of rows or steps."""
+        given, owner, arguments = call.values, call.operation, (call.args, call.kwargs)
         specs = tuple(tf.TensorSpec(value.shape(size), value.dtype) for value in given)
-        function = bound(call, given)
 
         def make(real_variables: bool = False) -> Trace:
-            trace = traces.make(
-                function,
-                specs,
-                call.operation,
-                self.known,
-                call.training,
-                through=through,
-                real_variables=real_variables,
-            )
+            trace = traces.make(bound(call), specs, owner, self.known, call.training, through, real_variables)
             return trace if dataflow.prepare(trace, is_alone=self.is_alone) else make(True)
 
-        others = [
-            leaf for leaf in keras.tree.flatten((call.args, call.kwargs)) if not isinstance(leaf, Value)
-        ]
-        layout = keras.tree.map_structure(
-            lambda x: given.index(x) if isinstance(x, Value) else 0, (call.args, call.kwargs)
-        )
+        others = [leaf for leaf in keras.tree.flatten(arguments) if not isinstance(leaf, Value)]
+        layout = keras.tree.map_structure(lambda x: given.index(x) if isinstance(x, Value) else 0, arguments)
         key = call.path, specs, call.training, through is None, repr(layout), watching.frozen(others)
-        trace: Trace = call.memory.get(key, [call.operation, *filter(callable, others)], make)
+        trace: Trace = call.memory.get(key, [owner, *filter(callable, others)], make)
         if trace.variables and (tf.distribute.has_strategy() or keras_names.stateless_scope()):
             trace = make()  # It holds the variables of one replica.
         if not call.is_inner:
@@ -156,9 +138,7 @@ class Run:
     def _at_full_width(self, call: Call, given: list[Value], through: keras.Operation | None) -> Nested:
         """For code that cannot take a shorter row at all. It gets zeros in place of the padding."""
         length = next(length for value in given for length in value.lengths)
-        outputs = self.traced(
-            call.replaced({value: aligning.at_full_width(value) for value in given}), through
-        )
+        outputs = self.traced(call.replaced({x: aligning.at_full_width(x) for x in given}), through)
 
         def on_steps(output: Any) -> Any:
             has_steps = isinstance(output, Value) and len(output.dims) > 2 and output.dims[1] == length.width
@@ -167,11 +147,11 @@ class Run:
         return keras.tree.map_structure(on_steps, outputs)
 
 
-def bound(call: Call, given: Sequence[Value]) -> Function:
-    """The call as a function of the tensors for these values."""
+def bound(call: Call) -> Function:
+    """The call as a function of the tensors for its values."""
 
     def function(tensors: list[Batch]) -> Nested:
-        layer, real = call.operation, call.replaced(dict(zip(given, tensors, strict=True)))
+        layer, real = call.operation, call.replaced(dict(zip(call.values, tensors, strict=True)))
         with keras_names.own_call_context(call.training):
             if not call.is_inner:
                 return (call.function or layer)(*real.args, **real.kwargs)
@@ -181,45 +161,32 @@ def bound(call: Call, given: Sequence[Value]) -> Function:
     return function
 
 
-def _needs_its_width(call: Call, given: Sequence[Value], error: Exception) -> bool:
+def _needs_its_width(call: Call, error: Exception) -> bool:
     """Whether it fails on rows that are one step longer, and not on those of the declared width."""
 
     def works(extra: int) -> bool:
-        shapes = (
-            [
-                dim.width + extra if dim in v.lengths else size
-                for dim, size in zip(v.dims, v.shape(), strict=True)
-            ]
-            for v in given
-        )
-        specs = [tracing.Spec(tuple(shape), value.dtype) for shape, value in zip(shapes, given, strict=True)]
-        trial = tracing.run(bound(call, given), specs, call.operation)
+        def spec(x: Value) -> tracing.Spec:
+            sizes = (None if dim is ROW else dim.width + extra if dim in x.lengths else dim for dim in x.dims)
+            return tracing.Spec(tuple(sizes), x.dtype)
+
+        trial = tracing.run(bound(call), list(map(spec, call.values)), call.operation)
         return not isinstance(trial, Exception)
 
     return works(0) and not (isinstance(error, NeedsSizes) and works(1))
 
 
-def run(
-    function: Function,
-    inputs: Sequence[Batch],
-    owner: Any,
-    known: Known,
-    *,
-    training: bool | None = None,
-    key: Any = None,
-) -> Nested:
-    """`function`, which calls `owner`, on inputs that are ragged, masked, or have an entry for each row.
+def begin(
+    function: Function, inputs: Sequence[Batch], owner: Any, known: Known, training: bool | None, key: Any
+) -> Call:
+    """In a run of its own, on inputs that are ragged, masked, or have an entry for each row.
 
-    `key` is all that `function` depends on, besides the owner. Even rows without steps are kept apart.
+    `function` calls `owner`, and `key` is all else that it depends on.
     """
     this = Run(known)
-    this.is_alone = True
+    this.rows.name = owner.name
     given = [values.from_batch(this.rows, tensor, [None, *tensor.shape[1:]]) for tensor in inputs]
     for length in (length for value in given for length in value.lengths):
         length.moved = False
-    memory: Memory = calling.memory_of(owner)
-    call = Call(
-        this, owner, (given,), {"key": key}, training, (), memory, [], function=lambda x, key: function(x)
-    )
-    outputs = this.visited(call, functools.partial(this.traced, call))
-    return keras.tree.map_structure(values.to_batch, outputs)
+    call = Call(this, owner, (given,), {"key": key}, training, (), calling.memory_of(owner), [])
+    call.function = lambda tensors, key: function(tensors)
+    return call

@@ -28,29 +28,24 @@ class LastSteps:
         self._waiting, self._recipes = waiting, dict[Value, _Recipe]()
         self._lasts: dict[Value, Value] = {}
 
-    def run(self, key: Hashable, compute: Compute, inputs: list[Value], *, may_move: bool) -> list[Value]:
+    def run(self, key: Hashable, compute: Compute, inputs: list[Value], moves: bool = False) -> list[Value]:
         """`compute` treats each step by itself, unless it keeps a state or gives other steps.
 
-        With `may_move`, other steps are just the same ones in another form.
+        With `moves`, other steps are just the same ones in another form.
         """
         lengths = {tuple(value.lengths) for value in inputs if value.is_chunk}
         if len(lengths) != 1 or len(steps := lengths.pop()) != 1 or not (stream := steps[0].rows.stream):
             return compute(*inputs)
         if key in self._waiting:
-            whole = functools.cache(lambda: compute(*inputs))
-            outputs = [
-                Value(
-                    steps[0].rows,
-                    [steps[0] if dim is None else dim for dim in dims],
-                    dtype,
-                    functools.partial(lambda place: whole()[place].data, place),
-                )
-                for place, (dims, dtype) in enumerate(self._waiting[key])
-            ]
+            whole, outputs = functools.cache(lambda: compute(*inputs)), []
+            for place, (shape, dtype) in enumerate(self._waiting[key]):
+                dims = [steps[0] if dim is None else dim for dim in shape]
+                data = functools.partial(lambda place: whole()[place].data, place)
+                outputs.append(Value(steps[0].rows, dims, dtype, data))
         else:
             states, outputs = len(stream.after), compute(*inputs)
             is_plain = not any(value.cases or value.ramp or value in inputs for value in outputs)
-            is_plain &= may_move or all(tuple(value.lengths) == steps for value in outputs)
+            is_plain &= moves or all(tuple(value.lengths) == steps for value in outputs)
             if len(stream.after) > states or not is_plain:
                 return outputs
         self._recipes.update(dict.fromkeys(outputs, _Recipe(key, compute, inputs, outputs)))
@@ -78,11 +73,10 @@ class LastSteps:
             return value
         (length,), new = value.lengths, _cut(value.lengths[0])
         if recipe := self._recipes.get(value):
-            self._lasts.update(
-                zip(recipe.outputs, recipe.compute(*map(self.last, recipe.inputs)), strict=True)
-            )
+            outputs = recipe.compute(*map(self.last, recipe.inputs))
+            self._lasts.update(zip(recipe.outputs, outputs, strict=True))
         elif value.constant is not None:
-            dims = [new if dim is length else dim for dim in value.dims]
+            dims = values.with_lengths(value.dims, [new])
             self._lasts[value] = values.filled(value.rows, dims, value.constant, value.dtype)
         else:
             times = new.at_steps(length.lengths) - 1

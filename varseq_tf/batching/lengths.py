@@ -45,6 +45,15 @@ class Rows:
             self._lengths[id(mark), level] = mark, make()
         return self._lengths[id(mark), level][1]
 
+    def refuse(self, problem: str) -> None:
+        """In a stream, says why the running call cannot be part of one."""
+        if self.stream:
+            self.stream.refuse(problem)
+
+    def require(self, guarded: _Kept, holds: tf.Tensor, message: str) -> _Kept:
+        """A check of each row, but for those that had no steps."""
+        return checks.require_rows(guarded, holds | self.empty() if self.pooled else holds, message)
+
     @host.pinned
     def empty(self) -> tf.Tensor:
         """Which rows had no steps to reduce."""
@@ -72,15 +81,15 @@ class Length:
         self._derived: dict[Hashable, object] = {}
 
     @functools.cached_property
+    @host.pinned
     def numbers(self) -> tf.Tensor:
         """Unlike the lengths, they may be negative."""
-        with host.scope():
-            return self._numbers()
+        return self._numbers()
 
     @functools.cached_property
+    @host.pinned
     def lengths(self) -> tf.Tensor:
-        with host.scope():
-            return tf.maximum(self.numbers, 0)
+        return tf.maximum(self.numbers, 0)
 
     @functools.cached_property
     def splits(self) -> tf.Tensor:
@@ -92,22 +101,31 @@ class Length:
         return segments.row_ids(self.splits)
 
     @functools.cached_property
+    @host.pinned
     def times(self) -> tf.Tensor:
-        with host.scope():
-            return segments.times(self.lengths)[0]
+        return segments.times(self.lengths)[0]
 
     @functools.cached_property
+    @host.pinned
     def total(self) -> tf.Tensor:
-        with host.scope():
-            return self.splits[-1]
+        return self.splits[-1]
 
     @property
     def is_chunk(self) -> bool:
         return bool(self.rows.stream and not self.parent and self.origins & self.rows.stream.chunked)
 
     @property
+    def stream(self) -> "Stream | None":
+        """The one whose chunk it counts."""
+        return self.rows.stream if self.is_chunk else None
+
+    @property
     def is_masked(self) -> bool:
         return bool(self.form and self.form.is_masked)
+
+    @property
+    def is_ragged(self) -> bool:
+        return bool(self.form and self.form.is_ragged)
 
     @host.pinned
     def at_steps(self, numbers: tf.Tensor) -> tf.Tensor:
@@ -152,7 +170,7 @@ class Length:
     @functools.cached_property
     def layout(self) -> Sequences | None:
         """Where the steps go in a tensor of the input's form. None for plain ragged rows."""
-        if self.form is None or self.parent or (self.form.is_ragged and not self.form.is_masked):
+        if self.form is None or self.parent or (self.is_ragged and not self.is_masked):
             return None
         source = self.form.steps()
         if not self.form.is_masked and source.source.shape[0] == 1:
@@ -212,15 +230,14 @@ class Meeting(NamedTuple):
 def meet(first: Length, second: Length, *, on_first: bool = False) -> Meeting:
     """With `on_first` the steps are those of the first, as a table or a product needs."""
     need((first.parent is None) == (second.parent is None))
-    if first.is_chunk != second.is_chunk and first.rows.stream and first.origins and second.origins:
-        first.rows.stream.refuse("it joins the steps of a chunk to those of a whole row")
-    moved, forms = first.moved or second.moved, [first.form, second.form]
+    if first.is_chunk != second.is_chunk and first.origins and second.origins:
+        first.rows.refuse("it joins the steps of a chunk to those of a whole row")
+    moved = first.moved or second.moved
     if not (first.is_masked or second.is_masked) or first.parent:
         is_strict = on_first or not moved or first.is_chunk or first.parent
         make = _checked if is_strict else _by_order
     elif on_first or (moved and first.is_chunk):
-        is_alike = len({bool(form and form.is_ragged) for form in forms}) == 1
-        make = _at_places_of_first if is_alike and not moved else _checked
+        make = _at_places_of_first if first.is_ragged == second.is_ragged and not moved else _checked
     else:
         make = _by_masks
     return first.kept((make, second), lambda: make(first, second))
@@ -228,9 +245,7 @@ def meet(first: Length, second: Length, *, on_first: bool = False) -> Meeting:
 
 def checked(first: Length, second: Length, data: tf.Tensor) -> tf.Tensor:
     """The data, if the two have equal lengths."""
-    if first is second:
-        return data
-    return _require(data, first, second, lambda a, b: a == b)
+    return data if first is second else _require(data, first, second, tf.equal)
 
 
 @host.pinned
@@ -257,18 +272,17 @@ def _by_order(first: Length, second: Length) -> Meeting:
 
     def move(length: Length, data: tf.Tensor) -> tf.Tensor:
         with host.scope():
-            places = tf.minimum(
-                joint.at_steps(length.splits) + joint.times, joint.at_steps(length.splits[1:]) - 1
-            )
+            last = joint.at_steps(length.splits[1:]) - 1
+            places = tf.minimum(joint.at_steps(length.splits) + joint.times, last)
         return segments.take(data, places)
 
     return Meeting(joint, {length: functools.partial(move, length) for length in (first, second)})
 
 
+@host.pinned
 def _numbered(length: Length) -> Batch:
     """Its steps, counted from 1, in the form of the input."""
-    with host.scope():
-        return length.restore(tf.range(length.total) + 1)
+    return length.restore(tf.range(length.total) + 1)
 
 
 def _take_numbered(numbers: tf.Tensor, data: tf.Tensor) -> tf.Tensor:
@@ -284,14 +298,8 @@ def _at_places_of_first(first: Length, second: Length) -> Meeting:
 
 
 def _by_masks(first: Length, second: Length) -> Meeting:
-    moved, roles = first.moved or second.moved, [stepwise.Role.STEPS] * 2
-    numbered = stepwise.run(
-        lambda flat: list(map(sequences.without_mask, flat)),
-        [_numbered(first), _numbered(second)],
-        roles,
-        name=first.rows.name,
-        moved=moved,
-    )
+    moved, given = first.moved or second.moved, [_numbered(first), _numbered(second)]
+    numbered = stepwise.run(list, given, [stepwise.Role.STEPS] * 2, name=first.rows.name, moved=moved)
     steps = list(map(sequences.from_input, numbered))
 
     def make() -> Length:

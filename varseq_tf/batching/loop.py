@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, tensorflow_names
@@ -28,18 +29,13 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
     """Gives the frame the results of the nodes."""
     rows, made = frame.run.rows, {id(tensor) for node in nodes for tensor in node.outputs}
     sources = list({id(x): x for node in nodes for x in node.reads if id(x) not in made}.values())
-    given = list(map(frame.get, sources))
-    given = [
-        sizes.as_numbers(value, whole_batch=False) if sizes.is_symbolic(value) else value for value in given
-    ]
+    given = [sizes.as_numbers(frame.get(tensor)) for tensor in sources]
     reason = f"this use of TensorFlow's {nodes[0].type} cannot be batched for rows of different lengths"
     if rows.stream and any(value.is_chunk for value in given):
         rows.stream.title = call.title
         rows.stream.refuse(reason)
-    reason = "it needs ragged input" if frame.trace.is_ragged else reason
-    calling.tell_slow(
-        call, f"on each row alone, because {reason}", _RAGGED_REMEDY if frame.trace.is_ragged else _REMEDY
-    )
+    reason, remedy = ("it needs ragged input", _RAGGED_REMEDY) if frame.trace.is_ragged else (reason, _REMEDY)
+    calling.tell_slow(call, f"on each row alone, because {reason}", remedy)
 
     others = (step for step in traces.walk(frame.trace.steps) if isinstance(step, Node) and step not in nodes)
     read = frame.trace.kept | {id(tensor) for node in others for tensor in node.inputs}
@@ -53,25 +49,20 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
     def one_row(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         run, remaining = type(frame.run)(frame.run.known), iter(tensors)
         inner = frame.beside(run)
-        found = [
-            _alone(value, next(remaining)) if data is None else data
-            for value, data in zip(given, whole, strict=True)
-        ]
-        inner.put(sources, [values.shared(run.rows, tensor) for tensor in found])
-        # Shape inference needs to see the numbers of axes and the like.
-        for tensor, value in zip(sources, given, strict=True):
-            if value.shared and value.sizes is not None:
+        for tensor, value, data in zip(sources, given, whole, strict=True):
+            if value.shared and value.sizes is not None:  # Shape inference needs to see axes and the like.
                 inner.put([tensor], [sizes.with_lengths(value, lambda length: length, run.rows)])
+            else:
+                data = _alone(value, next(remaining)) if data is None else data
+                inner.put([tensor], [values.shared(run.rows, data)])
         run.row = next(remaining)[0]
         inner.steps(nodes)
         return [inner.get(tensor).data for tensor in results]
 
     with tensorflow_names.scratch_graph(), keras_names.inferring_shapes():
-        shapes = [
-            x.shape for x in one_row([tf.compat.v1.placeholder(x.dtype, [1, *x.shape[1:]]) for x in inputs])
-        ]
+        trial = one_row([tf.compat.v1.placeholder(x.dtype, [1, *x.shape[1:]]) for x in inputs])
     hides_rows = frame.trace.is_ragged or any(node.has_functions for node in nodes)
-    dims = [_dims(call, shape, tensor, hides_rows) for shape, tensor in zip(shapes, results, strict=True)]
+    dims = [_dims(call, x.shape, tensor, hides_rows) for x, tensor in zip(trial, results, strict=True)]
 
     def flattened(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Each result as `[1, entries, fixed sizes]`, and then its shape."""
@@ -105,32 +96,24 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
 def _nested(value: Value) -> Batch:
     batch = value.data
     for count in range(len(value.lengths), 0, -1):
-        batch = segments.by_splits(batch, values.lead_of(value.lengths[:count]).splits)  # type: ignore[union-attr]
+        batch = segments.by_splits(batch, values.lead_of(value.lengths[:count]).splits)
     return batch
 
 
 def _alone(value: Value, tensor: tf.Tensor) -> tf.Tensor:
     """From `[1, steps, ..., fixed sizes]` to the axes that the code expects."""
-    steps = [axis for axis, dim in enumerate(value.dims) if isinstance(dim, Length)]
-    order = steps + [axis for axis in range(len(value.dims)) if axis not in steps]
-    shape = tf.shape(tensor)
-    dims = [
-        *(shape[1 + side] for side in range(len(steps))),
-        *(value.dims[axis] for axis in order[len(steps) :]),
-    ]
-    tensor = tf.reshape(tensor, [1 if dim is ROW else dim for dim in dims])
-    return (
-        tf.transpose(tensor, list(map(order.index, range(len(order))))) if order != sorted(order) else tensor
-    )
+    order = value.step_axes + [axis for axis in range(len(value.dims)) if axis not in value.step_axes]
+    steps = (tf.shape(tensor)[1 + side] for side in range(len(value.lengths)))
+    others = [1 if dim is ROW else dim for dim in value.dims if dim not in value.lengths]
+    tensor = tf.reshape(tensor, [*steps, *others])
+    return tensor if order == sorted(order) else tf.transpose(tensor, np.argsort(order).tolist())
 
 
 def _dims(call: Call, shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool) -> list[object]:
     """None for an axis whose size varies."""
     shape = shape.merge_with(traced.shape) if shape.is_compatible_with(traced.shape) else shape
     if shape.rank is None or traced.dtype in (tf.variant, tf.resource):
-        raise ValueError(
-            f"{call.title} makes a tensor of unknown rank. Give it a shape with tf.ensure_shape."
-        )
+        raise ValueError(f"{call.title} makes a tensor of unknown rank. Give it one with tf.ensure_shape.")
     dims: list[object] = list(shape.as_list())
     may_be_rows = dims[:1] == [1] or (dims[:1] == [None] and (hides_rows or None in dims[1:]))
     if may_be_rows and (traced.shape.rank is None or traced.shape[0] is None):

@@ -11,16 +11,7 @@ from varseq_tf.batching.refusing import NeedsWidth, NoRule, need
 from varseq_tf.batching.rules import RULES, SIZE_INPUTS, elementwise
 from varseq_tf.batching.values import Value
 
-# These keep a sum or a mean over the steps one, if only the inputs that are listed are such.
-_LINEAR = {
-    "Identity": [0],
-    "Cast": [0],
-    "Neg": [0],
-    "RealDiv": [0],
-    "DivNoNan": [0],
-    "Mul": [0, 1],
-    "AddV2": [0, 1],
-}
+_LINEAR = ("Identity", "Cast", "Neg", "RealDiv", "DivNoNan")  # in their first input
 _SCANS = ("Cumsum", "Cumprod")  # They read a step's position, which may cost no new state.
 
 
@@ -28,9 +19,7 @@ def apply(call: Call, node: Node, inputs: list[Value]) -> list[Value]:
     """Raises NoRule."""
     if call.run.last_steps and node.type not in _SCANS and not any(value.scores for value in inputs):
         key = call.path, node.op.name
-        return call.run.last_steps.run(
-            key, lambda *given: _applied(call, node, given), inputs, may_move=False
-        )
+        return call.run.last_steps.run(key, lambda *given: _applied(call, node, given), inputs)
     return _applied(call, node, inputs)
 
 
@@ -46,20 +35,15 @@ def _applied(call: Call, node: Node, inputs: Sequence[Value]) -> list[Value]:
         return folded
     places = SIZE_INPUTS.get(node.type, ())
     as_keras = not node.is_alone and all(value.is_dense for value in inputs)
+    whole_batch = as_keras or (node.is_effect and not node.is_alone)
     given = [
-        sizes.as_numbers(value, whole_batch=as_keras or (node.is_effect and not node.is_alone))
-        if sizes.is_symbolic(value) and (as_keras or place not in places)
-        else value
+        sizes.as_numbers(value, whole_batch=whole_batch) if as_keras or place not in places else value
         for place, value in enumerate(inputs)
     ]
     is_shared = all(value.shared and not sizes.is_symbolic(value) for value in given)
     if (is_shared or as_keras) and not elementwise.needs_rule(node, given):
-        outputs = _copied(
-            call,
-            node,
-            given,
-            has_rows=as_keras and not all(v.shared and v is w for v, w in zip(given, inputs, strict=True)),
-        )
+        has_rows = as_keras and not (is_shared and given == list(inputs))
+        outputs = _copied(call, node, given, has_rows=has_rows)
     else:
         outputs = _by_rule(call, node, given)
     if rows.stream:
@@ -83,9 +67,7 @@ def _copied(call: Call, node: Node, inputs: Sequence[Value], *, has_rows: bool) 
     rows, data = call.run.rows, [value.data for value in inputs]
     if call.run.row is not None:  # in the loop
         if node.type.startswith("Assign"):
-            raise ValueError(
-                f"{call.title} would change a variable once for each row. Make it a keras.Variable."
-            )
+            raise ValueError(f"{call.title} would change a variable for each row. Make it a keras.Variable.")
         for place, definition in enumerate(node.op.op_def.input_arg if "Stateless" in node.type else ()):
             if definition.name in ("seed", "key"):  # Each row must draw other numbers.
                 data[place] = tf.cast(tf.cast(data[place], tf.int64) + call.run.row * 7919, data[place].dtype)
@@ -114,21 +96,13 @@ def _by_rule(call: Call, node: Node, inputs: list[Value]) -> list[Value]:
 
 def _follow_penalties(node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
     """Training in chunks must know whether a loss is a sum or a mean over the steps."""
-    places = [place for place, value in enumerate(inputs) if value.penalty]
-    if not places:
+    if not (kinds := [value.penalty for value in inputs if value.penalty]):
         return
-    kinds, others = (
-        {inputs[place].penalty for place in places},
-        [value for value in inputs if not value.penalty],
-    )
-    is_linear = (
-        len(kinds) == 1
-        and set(places) <= set(_LINEAR.get(node.type, ()))
-        and not any(v.is_late for v in others)
-    )
+    others = [value for value in inputs if not value.penalty]
     if node.type == "AddV2":
-        is_linear &= all(value.constant == 0 for value in others)
-    elif node.type == "Mul":
-        is_linear &= len(places) == 1
+        is_linear = len(set(kinds)) == 1 and all(value.constant == 0 for value in others)
+    else:
+        is_first = inputs[0].penalty is not None
+        is_linear = len(kinds) == 1 and (node.type == "Mul" or (node.type in _LINEAR and is_first))
     for output in outputs:
-        output.penalty = kinds.pop() if is_linear else ("other", None)
+        output.penalty = kinds[0] if is_linear and not any(x.is_late for x in others) else ("other", None)

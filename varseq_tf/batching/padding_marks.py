@@ -60,11 +60,8 @@ def masked(value: Value, mask: Value) -> Value:
         value, mask = values.as_steps(value), values.as_steps(mask)
     if mask.constant or not mask.lengths or not values.is_batch(value):
         return value
-    value, mask = (
-        aligning.joined([value, mask], [[1, 1]])
-        if value.dims[1:2] == (*value.lengths[:1],)
-        else (value, mask)
-    )
+    if value.dims[1:2] == (*value.lengths[:1],):
+        value, mask = aligning.joined([value, mask], [[1, 1]])
     if mask.dims != value.dims[: len(mask.dims)] or list(mask.dims[1:]) != mask.lengths:
         return value
     new = with_mask(value, narrowed(values.to_batch(value), values.to_batch(mask)))

@@ -56,9 +56,8 @@ class Ramp(NamedTuple):
         return Ramp((slopes.get(0, 0), slopes.get(1, 0)), self.offset)
 
     def plus(self, other: "Ramp") -> "Ramp":
-        return Ramp(
-            (self.slopes[0] + other.slopes[0], self.slopes[1] + other.slopes[1]), self.offset + other.offset
-        )
+        slopes = self.slopes[0] + other.slopes[0], self.slopes[1] + other.slopes[1]
+        return Ramp(slopes, self.offset + other.offset)
 
     def times(self, factor: float) -> "Ramp":
         return Ramp((self.slopes[0] * factor, self.slopes[1] * factor), self.offset * factor)
@@ -68,10 +67,11 @@ def constant(number: object) -> Cases:
     return Cases((), np.asarray(number))
 
 
-def combined(function: Callable[..., np.ndarray], given: Sequence[Cases]) -> Cases | None:
+def combined(function: Callable[..., np.ndarray], inputs: Sequence[Cases | None]) -> Cases | None:
     """`function` works on the tables, entry by entry."""
+    given = [cases for cases in inputs if cases]
     questions = tuple(dict.fromkeys(question for cases in given for question in cases.questions))
-    if len(questions) > _MOST_QUESTIONS:
+    if len(given) < len(inputs) or len(questions) > _MOST_QUESTIONS:
         return None
 
     def spread(cases: Cases) -> np.ndarray:

@@ -123,10 +123,8 @@ def _classes(base: type) -> list[type]:
             if not any(isinstance(one, kinds[1]) for one in pair):
                 return getattr(usual, name)(self, other)
             tensors = [one for one in pair if tf.is_tensor(one) and not isinstance(one, kinds[1])]
-            is_float = "truediv" in name or any(
-                isinstance(one, float) or (isinstance(one, kinds[1]) and one.dtype.is_floating)
-                for one in pair
-            )
+            has_floats = any(one.dtype.is_floating for one in pair if isinstance(one, kinds[1]))
+            is_float = "truediv" in name or has_floats or isinstance(other, float)
             dtype = tensors[0].dtype if tensors else tf.float32 if is_float else tf.int32
             first, second = (tf.cast(one, dtype) if isinstance(one, kinds[1]) else one for one in pair)
             result = getattr(usual, name)(first, second)
@@ -134,18 +132,13 @@ def _classes(base: type) -> list[type]:
 
         return apply
 
-    names = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")] + [
-        f"__{n}__" for n in _COMPARISONS
-    ]
+    names = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")]
+    names += [f"__{name}__" for name in _COMPARISONS]
     members = {"__slots__": (), "__hash__": base.__hash__, "__module__": base.__module__}
     kinds: list[Any] = []
-    own = {"shape": property(shape), "get_shape": shape, "kinds": kinds} | {
-        name: operator(name) for name in names
-    }
-    kinds.append(type(base.__name__, (base,), members | own))
-    size = {"__bool__": _is_true, "__neg__": lambda self: _as(tf.negative(self), 1, self)}
-    kinds.append(type(base.__name__, (kinds[0],), members | size))
-    kinds.append(
-        type(base.__name__, (kinds[0],), members | {"__bool__": lambda self: self.graph.reader.answer(self)})
-    )
+    of_tensor = {"shape": property(shape), "get_shape": shape, "kinds": kinds}
+    of_size = {"__bool__": _is_true, "__neg__": lambda self: _as(tf.negative(self), 1, self)}
+    of_test = {"__bool__": lambda self: self.graph.reader.answer(self)}
+    kinds.append(type(base.__name__, (base,), members | of_tensor | {name: operator(name) for name in names}))
+    kinds += [type(base.__name__, (kinds[0],), members | more) for more in (of_size, of_test)]
     return kinds

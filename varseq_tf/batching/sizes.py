@@ -13,7 +13,7 @@ from varseq_tf.batching import patterns, values
 from varseq_tf.batching.copying import Node
 from varseq_tf.batching.lengths import Length, Rows
 from varseq_tf.batching.refusing import NoRule, need
-from varseq_tf.batching.values import ROW, Dim, Value
+from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat import segments
 
 MOST_ENTRIES = 16  # A larger tensor is no shape, axes or paddings.
@@ -21,24 +21,12 @@ _MARK = 2**30  # From here on a number stands for a symbol, while an operation m
 # These only move the entries of their inputs, but for those inputs that are listed.
 _MOVES = {"Pack": (), "Unpack": (), "Identity": (), "Squeeze": (), "ConcatV2": (-1,), "Split": (0,)}
 _MOVES |= dict.fromkeys(("Reshape", "ExpandDims", "ReverseV2", "BroadcastTo", "Tile", "Transpose"), (1,))
-_MOVES |= {
-    "StridedSlice": (1, 2, 3),
-    "Slice": (1, 2),
-    "GatherV2": (1, 2),
-    "SplitV": (1, 2),
-    "Pad": (1,),
-    "PadV2": (1,),
-}
-_MOVES |= {"TensorScatterUpdate": (1,), "SelectV2": (0,), "Select": (0,)}
-_ON_LENGTHS: dict[str, Callable[..., tf.Tensor]] = {
-    **{"AddV2": tf.add, "Add": tf.add, "Sub": tf.subtract, "Mul": tf.multiply},
-    **{
-        "FloorDiv": tf.math.floordiv,
-        "FloorMod": tf.math.floormod,
-        "Minimum": tf.minimum,
-        "Maximum": tf.maximum,
-    },
-}
+_MOVES |= dict.fromkeys(("Pad", "PadV2", "TensorScatterUpdate"), (1,))
+_MOVES |= dict.fromkeys(("Slice", "GatherV2", "SplitV"), (1, 2))
+_MOVES |= {"StridedSlice": (1, 2, 3), "SelectV2": (0,), "Select": (0,)}
+_ON_LENGTHS: dict[str, Any] = {"AddV2": tf.add, "Add": tf.add, "Sub": tf.subtract, "Mul": tf.multiply}
+_ON_LENGTHS |= {"FloorDiv": tf.math.floordiv, "FloorMod": tf.math.floormod}
+_ON_LENGTHS |= {"Minimum": tf.minimum, "Maximum": tf.maximum}
 
 
 class Size(NamedTuple):
@@ -51,10 +39,12 @@ class Size(NamedTuple):
 
 
 def _array(entries: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
-    array = np.empty(len(entries), object)
-    for index, entry in enumerate(entries):
-        array[index] = entry
-    return array.reshape(shape)
+    return np.fromiter(entries, object, len(entries)).reshape(shape)
+
+
+def of(dim: Any) -> int | Size:
+    """The size of an axis, for one row."""
+    return Size(lengths=(dim,)) if isinstance(dim, Length) else 1 if dim is ROW else dim
 
 
 def symbolic(rows: Rows, entries: Sequence[Any], shape: Sequence[int], dtype: tf.DType) -> Value:
@@ -80,6 +70,10 @@ def is_symbolic(value: Value) -> bool:
     return value.sizes is not None and any(isinstance(entry, Size) for entry in value.sizes.flat)
 
 
+def lengths_of(entries: Iterable[Any]) -> list[Length]:
+    return [length for entry in entries if isinstance(entry, Size) for length in entry.lengths]
+
+
 def number_of(size: int | Size) -> Any:
     """For each row alone. In a stream, a length is that of the row so far."""
     if not isinstance(size, Size):
@@ -87,15 +81,15 @@ def number_of(size: int | Size) -> Any:
     numbers = []
     for length in size.lengths:
         need(length.parent is None)
-        stream = length.rows.stream if length.is_chunk else None
-        numbers.append(stream.seen(length) + length.lengths if stream else length.numbers)
+        numbers.append(length.stream.seen(length) + length.lengths if length.stream else length.numbers)
     return functools.reduce(lambda product, number: number * product, numbers, size.factor)
 
 
-def as_numbers(value: Value, *, whole_batch: bool) -> Value:
+def as_numbers(value: Value, *, whole_batch: bool = False) -> Value:
     """For an operation that computes with sizes. With `whole_batch`, the rows count as in Keras."""
-    assert value.sizes is not None
-    rows, entries = value.rows, list(value.sizes.flat)
+    if not is_symbolic(value):
+        return value
+    rows, entries = value.rows, read(value)
     if whole_batch and all(entry.has_rows for entry in entries if isinstance(entry, Size)):
 
         def total(size: int | Size) -> tf.Tensor:
@@ -108,8 +102,8 @@ def as_numbers(value: Value, *, whole_batch: bool) -> Value:
         data = tf.cast(tf.reshape(tf.stack(list(map(total, entries))), value.dims), value.dtype)
         return values.shared(rows, data)
     new = value.like(value.data)
-    for length in (length for entry in entries if isinstance(entry, Size) for length in entry.lengths):
-        rows.pooled[length] = functools.partial(number_of, Size(lengths=(length,)))
+    for length in lengths_of(entries):
+        rows.pooled[length] = functools.partial(number_of, of(length))
         new.origins, new.is_late = new.origins | length.origins, new.is_late or length.is_chunk
     return new
 
@@ -143,15 +137,13 @@ def read(value: Value) -> list[Any]:
     need((count := math.prod(value.fixed)) <= MOST_ENTRIES)
     if value.constant is not None:
         return [int(value.constant)] * count
-    if value.is_late and value.rows.stream:
-        value.rows.stream.refuse("it takes a size from something that is known only when the row has ended")
+    if value.is_late:
+        value.rows.refuse("it takes a size from something that is known only when the row has ended")
 
     def column(index: int) -> tf.Tensor:
         return tf.cast(tf.reshape(values.for_each_row(value).data, [-1, count])[:, index], tf.int64)
 
-    entries = [
-        Size(lengths=(Length(value.rows, functools.partial(column, index)),)) for index in range(count)
-    ]
+    entries = [of(Length(value.rows, functools.partial(column, index))) for index in range(count)]
     value.sizes = _array(entries, value.fixed)
     return entries
 
@@ -159,18 +151,18 @@ def read(value: Value) -> list[Any]:
 def known(value: Value) -> list[int]:
     """The entries of axes and the like."""
     need(value.sizes is not None and not is_symbolic(value))
-    return list(value.sizes.flat)  # type: ignore[union-attr]
+    return read(value)
 
 
-def dim_of(size: int | Size) -> Dim:
+def dim_of(size: int | Size) -> Any:
     if not isinstance(size, Size):
         return size
     if not size.lengths:
         return ROW if size.factor == 1 else size.factor
     need(len(size.lengths) == 1)
     length = times(size.lengths[0], size.factor)
-    if length.is_chunk and length.is_arithmetic and length.rows.stream:
-        length.rows.stream.refuse("it works out a size from the number of steps")
+    if length.stream and length.is_arithmetic:
+        length.stream.refuse("it works out a size from the number of steps")
     return length
 
 
@@ -226,16 +218,12 @@ def compute(kind: str, first: int | Size, second: int | Size) -> int | Size:
         if recipe and recipe[0] == "times":
             first = first._replace(factor=first.factor * recipe[2], lengths=recipe[1:2])
         if first.factor % divisor.factor == 0 and not divisor.lengths and first.has_rows >= divisor.has_rows:
-            left = first._replace(
-                factor=first.factor // divisor.factor, has_rows=first.has_rows != divisor.has_rows
-            )
+            left = Size(first.factor // divisor.factor, first.has_rows != divisor.has_rows, *first[2:])
             return left if left.has_rows or left.lengths else left.factor
     need(all(len(size.lengths) == 1 for size in (first, second) if isinstance(size, Size)))
-    a, b = (
-        times(size.lengths[0], size.factor) if isinstance(size, Size) else size for size in (first, second)
-    )
+    a, b = (times(x.lengths[0], x.factor) if isinstance(x, Size) else x for x in (first, second))
     if isinstance(a, Length) and isinstance(b, int) and kind in ("Add", "AddV2", "Sub"):
-        return Size(lengths=(plus(a, -b if kind == "Sub" else b),))
+        return of(plus(a, -b if kind == "Sub" else b))
     if a is b and kind in ("Minimum", "Maximum"):
         return first
     function: Any = _ON_LENGTHS[kind]
@@ -249,7 +237,7 @@ def compute(kind: str, first: int | Size, second: int | Size) -> int | Size:
         assert isinstance(b, Length)
         new = b.derive((kind, a, None), lambda numbers: function(tf.constant(a, tf.int64), numbers))
     new.is_arithmetic = True
-    return Size(lengths=(new,))
+    return of(new)
 
 
 def fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
@@ -267,9 +255,7 @@ def fold(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
         if is_plain or node.type in _MOVES:
             return _moved(node, inputs)
         if node.type == "Prod" and arrays[0].ndim == 1 and known(inputs[1]) in ([0], [-1]):
-            return [
-                symbolic(rows, [product(arrays[0].flat)], [1] if node.attribute("keep_dims") else [], dtype)
-            ]
+            return [symbolic(rows, [product(arrays[0].flat)], [1] * node.attribute("keep_dims"), dtype)]
         if node.type == "BroadcastArgs":
             pairs = itertools.zip_longest(arrays[0][::-1], arrays[1][::-1], fillvalue=1)
             entries = [b if a == 1 else a if b == 1 else compute("Maximum", a, b) for a, b in pairs]

@@ -14,6 +14,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_hooks, keras_names, private, tensorflow_names
 from varseq_tf.batching import activations, attributes, reading_sizes, stand_ins, tracing
 from varseq_tf.batching.copying import Node
+from varseq_tf.flat import segments
 from varseq_tf.flat.aliases import Function, Nested
 
 if TYPE_CHECKING:
@@ -82,14 +83,11 @@ class Trace:
         self.outside: dict[str, tf.Tensor] = {}  # what each captured tensor stands for, by its name
         self.variables: list[tf.Variable] = []  # those that are read without Keras's knowledge
         self.notes: list[tuple[dict[str, Any], str, Nested]] = []  # tensors that were left on attributes
-        self.checks: list[
-            tuple[tf.Tensor, bool, str]
-        ] = []  # a test of a size, its answer, and the error otherwise
+        self.checks: list[tuple[tf.Tensor, bool, str]] = []  # a test of a size, its answer, the other's error
         self.reader = reading_sizes.Reader(answers)
         self.is_ragged = _RAGGED in ways.values()
-        self.failure: tuple[keras.Layer, bool] | None = (
-            None  # the innermost layer, and whether it chose to raise
-        )
+        self.failed: keras.Layer | None = None  # the innermost layer of a user's that did
+        self.has_raised = False  # It failed by its own choice.
         self.uses_real_variables = self._has_gate = False
         self.kept: set[int] = set()  # the tensors that are read other than by operations
         self._known, self._through, self._ways, self._open = known, through, ways, [self.steps]
@@ -159,22 +157,22 @@ class Trace:
             inner.args, inner.kwargs = keras.tree.map_structure(_dense, (args, kwargs))
             symbols = keras.tree.map_structure(_symbol, (inner.args, inner.kwargs))
             if not isinstance(specs := tracing.attempt(self._known.output_specs, layer, *symbols), Exception):
-                return self._left_out(
-                    inner, specs, is_ragged=bool(self.is_ragged and _has_ragged((args, kwargs)))
-                )
+                outputs = self._left_out(inner, specs)
+                is_ragged = any(isinstance(x, tf.RaggedTensor) for x in keras.tree.flatten((args, kwargs)))
+                return keras.tree.map_structure(_ragged, outputs) if self.is_ragged and is_ragged else outputs
         self.add(inner)
         inner.steps = []
         self._open.append(inner.steps)
         try:
             if len(args) == 1 and (part := self._known.projection(layer)) and part.takes(args[0]):
                 spec = tf.TensorSpec([*args[0].shape[: -part.inner], *part.shapes()[1]], args[0].dtype)
-                found = self._left_out(Inner(part, args, {}, inner.training), spec, is_ragged=False)
+                found = self._left_out(Inner(part, args, {}, inner.training), spec)
                 inner.outputs = found if layer.activation is None else layer.activation(found)
             else:
                 inner.outputs = _call_in_way(self._ways.get(id(layer), 0), layer, usual, args, dict(kwargs))
         except Exception as error:
-            if self.failure is None and attributes.is_users(layer):
-                self.failure = layer, _is_raised_by_user(error)
+            if self.failed is None and attributes.is_users(layer):
+                self.failed, self.has_raised = layer, _is_raised_by_user(error)
             raise
         finally:
             self._open.pop()
@@ -188,7 +186,7 @@ class Trace:
         output, *states = self.call(stock, stock.call, (named.pop("sequences"),), named)
         return output, output, states
 
-    def _left_out(self, inner: Inner, specs: Nested, *, is_ragged: bool) -> Nested:
+    def _left_out(self, inner: Inner, specs: Nested) -> Nested:
         inner.outputs = keras.tree.map_structure(
             lambda s: None if s is None else tf.compat.v1.placeholder(s.dtype, s.shape), specs
         )
@@ -197,7 +195,7 @@ class Trace:
             keras_names.with_mask(inner.outputs, inner.mask)
         self.add(inner)
         self._scope.state_mapping.clear()  # The layer may change variables.
-        return keras.tree.map_structure(_ragged, inner.outputs) if is_ragged else inner.outputs
+        return inner.outputs
 
 
 class _Scope(keras.StatelessScope):
@@ -243,10 +241,6 @@ def _symbol(leaf: object) -> object:
     return keras.KerasTensor(leaf.shape.as_list(), leaf.dtype.name) if isinstance(leaf, tf.Tensor) else leaf
 
 
-def _has_ragged(structure: Nested) -> bool:
-    return any(isinstance(leaf, tf.RaggedTensor) for leaf in keras.tree.flatten(structure))
-
-
 def _dense(leaf: object) -> object:
     return leaf.to_tensor() if isinstance(leaf, tf.RaggedTensor) else leaf
 
@@ -258,11 +252,8 @@ def _has_steps(leaf: object) -> bool:
 def _ragged(leaf: Any) -> object:
     if not _has_steps(leaf):
         return leaf
-    return tf.RaggedTensor.from_row_lengths(
-        tf.reshape(leaf, [-1, *leaf.shape[2:]]),
-        tf.fill(tf.shape(leaf)[:1], tf.shape(leaf, tf.int64)[1]),
-        validate=False,
-    )
+    lengths = tf.fill(tf.shape(leaf)[:1], tf.shape(leaf, tf.int64)[1])
+    return segments.by_lengths(tf.reshape(leaf, [-1, *leaf.shape[2:]]), lengths)
 
 
 def _call_in_way(
@@ -294,9 +285,8 @@ def _is_raised_by_user(error: Exception) -> bool:
     if not frames:
         return False
     # Putting a size into the message may fail first, so this looks for how the statement ends.
-    rest = (
-        x.opname for x in dis.get_instructions(frames[-1].tb_frame.f_code) if x.offset >= frames[-1].tb_lasti
-    )
+    code, offset = frames[-1].tb_frame.f_code, frames[-1].tb_lasti
+    rest = (x.opname for x in dis.get_instructions(code) if x.offset >= offset)
     ends = ("RAISE", "STORE", "RETURN", "POP", "JUMP", "FOR", "YIELD")
     return next((name for name in rest if name.startswith(ends)), "") == "RAISE_VARARGS"
 
@@ -307,7 +297,6 @@ def make(
     owner: Any,
     known: "Known",
     training: bool | None,
-    *,
     through: keras.Operation | None = None,
     real_variables: bool = False,
 ) -> Trace:
@@ -336,13 +325,12 @@ def make(
             trace, error = attempt(answers)  # The layers that were built just now had no stand-ins.
         if error is None:
             break
-        if trace.failure and trace.failure[1] and last >= 0 and last not in errors:
+        if trace.has_raised and last >= 0 and last not in errors:
             errors[last], answers = error, [*trace.reader.answers[:last], not trace.reader.answers[last]]
             continue
         first = first or (NeedsSizes(error) if trace.reader.has_read else error)
-        if trace.failure is None:
+        if (layer := trace.failed) is None:
             raise first
-        layer = trace.failure[0]
         way = ways.get(id(layer), 0 if hasattr(layer.call, "python_function") else _COMPILED) + 1
         if way > (_WITH_MASK if isinstance(first, NeedsSizes) else _RAGGED):
             raise first
@@ -350,7 +338,7 @@ def make(
     for index, (test, answer) in enumerate(zip(trace.reader.tests, trace.reader.answers, strict=False)):
         if index not in errors:
             other, error = attempt([*trace.reader.answers[:index], not answer])
-            if not (error and other.failure and other.failure[1] and len(other.reader.tests) == index + 1):
+            if not (error and other.has_raised and len(other.reader.tests) == index + 1):
                 raise NeedsSizes
             errors[index] = error
         trace.checks.append((test, answer, tracing.summary(errors[index])))

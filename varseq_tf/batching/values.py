@@ -19,7 +19,7 @@ import tensorflow as tf
 from varseq_tf._compat import keras_names
 from varseq_tf.batching import patterns
 from varseq_tf.batching.lengths import Form, Given, Length, Rows
-from varseq_tf.batching.refusing import NoRule, need
+from varseq_tf.batching.refusing import need
 from varseq_tf.flat import segments, sequences
 from varseq_tf.flat.aliases import Batch, Nested, Shape
 
@@ -56,7 +56,7 @@ class Value:
         self, rows: Rows, dims: Sequence[Any], dtype: tf.DType, data: Data, *, shared: bool = False
     ) -> None:
         self.rows, self.dims, self.dtype, self._data, self.shared = rows, tuple(dims), dtype, data, shared
-        self.lengths: list[Length] = [dim for dim in self.dims if isinstance(dim, Length)]
+        self.lengths = lengths_in(self.dims)
 
     @property
     def data(self) -> tf.Tensor:
@@ -68,6 +68,14 @@ class Value:
     def fixed(self) -> list[int]:
         """The sizes of the data, after its first axis."""
         return fixed(self.dims)
+
+    @property
+    def step_axes(self) -> list[int]:
+        return [axis for axis, dim in enumerate(self.dims) if isinstance(dim, Length)]
+
+    @property
+    def lead(self) -> Length:
+        return lead_of(self.lengths)
 
     @property
     def constant(self) -> Any:
@@ -91,6 +99,10 @@ class Value:
         """Where an axis of fixed size lies in the data."""
         need(is_fixed(self.dims[axis]))
         return len(fixed(self.dims[: axis % len(self.dims)])) + (not self.shared)
+
+    def with_dim(self, axis: int, *new: Any) -> list[Any]:
+        """Its `dims`, with one, several or none in place of that."""
+        return [*self.dims[:axis], *new, *self.dims[axis + 1 :]]
 
     def like(self, data: Data, dims: Sequence[Dim] | None = None, dtype: tf.DType | None = None) -> "Value":
         """Of the same rows, and of the same steps unless `dims` has others."""
@@ -120,12 +132,20 @@ def fixed(dims: Sequence[Any]) -> list[int]:
     return list(filter(is_fixed, dims))
 
 
-def lead_of(lengths: Sequence[Length]) -> Length | None:
+def lengths_in(dims: Sequence[Any]) -> list[Length]:
+    return [dim for dim in dims if isinstance(dim, Length)]
+
+
+def lead_of(lengths: Sequence[Length]) -> Length:
     """The steps that the first axis of the data runs through."""
-    if len(lengths) == 2 and not (lengths[0].parent or lengths[1].parent):
-        return lengths[1].under(lengths[0])
-    need(all(inner.parent is outer for outer, inner in zip([None, *lengths], lengths, strict=False)))
-    return lengths[-1] if lengths else None
+    check_nesting(lengths)
+    return lengths[1].under(lengths[0]) if is_table(lengths) else lengths[-1]
+
+
+def check_nesting(lengths: Sequence[Length]) -> None:
+    """A value has a table of steps against steps, or steps within steps, but no more."""
+    parents = [length.parent for length in lengths]
+    need(parents in ([None, None], [None, *lengths][:-1]))
 
 
 def is_table(lengths: Sequence[Length]) -> bool:
@@ -136,8 +156,7 @@ def entries(rows: Rows, lengths: Sequence[Length]) -> tf.Tensor:
     """The size of the data's first axis."""
     if rows.stream and sum(length.is_chunk for length in lengths if not length.parent) > 1:
         rows.stream.refuse("it needs a table of all steps against all steps. Only causal attention streams")
-    lead = lead_of(lengths)
-    return lead.total if lead else rows.count
+    return lead_of(lengths).total if lengths else rows.count
 
 
 def leaves(structure: Nested) -> list[Value]:
@@ -155,14 +174,10 @@ def shared(rows: Rows, tensor: Any) -> Value:
 
 def from_batch(rows: Rows, batch: Any, shape: Shape, like: Length | None = None) -> Value:
     """`shape` has None for the rows, and for any steps of a dense tensor. `like` is its length, if known."""
-    if (
-        not isinstance(batch, Batch) or not (actual := batch.shape).rank
-    ):  # A ragged one works it out each time.
+    if not isinstance(batch, Batch) or not (actual := batch.shape).rank:  # A ragged shape is slow to read.
         return shared(rows, batch)
-    shape, has_lengths = (
-        list(shape) if len(shape) == actual.rank else [None, *actual[1:]],
-        sequences.has_lengths(batch),
-    )
+    shape = list(shape) if len(shape) == actual.rank else [None, *actual[1:]]
+    has_lengths = sequences.has_lengths(batch)
     if has_lengths:
         depth = sequences.depth(batch)
     elif shape[0] is not None and not (shape[0] == 1 and None in shape):
@@ -174,28 +189,21 @@ def from_batch(rows: Rows, batch: Any, shape: Shape, like: Length | None = None)
     if not has_lengths and depth > 1:
         return _from_dense(rows, batch, shape)
 
-    mask = keras_names.get_mask(batch)
+    mask = keras_names.get_mask(batch)  # A later layer may take it off the tensor.
+    is_ragged = isinstance(batch, tf.RaggedTensor)
 
     @functools.cache
     def level(number: int) -> sequences.Sequences:
-        # A later layer may take the mask off the tensor.
-        return (
-            sequences.outer_steps(level(number - 1).values) if number else sequences.outer_steps(batch, mask)
-        )
+        return sequences.outer_steps(*([level(number - 1).values] if number else [batch, mask]))
 
     lengths: list[Length] = []
     for number in range(depth):
-        is_ragged = isinstance(batch, tf.RaggedTensor)
-        is_masked = mask is not None and number < mask.shape.rank - 1
+        is_masked, parent = mask is not None and number < mask.shape.rank - 1, lengths[-1] if number else None
         form = Form(is_ragged, is_masked, functools.partial(level, number))
-        width = None if is_ragged else shape[number + 1]
-        make = functools.partial(Given, rows, form, lengths[-1] if lengths else None, width)
-        length = (
-            like
-            if like and not number and (depth == 1 or batch.shape[1] is None)
-            else rows.length_of(batch, number, make)
-        )
-        lengths.append(length if length.parent is (lengths[-1] if lengths else None) else make())
+        make = functools.partial(Given, rows, form, parent, None if is_ragged else shape[number + 1])
+        is_known = not number and (depth == 1 or batch.shape[1] is None)
+        length = like if like and is_known else rows.length_of(batch, number, make)
+        lengths.append(length if length.parent is parent else make())
     rows.first = rows.first or next(iter(lengths), None)
     data = (lambda: level(depth - 1).values) if depth else batch
     value = Value(rows, (ROW, *lengths, *actual[depth + 1 :]), batch.dtype, data)
@@ -208,29 +216,23 @@ def _from_dense(rows: Rows, batch: tf.Tensor, shape: Shape) -> Value:
     axes = [axis for axis in range(1, len(shape)) if None in (shape[axis], batch.shape[axis])]
     others = [axis for axis in range(1, len(shape)) if axis not in axes]
     dims: list[Any] = [ROW, *batch.shape[1:]]
+
+    @functools.cache
+    def steps(axis: int) -> sequences.Sequences:
+        return sequences.from_input(tf.zeros(tf.gather(tf.shape(batch), [0, axis])))
+
     for axis in axes:
-        steps = functools.cache(
-            lambda axis=axis: sequences.from_input(tf.zeros(tf.gather(tf.shape(batch), [0, axis])))
-        )
-        dims[axis] = Given(rows, Form(False, False, steps), None, None)
-    value = Value(
-        rows,
-        dims,
-        batch.dtype,
-        lambda: tf.reshape(tf.transpose(batch, [0, *axes, *others]), [-1, *fixed(dims)]),
-    )
+        dims[axis] = Given(rows, Form(False, False, functools.partial(steps, axis)), None, None)
+    order, sizes = [0, *axes, *others], [-1, *fixed(dims)]
+    value = Value(rows, dims, batch.dtype, lambda: tf.reshape(tf.transpose(batch, order), sizes))
     value.batch = batch
     return value
 
 
 def as_steps(value: Value) -> Value:
     """A dense tensor whose second axis has a fixed size, taken for steps."""
-    if (
-        value.lengths
-        or value.dims[:1] != (ROW,)
-        or len(value.dims) < 2
-        or not isinstance(value.batch, tf.Tensor)
-    ):
+    has_rows = len(value.dims) > 1 and value.dims[0] is ROW
+    if value.lengths or not has_rows or not isinstance(value.batch, tf.Tensor):
         return value
     new = from_batch(value.rows, value.batch, [None, None, *value.dims[2:]])
     new.lengths[0].width, new.lengths[0].moved, new.lengths[0].origins = value.dims[1], False, value.origins
@@ -239,9 +241,7 @@ def as_steps(value: Value) -> Value:
 
 def is_batch(value: Value) -> bool:
     """Whether it has a form that layers take: rows first."""
-    if value.batch is not None or value.shared:
-        return True
-    return value.dims[:1] in ((ROW,), (1,))
+    return value.batch is not None or value.shared or value.dims[:1] in ((ROW,), (1,))
 
 
 def to_batch(value: Any) -> Any:
@@ -250,9 +250,7 @@ def to_batch(value: Any) -> Any:
         return value
     if value.batch is None and not value.shared:
         if not is_batch(value):
-            shape = tuple(
-                dim if is_fixed(dim) else "steps" if dim is not ROW else "rows" for dim in value.dims
-            )
+            shape = tuple(x if is_fixed(x) else "rows" if x is ROW else "steps" for x in value.dims)
             raise ValueError(
                 f"Expected '{value.rows.name}' to keep one entry for each row on its first axis, got the "
                 f"shape {shape} for one row. Name the axes that you mean, and leave axis 0 as it is."
@@ -277,26 +275,24 @@ def _laid_out(value: Value) -> Batch:
 def _blocks(value: Value) -> Batch:
     """For steps that lie after an axis of fixed size, or against other steps: ragged down to the last."""
     need(all(length.parent is None for length in value.lengths))
-    rows, last = value.rows, max(axis for axis, dim in enumerate(value.dims) if isinstance(dim, Length))
+    rows, last = value.rows, value.step_axes[-1]
     outer, inner = value.dims[1 : last + 1], value.dims[last + 1 :]
     owners, levels = tf.range(rows.count), []
     step = feature = tf.zeros_like(owners)
     for dim in outer:
         counts = tf.gather(dim.lengths, owners) if isinstance(dim, Length) else tf.zeros_like(owners) + dim
         times, splits = segments.times(counts)
-        owners, step, feature, size = (
-            tf.gather(x, segments.row_ids(splits)) for x in (owners, step, feature, counts)
-        )
-        step, feature = (
-            (step * size + times, feature) if isinstance(dim, Length) else (step, feature * size + times)
-        )
+        ids = segments.row_ids(splits)
+        owners, step, feature, size = (tf.gather(x, ids) for x in (owners, step, feature, counts))
+        if isinstance(dim, Length):
+            step = step * size + times
+        else:
+            feature = feature * size + times
         levels.append((dim, splits))
     starts = segments.splits_of(functools.reduce(tf.multiply, [length.lengths for length in value.lengths]))
     places = (tf.gather(starts, owners) + step) * math.prod(fixed(outer)) + feature
     batch = segments.take(tf.reshape(value.data, [-1, *inner]), places)
-    is_dense = not any(
-        length.is_masked or (length.form and length.form.is_ragged) for length in value.lengths
-    )
+    is_dense = not any(length.is_masked or length.is_ragged for length in value.lengths)
     if is_dense and isinstance(rows.like, tf.Tensor) and rows.like.shape[0] == 1:
         return tf.reshape(batch, [1, *(d.lengths[0] if isinstance(d, Length) else d for d in outer), *inner])
     for dim, splits in reversed(levels):
@@ -322,27 +318,20 @@ def now_or_later(value: Value, function: Callable[[], tf.Tensor]) -> Data:
 
 def reshaped(value: Value, dims: Sequence[Dim]) -> Value:
     """With the same steps, and the same order of the fixed axes' entries."""
-    if tuple(dims) == value.dims:
+    if (dims := tuple(dims)) == value.dims:
         return value
     if value.shared and ROW in dims:
         value = for_each_row(value)
-    sizes = fixed(dims)
-    new = value.same_numbers(
-        now_or_later(value, lambda: shape_data(value.data, sizes, has_lead=not value.shared)), dims
-    )
+    data = now_or_later(value, lambda: shape_data(value.data, fixed(dims), has_lead=not value.shared))
+    new = value.same_numbers(data, dims)
     new.scores = value.scores
-    new.unmasked = value.unmasked and reshaped(value.unmasked, _with_lengths(dims, value.unmasked.lengths))
+    new.unmasked = value.unmasked and reshaped(value.unmasked, with_lengths(dims, value.unmasked.lengths))
     return new
 
 
-def _with_lengths(dims: Sequence[Dim], lengths: Sequence[Length]) -> list[Dim]:
+def with_lengths(dims: Sequence[Dim], lengths: Sequence[Length]) -> list[Dim]:
     remaining = iter(lengths)
     return [next(remaining) if isinstance(dim, Length) else dim for dim in dims]
-
-
-def relabelled(value: Value, lengths: Sequence[Length], data: Data) -> Value:
-    """On other steps, which are as many."""
-    return value.same_numbers(data, _with_lengths(value.dims, lengths))
 
 
 def for_each_row(value: Value) -> Value:
@@ -351,12 +340,12 @@ def for_each_row(value: Value) -> Value:
     need(None not in value.dims)
     new = copy.copy(value)
     new.shared, new.batch, new.sizes = False, None, None
-
-    def repeated() -> tf.Tensor:
-        return segments.take(tf.expand_dims(value.data, 0), tf.zeros([value.rows.count], tf.int64))
-
-    new._data = repeated
+    new._data = lambda: segments.take(tf.expand_dims(value.data, 0), tf.zeros([value.rows.count], tf.int64))
     return new
+
+
+def all_or_none_shared(given: list[Value]) -> list[Value]:
+    return given if all(value.shared for value in given) else list(map(for_each_row, given))
 
 
 def transposed(value: Value, order: Sequence[int]) -> Value:
@@ -367,8 +356,7 @@ def transposed(value: Value, order: Sequence[int]) -> Value:
     swaps = steps != sorted(steps)
     if not swaps and wide == sorted(wide):
         return reshaped(value, dims)
-    if swaps and not is_table(value.lengths):
-        raise NoRule
+    need(not swaps or is_table(value.lengths))
 
     def data() -> tf.Tensor:
         result = value.data
@@ -387,10 +375,16 @@ def transposed(value: Value, order: Sequence[int]) -> Value:
     return new
 
 
+def moved_axis(value: Value, source: int, target: int, count: int = 1) -> Value:
+    """`count` neighbouring axes move together."""
+    moved = range(source, source + count)
+    order = [axis for axis in range(len(value.dims)) if axis not in moved]
+    return transposed(value, [*order[:target], *moved, *order[target:]])
+
+
 def filled(rows: Rows, dims: Sequence[Dim], number: Any, dtype: tf.DType) -> Value:
     is_shared = all(map(is_fixed, dims))
-    lengths = [dim for dim in dims if isinstance(dim, Length)]
-    lead_of(lengths)
+    check_nesting(lengths := lengths_in(dims))
 
     def data() -> tf.Tensor:
         shape = list(dims) if is_shared else [entries(rows, lengths), *fixed(dims)]

@@ -1,24 +1,14 @@
 """Runs a loss or a metric. It sees whole rows, and a reduction over the rows is one over the batch."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import keras
 import tensorflow as tf
 
-from varseq_tf.batching import calling, interpreter, sizes, traces, values
-from varseq_tf.batching.calling import Call, Known
+from varseq_tf.batching import sizes, traces, values
+from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
 from varseq_tf.batching.frames import Frame
 from varseq_tf.batching.rules import RULES, elementwise, layout, reductions
 from varseq_tf.batching.values import ROW, Value
-from varseq_tf.flat.aliases import Batch, Function, Nested
-
-
-class _Call(Call):
-    @property
-    def title(self) -> str:
-        return f"{'Loss' if isinstance(self.operation, keras.Loss) else 'Metric'} '{self.operation.name}'"
+from varseq_tf.flat.aliases import Nested
 
 
 class _Frame(Frame):
@@ -38,31 +28,17 @@ class _Frame(Frame):
                 self.reduced = x
 
 
-def run(
-    function: Function, inputs: Sequence[Batch], owner: Any, known: Known, key: Any
-) -> tuple[Nested, tf.Tensor]:
-    """The values of what it returns, and the number of entries that a result for the batch stands for.
-
-    `key` is all that `function` depends on, besides the owner.
-    """
-    this = interpreter.Run(known)
-    this.rows.name = owner.name
-    given = [values.from_batch(this.rows, tensor, [None, *tensor.shape[1:]]) for tensor in inputs]
-    for length in (length for value in given for length in value.lengths):
-        length.moved = False
-    memory = calling.memory_of(owner)
-    call = _Call(
-        this, owner, (given,), {"key": key}, None, (), memory, [], function=lambda x, key: function(x)
-    )
+def run(call: Call) -> tuple[Nested, tf.Tensor]:
+    """The values of what it returns, and the number of entries that a result for the batch stands for."""
     try:
-        frame = _Frame(this, call, this.trace(call, given))
+        frame = _Frame(call.run, call, call.run.trace(call))
     except traces.NeedsSizes as error:
         raise ValueError("It needs the number of steps as a Python number.") from error
-    outputs = frame.outputs(given)
+    outputs = frame.outputs(call.values)
     if frame.reduced is None:
         if any(not (value.shared or value.dims) for value in values.leaves(outputs)):
             raise ValueError("It reduces the rows inside a branch or a loop, or picks one of them.")
-        return outputs, this.rows.count
+        return outputs, call.run.rows.count
     if any(not (value.shared or value.lengths or ROW in value.dims) for value in values.leaves(outputs)):
         raise ValueError("It joins a total of the batch to a number that differs from row to row.")
     return outputs, tf.shape(frame.reduced.data, tf.int64)[0]

@@ -31,10 +31,7 @@ def by_groups(call: Call, function: Function, reason: str) -> Nested:
 def for_each_length(call: Call, function: Function, error: NeedsSizes) -> Nested:
     """For code that needs its number of steps as a Python number. A graph hands each row back to Python."""
     reason = "it needs `x.shape[1]` or the like as a Python number"
-    specs = _specs(call)
-    tried = (
-        tracing.run(function, [spec.sized(1, steps) for spec in specs], call.operation) for steps in _LENGTHS
-    )
+    tried = (tracing.run(function, [x.sized(1, n) for x in _specs(call)], call.operation) for n in _LENGTHS)
     trials = [trial for trial in tried if isinstance(trial, Trial)]
     if not trials:
         raise next(iter(error.args), None) or ValueError(f"{call.title} cannot be traced. {STEPS_REMEDY}")
@@ -44,12 +41,10 @@ def for_each_length(call: Call, function: Function, error: NeedsSizes) -> Nested
     recipe = _recipe(call, trials, reason)._replace(alone=True)
     if not tf.executing_eagerly():
         if any("Random" in op.type and op.op_def.is_stateful for op in trials[0].graph.get_operations()):
-            raise ValueError(
-                f"{call.title} cannot run in a graph: it calls `tf.random`, and {reason}. {STEPS_REMEDY}"
-            )
-        function = functools.partial(
-            in_python.run, function, getattr(call.operation, "variables", []), recipe
-        )
+            reason = f"it calls `tf.random`, and {reason}"
+            raise ValueError(f"{call.title} cannot run in a graph: {reason}. {STEPS_REMEDY}")
+        variables = getattr(call.operation, "variables", [])
+        function = functools.partial(in_python.run, function, variables, recipe)
     return _run(call, function, recipe, reason)
 
 
@@ -63,23 +58,16 @@ def _recipe(call: Call, trials: Sequence[Trial], reason: str) -> Recipe:
             f"{call.title} must run on a few rows at a time, because {reason}. But it adds a loss or keeps "
             "state, which would happen each time. Move that part into a layer of its own."
         )
-    outputs = []
-    for place, results in enumerate(
-        zip(*(keras.tree.flatten(trial.outputs) for trial in trials), strict=True)
-    ):
+    outputs, flat = [], [keras.tree.flatten(trial.outputs) for trial in trials]
+    for place, results in enumerate(zip(*flat, strict=True)):
         shape = functools.reduce(tf.TensorShape.most_specific_compatible_shape, (x.shape for x in results))
         declared = tf.TensorShape(call.shapes[place]) if place < len(call.shapes) else tf.TensorShape(None)
         if not shape.rank or shape[0] not in (1, None):
-            raise ValueError(
-                f"Expected {call.title} to keep the rows on its first axis, got the shape {shape}."
-            )
+            raise ValueError(f"Expected {call.title} to keep the rows on its first axis, got shape {shape}.")
         sizes = shape.as_list()[1:]
         if declared.rank == shape.rank:  # One trial cannot show what varies, and a loop hides what does not.
             pairs = zip(sizes, declared[1:], strict=True)
-            sizes = [
-                size if len(trials) > 1 and (size is None or given is not None) else given
-                for size, given in pairs
-            ]
+            sizes = [given if len(trials) == 1 or given is None else size for size, given in pairs]
         mask = keras_names.get_mask(results[0])
         mask_rank = mask.shape.rank if mask is not None and sequences.marks_padding(results[0]) else 0
         outputs.append(Output(tuple(sizes), results[0].dtype, mask_rank))

@@ -72,32 +72,16 @@ def running(
 
 
 def step_at(values: tf.Tensor, row_splits: tf.Tensor, index: int, name: str) -> tf.Tensor:
-    if index not in (0, -1):
+    if index in (0, -1):
+        return segments.edge_steps(values, row_splits, last=index == -1)
+    with host.scope():
         lengths = segments.lengths_of(row_splits)
         message = f"'{name}' reads the step at index {index}, but row {{}} has only {{}} steps."
         fits = (lengths == 0) | (lengths > (index if index > 0 else -index - 1))
         row_splits = checks.require_rows(row_splits, fits, message, lengths)
-        rest = sliced(values, row_splits, slice(index, None))
-        values, row_splits = rest.values, rest.row_splits
-    return segments.edge_steps(values, row_splits, last=index == -1)
-
-
-def sliced(values: tf.Tensor, row_splits: tf.Tensor, part: slice) -> tf.RaggedTensor:
-    start, stop, stride = part.start, part.stop, part.step or 1
-    if stride < 0:
-        values = segments.reverse_rows(values, row_splits)
-        start, stop = (None if own is None else -1 - own for own in (start, stop))
-    with host.scope():
-        lengths = segments.lengths_of(row_splits)
-
-        def place(index: int) -> tf.Tensor:
-            return tf.maximum(lengths + index, 0) if index < 0 else tf.minimum(lengths, index)
-
-        first, last = place(start or 0), lengths if stop is None else place(stop)
-        counts = segments.quotient(tf.maximum(last - first, 0) + abs(stride) - 1, abs(stride))
-        times, new_splits = segments.times(counts)
-        positions = tf.gather(row_splits[:-1] + first, segments.row_ids(new_splits)) + times * abs(stride)
-    return segments.by_splits(segments.take(values, positions), new_splits)
+        places = (row_splits[:-1] if index > 0 else row_splits[1:]) + index
+        places = tf.where(lengths > 0, places, row_splits[-1])
+    return segments.take(grid.with_filler(values, 0), places)
 
 
 def _lowered(values: tf.Tensor, row_splits: tf.Tensor) -> tf.Tensor:

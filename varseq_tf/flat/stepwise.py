@@ -63,13 +63,7 @@ def _by_position(inputs: list[Batch], name: str) -> tuple[Sequences, list[Batch]
         for mask in present[1:]:
             union = tf.ragged.map_flat_values(tf.logical_or, union, mask)
     all_steps = [sequences.outer_steps(sequences.without_mask(tensor), union) for tensor in inputs]
-    flat = [steps.values for steps in all_steps]
-    for index, mask in enumerate(masks):
-        if mask is not None and mask is not union and mask.shape.rank == 2:
-            # Multiply and Maximum leave out an input where it is masked.
-            own = sequences.from_input(sequences.without_mask(mask), union).values
-            flat[index] = keras_names.with_mask(tf.identity(flat[index]), own)
-    return all_steps[0], flat
+    return all_steps[0], [steps.values for steps in all_steps]
 
 
 def _on_same_places(tensor: Batch, first: Batch, name: str) -> Batch:

@@ -66,7 +66,7 @@ def batched(call: Call) -> Call | None:
     widened = call.replaced({v: values.as_steps(v) if may_have_steps(v.batch) else v for v in given})
     if has_masker:
         return widened
-    trace = tracing.attempt(call.run.trace, widened, widened.values)
+    trace = tracing.attempt(call.run.trace, widened)
     if isinstance(trace, Exception):
         return widened if isinstance(trace, traces.NeedsSizes) and _has_own_mask(layer) else None
     return widened if looks_inside or dataflow.padding_finders(trace) else None

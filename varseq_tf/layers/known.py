@@ -74,8 +74,8 @@ class _Known:
         def compute(*others: values.Value) -> list[values.Value]:
             return values.leaves(run(call.replaced(dict(zip(given, others, strict=True)))))
 
-        may_move = isinstance(layer, ToPadded | ToRagged)
-        return call.run.last_steps.run(call.path, compute, given, may_move=may_move)[0]
+        moves = isinstance(layer, ToPadded | ToRagged)
+        return call.run.last_steps.run(call.path, compute, given, moves=moves)[0]
 
     def multiply(self, steps: tf.Tensor, kernel: tf.Tensor, call: Call) -> tf.Tensor:
         fits = steps.dtype == tf.float32 and kernel.shape.num_elements()
@@ -104,4 +104,6 @@ def run_alone(
     function: Function, inputs: Sequence[Batch], owner: object, training: bool | None, key: object = None
 ) -> Nested:
     """`function`, which calls `owner`, as if on each row alone. `key` is all else that it depends on."""
-    return interpreter.run(function, inputs, owner, KNOWN, training=training, key=key)
+    call = interpreter.begin(function, inputs, owner, KNOWN, training, key)
+    call.run.is_alone = True
+    return keras.tree.map_structure(values.to_batch, call.run.visited(call, lambda: call.run.traced(call)))

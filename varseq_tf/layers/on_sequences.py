@@ -96,9 +96,8 @@ def run(call: Call) -> Nested:
         need(known.has_stock_loop(layer) and all(map(values.is_batch, given)))
         cells = [inner.cell for inner in keras_names.all_layers(layer) if isinstance(inner, keras.layers.RNN)]
         need(not any(map(attributes.has_users_code, cells)))
-        return whole_calls.by_groups(
-            call, interpreter.bound(call, given), "this kind of recurrence cannot be batched"
-        )
+        reason = "this kind of recurrence cannot be batched"
+        return whole_calls.by_groups(call, interpreter.bound(call), reason)
 
 
 def as_keras(call: Call) -> Nested:

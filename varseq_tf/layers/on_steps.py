@@ -1,6 +1,5 @@
 """Keras's layers that treat each step by itself are called once, on the flat values."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 
@@ -79,7 +78,7 @@ def _dropout(call: Call, x: Value) -> Value:
 
     if x.scores and x.scores.keys is not None and not x.scores.dropout and fused.is_rate(layer.rate):
         result = x.like(data)
-        result.scores = dataclasses.replace(x.scores, dropout=layer)
+        result.scores = x.scores._replace(dropout=layer)
         return result
     return x.like(data())
 

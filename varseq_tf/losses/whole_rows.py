@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_names, private
-from varseq_tf.batching import tracing, values, whole_batch
+from varseq_tf.batching import interpreter, tracing, values, whole_batch
 from varseq_tf.batching.values import Value
 from varseq_tf.data import alignment, selection
 from varseq_tf.flat import checks, segments, sequences
@@ -162,7 +162,8 @@ def run(
             return function(named["y_true"], named["y_pred"], named.get("weight"))
 
     with naming_wrappers(owner):
-        return whole_batch.run(on_tensors, list(given.values()), owner, known.KNOWN, names)
+        call = interpreter.begin(on_tensors, list(given.values()), owner, known.KNOWN, None, names)
+        return whole_batch.run(call)
 
 
 def entries(value: Value) -> tf.Tensor:
@@ -192,5 +193,5 @@ def weights_for(value: Value, weight: Value, owner: Any) -> tf.Tensor:
                 data, tf.reduce_all(length.lengths == weight.lengths[level].lengths), message
             )
         else:
-            data = segments.repeat_rows(data, values.lead_of(value.lengths[: level + 1]).splits)  # type: ignore[union-attr]
+            data = segments.repeat_rows(data, values.lead_of(value.lengths[: level + 1]).splits)
     return tf.broadcast_to(data, tf.shape(entries(value)))

@@ -1,17 +1,17 @@
 """Follows a table of scores through its scale, masks and softmax, so that attention never has to make it."""
 
-import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from varseq_tf.batching import aligning, patterns, values
+from varseq_tf.batching import aligning, dataflow, patterns, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
 from varseq_tf.batching.lengths import Length
@@ -31,8 +31,7 @@ class _Sight(NamedTuple):
     flags: list[tuple[Value, bool]]  # each with the answer that a visible key has
 
 
-@dataclasses.dataclass(frozen=True)
-class Scores:
+class Scores(NamedTuple):
     """Each table in it is `(first steps, second steps, heads or 1)`."""
 
     first: Value  # (steps, heads..., depth...), as is the second
@@ -42,29 +41,24 @@ class Scores:
     added: tuple[Value, ...] = ()
     shown: tuple[Value, ...] = ()  # Where one of these is false, the score is replaced by a very low number.
     keys: int | None = None  # After the softmax: the side that it was taken over.
-    condition: tuple[tf.Tensor, int] | None = None  # in the trace, of the last of those
+    condition: tuple[object, int] | None = None  # in the trace, of the last of those
     zeroed: bool = False  # A query that sees no key has no weights, and not equal ones.
     dropout: keras.Layer | None = None
 
     def swapped(self) -> "Scores":
-        tables = {
-            name: tuple(values.transposed(table, [1, 0, 2]) for table in getattr(self, name))
-            for name in ("added", "shown")
-        }
+        added, shown = (tuple(values.moved_axis(x, 0, 1) for x in xs) for xs in (self.added, self.shown))
         keys = None if self.keys is None else 1 - self.keys
-        return dataclasses.replace(self, first=self.second, second=self.first, keys=keys, **tables)  # type: ignore[arg-type]
+        return self._replace(first=self.second, second=self.first, keys=keys, added=added, shown=shown)
 
     def normalized(self) -> "Scores | None":
-        return dataclasses.replace(self, keys=1) if self.keys is None else None
+        return self._replace(keys=1) if self.keys is None else None
 
     def attend(self, call: Call, queries: Length, value: Value) -> tf.Tensor:
         """The contexts `[queries, heads x features]`, where the second side is that of the keys."""
         keys, stream, dtype = value.lengths[0], call.run.rows.stream, value.dtype
         wide = tf.float64 if dtype == tf.float64 else tf.float32
-        tensors = [
-            tf.cast(values.shape_data(v.data, [math.prod(v.fixed)]), wide)
-            for v in (self.first, self.second, value)
-        ]
+        given = self.first, self.second, value
+        tensors = [tf.cast(values.shape_data(x.data, [math.prod(x.fixed)]), wide) for x in given]
         sight, bias, offsets = self._sight(), None, None
         flags = [tf.reshape(flag.data, [-1]) == answer for flag, answer in (sight.flags if sight else ())]
         visible = functools.reduce(tf.logical_and, flags) if flags else None
@@ -83,18 +77,13 @@ class Scores:
             bias = functools.reduce(functools.partial(aligning.apply, tf.add), terms).data
         elif visible is not None and not self.zeroed:
             sees = _sees_any(visible, queries, keys, sight, offsets)[:, None]
-        options = {"causal": sight.causal, "window": sight.window} if sight else {}
-        contexts = call.run.known.attend(
-            tensors,
-            [queries.splits, keys.splits],
-            call,
-            **{"heads": self.heads, "scale": self.scale, "dropout": self.dropout, **options},
-            **{"offsets": offsets, "visible": visible, "bias": bias},
-        )
+        options: dict[str, Any] = {"heads": self.heads, "scale": self.scale, "dropout": self.dropout}
+        options |= {"offsets": offsets, "visible": visible, "bias": bias}
+        options |= {"causal": sight.causal, "window": sight.window} if sight else {}
+        contexts = call.run.known.attend(tensors, [queries.splits, keys.splits], call, **options)
         if sees is not None and not self.zeroed and offsets is not None:
-            message = (
-                f"A step in '{call.operation.name}' has all the steps so far masked, and so reads later ones."
-            )
+            name = call.operation.name
+            message = f"A step in '{name}' has all the steps so far masked, and so reads later ones."
             contexts = checks.require(contexts, tf.reduce_all(sees), message)
         elif sees is not None and not self.zeroed:  # Equal scores give each key the same weight.
             shape = [-1, self.heads, contexts.shape[1] // self.heads]
@@ -104,22 +93,16 @@ class Scores:
 
     def _sight(self) -> _Sight | None:
         """None if the masks are no band of steps and flags on the keys, or if there is a true bias."""
-        if not all(table.cases for table in (*self.added, *self.shown)):
-            return None
-        bias = patterns.combined(
-            lambda *x: sum(x, np.zeros(())), [table.cases for table in self.added if table.cases]
-        )
-        shown = patterns.combined(_all, [table.cases for table in self.shown if table.cases])
+        bias = patterns.combined(lambda *x: sum(x, np.zeros(())), [table.cases for table in self.added])
+        shown = patterns.combined(_all, [table.cases for table in self.shown])
         if bias is None or shown is None or len(set(bias.table[bias.table > bias.table.max() + _HIDES])) != 1:
             return None
         seen = patterns.combined(lambda shown, bias: shown & (bias == bias.max()), [shown, bias])
         sight = seen and _as_sight(seen)
         if sight and sight.flags:  # A query may then see no key at all, and gets the mean of all the values.
             low = set(bias.table[bias.table < bias.table.max()].flat)
-            is_even = not low or (
-                len(low) == 1 and not shown.questions and max(low) <= _SWAMPS and not self.zeroed
-            )
-            return sight if is_even and not (sight.window and not self.zeroed) else None
+            is_swamped = len(low) == 1 and not shown.questions and max(low) <= _SWAMPS and not self.zeroed
+            return sight if (is_swamped or not low) and (self.zeroed or not sight.window) else None
         return sight
 
 
@@ -134,9 +117,8 @@ def _as_sight(seen: Cases) -> _Sight | None:
         return None
 
     def at(distance: int, answers: Sequence[bool]) -> bool:
-        index = (
-            distance > q.steps if isinstance(q, Ahead) else answers[flags.index(q)] for q in seen.questions
-        )
+        of_flags = iter(answers)
+        index = (distance > q.steps if isinstance(q, Ahead) else next(of_flags) for q in seen.questions)
         return bool(seen.table[tuple(map(int, index))])
 
     # The last distance of each stretch in which the answers stay the same.
@@ -145,10 +127,8 @@ def _as_sight(seen: Cases) -> _Sight | None:
     found = [(distance, answers) for distance in distances for answers in cases if at(distance, answers)]
     if len({answers for _, answers in found}) != 1:
         return None
-    wanted, stretch = (
-        list(zip((flag.value for flag in flags), found[0][1], strict=True)),
-        [d for d, _ in found],
-    )
+    wanted = list(zip((flag.value for flag in flags), found[0][1], strict=True))
+    stretch = [distance for distance, _ in found]
     if stretch == distances:
         return _Sight(False, 0, wanted)
     first = distances.index(stretch[0])
@@ -163,9 +143,8 @@ def _sees_any(
     counts = segments.splits_of(tf.cast(visible, tf.int64))
     starts, ends = queries.at_steps(keys.splits), queries.at_steps(keys.splits[1:])
     if sight.causal:
-        ends = tf.minimum(
-            ends, starts + queries.times + 1 + (0 if offsets is None else queries.at_steps(offsets))
-        )
+        earlier = 0 if offsets is None else queries.at_steps(offsets)
+        ends = tf.minimum(ends, starts + earlier + queries.times + 1)
     return tf.gather(counts, ends) > tf.gather(counts, starts)
 
 
@@ -175,9 +154,8 @@ def _with_earlier(
     """The keys, values and flags of the chunk, after those of the steps so far."""
     assert keys.rows.stream is not None
     parts = tensors + ([] if visible is None else [tf.cast(visible[:, None], tensors[0].dtype)])
-    joined, keys = keys.rows.stream.with_earlier(
-        tf.concat(parts, 1), keys, (lambda lengths: tf.maximum(lengths - window, 0)) if window else None
-    )
+    dropped = (lambda lengths: tf.maximum(lengths - window, 0)) if window else None
+    joined, keys = keys.rows.stream.with_earlier(tf.concat(parts, 1), keys, dropped)
     parts = tf.split(joined, [part.shape[1] for part in parts], 1)
     return parts[:2], None if visible is None else parts[2][:, 0] > 0, keys
 
@@ -190,7 +168,7 @@ def after(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> Scores | N
     place, kind = places[0], node.type
     scores, others = given[place].scores, [*given[:place], *given[place + 1 :]]
     assert scores is not None
-    lengths = [dim for dim in dims if isinstance(dim, Length)]
+    lengths = values.lengths_in(dims)
 
     def table(value: Value) -> Value:
         is_wide = value.cases is None and math.prod(value.fixed) > 1
@@ -202,37 +180,26 @@ def after(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> Scores | N
         return scores if node.outputs[0].dtype.is_floating else None
     if kind.startswith("Select") and place and (low := given[3 - place].constant) is not None:
         shown = table(given[0]) if place == 1 else _negated(table(given[0]))
+        condition = dataflow.through_casts(node.inputs[0]).ref(), place
         if scores.keys is None and low <= _HIDES:
-            return dataclasses.replace(
-                scores, shown=(*scores.shown, shown), condition=(node.inputs[0], place)
-            )
+            return scores._replace(shown=(*scores.shown, shown), condition=condition)
         # Keras's Softmax sets the weights to 0 that it has just hidden.
         if scores.keys is not None and low == 0 and len(scores.shown) == 1 and scores.condition:
-            is_same = _source(scores.condition[0]) is _source(node.inputs[0]) and scores.condition[1] == place
-            return dataclasses.replace(scores, zeroed=True) if is_same else None
+            return scores._replace(zeroed=True) if scores.condition == condition else None
     if scores.keys is not None or len(others) != 1:
         return None
     other = others[0]
     if kind in ("Add", "AddV2") or (kind == "Sub" and place == 0):
         added = table(other) if kind != "Sub" else _negated(table(other))
-        return None if scores.shown else dataclasses.replace(scores, added=(*scores.added, added))
-    if (
-        scores.added
-        or scores.shown
-        or not other.shared
-        or not (kind == "Mul" or (kind == "RealDiv" and place == 0))
-    ):
+        return None if scores.shown else scores._replace(added=(*scores.added, added))
+    is_scaled = kind == "Mul" or (kind == "RealDiv" and place == 0)
+    if scores.added or scores.shown or not (is_scaled and other.shared):
         return None
     if other.constant is not None and 0 < float(other.constant) < math.inf:
-        return dataclasses.replace(
-            scores, scale=scores.scale * float(other.constant) ** (1 if kind == "Mul" else -1)
-        )
-    if math.prod(other.fixed) > 1:
-        return None
-    first, factor = scores.first, lambda: tf.cast(tf.reshape(other.data, []), scores.first.dtype)
-    return dataclasses.replace(
-        scores, first=first.like(lambda: first.data * factor() if kind == "Mul" else first.data / factor())
-    )
+        return scores._replace(scale=scores.scale * float(other.constant) ** (1 if kind == "Mul" else -1))
+    first, scaled = scores.first, tf.multiply if kind == "Mul" else tf.truediv
+    new = first.like(lambda: scaled(first.data, tf.cast(tf.reshape(other.data, []), first.dtype)))
+    return scores._replace(first=new) if math.prod(other.fixed) == 1 else None
 
 
 def _narrow(value: Value) -> Value:
@@ -245,12 +212,7 @@ def _narrow(value: Value) -> Value:
 
 
 def _negated(table: Value) -> Value:
-    result = table.like(lambda: ~table.data if table.dtype == tf.bool else -table.data)
-    result.cases = table.cases and table.cases._replace(
-        table=np.asarray(~table.cases.table if table.dtype == tf.bool else -table.cases.table)
-    )
+    negate: Any = operator.invert if table.dtype == tf.bool else operator.neg
+    result = table.like(lambda: negate(table.data))
+    result.cases = table.cases and table.cases._replace(table=np.asarray(negate(table.cases.table)))
     return result
-
-
-def _source(tensor: tf.Tensor) -> tf.Tensor:
-    return _source(tensor.op.inputs[0]) if tensor.op.type in ("Cast", "Identity") else tensor

@@ -9,7 +9,6 @@ import tensorflow as tf
 from varseq_tf.batching import aligning, patterns, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
-from varseq_tf.batching.lengths import Length
 from varseq_tf.batching.patterns import Cases, Ramp
 from varseq_tf.batching.refusing import NeedsWidth, need
 from varseq_tf.batching.rules import attention_tables
@@ -19,11 +18,10 @@ from varseq_tf.flat import checks, segments
 
 _TYPES = """
     Abs Acos Acosh Activation Add AddN AddV2 Angle AsString Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e
-    BesselI1
-    BesselI1e BiasAdd BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics ClipByValue Complex
-    ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv Exp Expm1
-    FakeQuantWithMinMaxArgs Floor FloorDiv FloorMod Greater GreaterEqual Igamma Imag Inv Invert IsFinite
-    IsInf IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr
+    BesselI1 BesselI1e BiasAdd BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics ClipByValue
+    Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv Exp Expm1
+    FakeQuantWithMinMaxArgs Floor FloorDiv FloorMod Greater GreaterEqual Igamma Imag Inv Invert IsFinite IsInf
+    IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr
     LookupTableFindV2 Maximum Minimum Mod Mul MulNoNan Ndtri Neg NextAfter NotEqual Pow PreventGradient Real
     RealDiv Reciprocal Relu Relu6 RightShift Rint Round Rsqrt Select SelectV2 Selu Sigmoid Sign Sin Sinh
     Softplus Softsign Sqrt Square SquaredDifference StaticRegexReplace StopGradient StringLength StringLower
@@ -43,19 +41,12 @@ def needs_rule(node: Node, inputs: Sequence[Value]) -> bool:
     if all(value.shared for value in inputs):
         return all(value.cases for value in inputs)
     ranks = {len(value.dims) for value in inputs if not value.shared}
-    fits = len(ranks) == 1 and all(
-        len(v.dims) < max(ranks) and None not in v.dims for v in inputs if v.shared
-    )
-    return fits and node.type in _SINGULAR and bool(inputs[0].rows.pooled)
+    fits = all(len(value.dims) < max(ranks) and None not in value.dims for value in inputs if value.shared)
+    return fits and len(ranks) == 1 and node.type in _SINGULAR and bool(inputs[0].rows.pooled)
 
 
-@rule("Identity")
-def identity(call: Call, node: Node, x: Value) -> Value:
-    return x
-
-
-@rule("IdentityN")
-def identities(call: Call, node: Node, *inputs: Value) -> list[Value]:
+@rule("Identity IdentityN")
+def identity(call: Call, node: Node, *inputs: Value) -> list[Value]:
     return list(inputs)
 
 
@@ -81,11 +72,8 @@ def elementwise(call: Call, node: Node, *inputs: Value) -> Value:
     except NeedsWidth:
         source = next(value for value in inputs if value.lengths)
         result = elementwise(call, node, *map(aligning.at_full_width, inputs))
-        return aligning.on_steps_again(
-            result,
-            source.dims.index(source.lengths[0]) + len(result.dims) - len(source.dims),
-            source.lengths[0],
-        )
+        axis = source.step_axes[0] + len(result.dims) - len(source.dims)
+        return aligning.on_steps_again(result, axis, source.lengths[0])
     rows, dtype = call.run.rows, node.outputs[0].dtype
     if node.type.startswith("Select") and given[0].constant is not None:
         return aligning.broadcast(given[1 if given[0].constant else 2], dims)
@@ -94,7 +82,9 @@ def elementwise(call: Call, node: Node, *inputs: Value) -> Value:
         return values.filled(rows, dims, cases.table, dtype)
 
     def data() -> tf.Tensor:
-        operands = [aligning.broadcast(value, dims) for value in given] if node.type in _ONE_SHAPE else given
+        operands = given
+        if node.type in _ONE_SHAPE:
+            operands = values.all_or_none_shared([aligning.broadcast(value, dims) for value in given])
         tensors = [aligning.spread(value, dims) for value in operands]
         place = _SINGULAR.get(node.type)
         is_pooled = rows.pooled and dtype.is_floating and not any(value.lengths for value in given)
@@ -102,26 +92,25 @@ def elementwise(call: Call, node: Node, *inputs: Value) -> Value:
             is_void = segments.where_rows(rows.empty(), tensors[place] == 0, False)
             tensors[place] = tf.where(is_void, tf.ones([], dtype), tensors[place])
             return tf.where(is_void, tf.zeros([], dtype), node.again(tensors)[0])
-        found = tf.add(*tensors) if node.type == "BiasAdd" else node.again(tensors)[0]
-        if found.shape.rank is None:  # as that of a lookup
+        if (found := _computed(node, tensors)).shape.rank is None:  # as that of a lookup
             found.set_shape(tensors[1].shape)
         return found
 
-    is_lazy = cases or ramp or values.is_table([dim for dim in dims if isinstance(dim, Length)])
-    result = Value(
-        rows, dims, dtype, data if is_lazy else data(), shared=all(value.shared for value in given)
-    )
+    is_lazy = cases or ramp or values.is_table(values.lengths_in(dims))
+    result = Value(rows, dims, dtype, data if is_lazy else data(), shared=all(x.shared for x in given))
     result.cases, result.ramp, result.scores = cases, ramp, attention_tables.after(node, given, dims)
     return result
+
+
+def _computed(node: Node, tensors: list[tf.Tensor]) -> tf.Tensor:
+    return tf.add(*tensors) if node.type == "BiasAdd" else node.again(tensors)[0]
 
 
 def _patterns(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> tuple[Cases | None, Ramp | None]:
     dtype = node.outputs[0].dtype
     if node.is_stateful or dtype == tf.string:
         return None, None
-    cases = [
-        (found := value.cases or value.flag()) and found.moved(aligning.sides(value, dims)) for value in given
-    ]
+    cases = [(found := x.cases or x.flag()) and found.moved(aligning.sides(x, dims)) for x in given]
     if node.type == "Minimum" and dtype.is_integer and cases.count(None) == 1:
         place = cases.index(None)
         cases[place] = _as_flag(given[place], cases[1 - place], dims)
@@ -129,12 +118,10 @@ def _patterns(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> tuple[
 
         def evaluate(*tables: np.ndarray) -> np.ndarray:
             with tf.init_scope():
-                tensors = [
-                    tf.constant(t, v.dtype) for t, v in zip(np.broadcast_arrays(*tables), given, strict=True)
-                ]
-                return np.asarray(tf.add(*tensors) if node.type == "BiasAdd" else node.again(tensors)[0])
+                tensors = map(tf.constant, np.broadcast_arrays(*tables), (value.dtype for value in given))
+                return np.asarray(_computed(node, list(tensors)))
 
-        return patterns.combined(evaluate, [found for found in cases if found]), None
+        return patterns.combined(evaluate, cases), None
     ramps = [
         value.ramp.moved(aligning.sides(value, dims)) if value.ramp else Ramp((0, 0), float(value.constant))
         for value in given
@@ -171,8 +158,7 @@ def check(call: Call, node: Node, condition: Value, *others: Value) -> list[Valu
     """An assertion must hold for every row that has steps. `tf.debugging` puts each inside a branch."""
     need(node.type == "Assert" or node.op.name.rpartition("/")[2].startswith("AssertGuard"))
     need(not condition.dims)
-    holds, rows = values.for_each_row(condition).data, call.run.rows
-    name = node.op.name.rpartition("/Assert")[0]
+    holds, name = values.for_each_row(condition).data, node.op.name.rpartition("/Assert")[0]
     message = f"The assertion '{name}' in '{call.operation.name}' fails for row {{}}."
-    checks.require_rows(holds, holds | rows.empty() if rows.pooled else holds, message)
+    call.run.rows.require(holds, holds, message)
     return [condition] * len(node.outputs)

@@ -12,18 +12,14 @@ from varseq_tf.batching.rules.table import rule
 from varseq_tf.batching.values import Value
 from varseq_tf.flat import segments
 
+_ON_VECTORS = "TopKV2 FFT IFFT RFFT IRFFT MatrixDiagV3 NthElement"
+_ON_MATRICES = """
+    Cholesky Eig FFT2D IFFT2D RFFT2D IRFFT2D LogMatrixDeterminant MatrixBandPart MatrixDeterminant
+    MatrixDiagPartV3 MatrixInverse Qr SelfAdjointEigV2 Svd
+"""
 # For each type: how many of its first inputs are batches, and how many last axes of these it works on.
-_ON_LAST = {
-    **dict.fromkeys(("TopKV2", "FFT", "IFFT", "RFFT", "IRFFT", "MatrixDiagV3", "NthElement"), (1, 1)),
-    **dict.fromkeys(
-        ("Cholesky", "Eig", "FFT2D", "IFFT2D", "RFFT2D", "IRFFT2D", "LogMatrixDeterminant"), (1, 2)
-    ),
-    **dict.fromkeys(
-        ("MatrixDeterminant", "MatrixDiagPartV3", "MatrixInverse", "Qr", "SelfAdjointEigV2", "Svd"), (1, 2)
-    ),
-    **dict.fromkeys(("MatrixSolve", "MatrixTriangularSolve"), (2, 2)),
-    **{"Bitcast": (1, 0), "Cross": (2, 1), "MatrixBandPart": (1, 2)},
-}
+_ON_LAST = dict.fromkeys(_ON_VECTORS.split(), (1, 1)) | dict.fromkeys(_ON_MATRICES.split(), (1, 2))
+_ON_LAST |= {"MatrixSolve": (2, 2), "MatrixTriangularSolve": (2, 2), "Bitcast": (1, 0), "Cross": (2, 1)}
 # The first axis of their first input is a batch.
 _ON_IMAGES = """
     ResizeBilinear ResizeBicubic ResizeNearestNeighbor ScaleAndTranslate ExtractImagePatches DepthToSpace
@@ -36,10 +32,8 @@ def one_hot(call: Call, node: Node, x: Value, *others: Value) -> Value:
     need(all(value.shared for value in others) and None not in x.dims)
     data = node.again([value.data for value in (x, *others)], axis=-1)[0]
     need(data.shape[-1] is not None)
-    rank, axis = len(x.dims), node.attribute("axis") % (len(x.dims) + 1)
-    return values.transposed(
-        x.like(data, [*x.dims, data.shape[-1]]), [*range(axis), rank, *range(axis, rank)]
-    )
+    axis = node.attribute("axis") % (len(x.dims) + 1)
+    return values.moved_axis(x.like(data, [*x.dims, data.shape[-1]]), len(x.dims), axis)
 
 
 @rule(" ".join(_ON_LAST))
@@ -53,24 +47,16 @@ def on_last_axes(call: Call, node: Node, *inputs: Value) -> list[Value]:
     need(all(isinstance(dim, int) for value in given for dim in value.dims[rank - axes :]))
     given = aligning.joined(given, [[axis] * count for axis in range(rank - axes)])
     outer = [aligning.merged([value.dims[axis] for value in given]) for axis in range(rank - axes)]
-    given = [
-        values.for_each_row(aligning.broadcast(value, [*outer, *value.dims[rank - axes :]]))
-        for value in given
-    ]
+    given = [values.for_each_row(aligning.broadcast(x, [*outer, *x.dims[rank - axes :]])) for x in given]
     results = node.again([value.data for value in (*given, *inputs[count:])])
-    found = []
+    found, lead = [], [None, *values.fixed(outer)]
     for data, output in zip(results, node.outputs, strict=True):
-        inner = data.shape[1 + len(values.fixed(outer)) :] if data.shape.rank else None
-        if (
-            inner is None or output.shape.rank is None or output.shape.rank < len(outer)
-        ):  # one that was not asked for
-            found.append(values.shared(call.run.rows, data))
+        if not data.shape.rank or output.shape.rank is None or output.shape.rank < len(outer):
+            found.append(values.shared(call.run.rows, data))  # It was not asked for.
             continue
-        inner = inner.merge_with(output.shape[len(outer) :])
+        inner = data.shape[len(lead) :].merge_with(output.shape[len(outer) :])
         need(inner.is_fully_defined())
-        found.append(
-            given[0].like(segments.with_shape(data, [None, *values.fixed(outer), *inner]), [*outer, *inner])
-        )
+        found.append(given[0].like(segments.with_shape(data, [*lead, *inner]), [*outer, *inner]))
     return found
 
 
@@ -78,7 +64,7 @@ def _band(x: Value, *limits: Value) -> Value:
     first, second = x.lengths
     need(x.dims[-2:] == (first, second))
     (behind,), (ahead,) = map(sizes.known, limits)
-    rows, columns = values.reshaped(layout.positions(first), [first, 1]), layout.positions(second)
+    rows, columns = layout.positions(first, after=1), layout.positions(second)
 
     def inside(row: tf.Tensor, column: tf.Tensor) -> tf.Tensor:
         return ((row - column <= behind) | (behind < 0)) & ((column - row <= ahead) | (ahead < 0))
@@ -89,11 +75,10 @@ def _band(x: Value, *limits: Value) -> Value:
 
     result = x.like(data)
     if x.cases:
-        bounds = [patterns.Cases((patterns.Ahead(-behind - 1),), np.array([behind < 0, True]))]
-        bounds += [patterns.Cases((patterns.Ahead(ahead),), np.array([True, ahead < 0]))]
-        result.cases = patterns.combined(
-            lambda a, b, x: np.where(a & b, x, np.zeros_like(x)), [*bounds, x.cases]
-        )
+        late = patterns.Cases((patterns.Ahead(-behind - 1),), np.array([behind < 0, True]))
+        early = patterns.Cases((patterns.Ahead(ahead),), np.array([True, ahead < 0]))
+        cases = [late, early, x.cases]
+        result.cases = patterns.combined(lambda a, b, x: np.where(a & b, x, np.zeros_like(x)), cases)
     return result
 
 
@@ -113,11 +98,7 @@ def on_images(call: Call, node: Node, *inputs: Value, place: int = 0) -> Value:
 @rule("InTopKV2")
 def in_top(call: Call, node: Node, scores: Value, labels: Value, count: Value) -> Value:
     scores, labels = aligning.joined([scores, labels], [[0, 0]])
-    need(
-        scores.dims[0] is labels.dims[0]
-        and not values.is_fixed(labels.dims[0])
-        and isinstance(scores.dims[1], int)
-    )
+    need(scores.dims[0] is labels.dims[0] and list(map(values.is_fixed, scores.dims)) == [False, True])
     return labels.like(node.again([scores.data, labels.data, count.data])[0])
 
 

@@ -13,7 +13,7 @@ from varseq_tf.batching.lengths import Length
 from varseq_tf.batching.refusing import NeedsWidth, need
 from varseq_tf.batching.rules.table import rule
 from varseq_tf.batching.sizes import Size
-from varseq_tf.batching.values import ROW, Dim, Value
+from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat import checks, host, segments
 
 
@@ -68,14 +68,12 @@ def reshape(call: Call, node: Node, x: Value, shape: Value) -> Value:
         if isinstance(entry, Size) and values.is_table(entry.lengths):
             entry = entry._replace(lengths=(_pairs(*entry.lengths),))
         entries.append(entry if entry == -1 else sizes.dim_of(entry))
-    asked = [entry for entry in entries if isinstance(entry, Length)]
-    is_kept = [entry for entry in entries if entry == -1 or entry in asked] in (
-        [-1, *x.lengths[1:]],
-        [*x.lengths[:1], -1],
-    )
+    asked = values.lengths_in(entries)
+    varying = [entry for entry in entries if entry == -1 or entry in asked]
+    is_kept = varying in ([-1, *x.lengths[1:]], [*x.lengths[:1], -1])
     # A table's entries lie row after row, and so are the steps of one length that is the product of its two.
     if values.is_table(x.lengths) and asked != x.lengths and not is_kept:
-        first, second = (axis for axis, dim in enumerate(x.dims) if isinstance(dim, Length))
+        first, second = x.step_axes
         need(math.prod(values.fixed(x.dims[first:second])) == 1)
         dims = [*x.dims[:first], _pairs(*x.lengths), *x.dims[second + 1 :]]
         x = x.like(values.shape_data(x.data, values.fixed(dims)), dims)
@@ -92,88 +90,59 @@ def _pairs(first: Length, second: Length) -> Length:
     return first.derive("pairs", lambda a, b: tf.maximum(a, 0) * tf.maximum(b, 0), second)
 
 
+def _count(entries: Sequence[Any]) -> int:
+    return math.prod(entry for entry in values.fixed(entries) if entry != -1)
+
+
 def _reshaped(x: Value, entries: list[Any]) -> Value:
-    have = math.prod(x.fixed)
-    asked = math.prod(entry for entry in values.fixed(entries) if entry != -1)
-    count = sum(isinstance(entry, Length) for entry in entries)
+    have, asked, wanted = _count(x.dims), _count(entries), values.lengths_in(entries)
     length = x.lengths[0] if len(x.lengths) == 1 and x.dims[:2] == (ROW, *x.lengths) else None
-    is_one_row = not count and entries[:1] in ([-1], [ROW]) and -1 not in entries[1:]
+    is_one_row = not wanted and entries[:1] in ([-1], [ROW]) and -1 not in entries[1:]
     if length and is_one_row and (length.most or 0) * have == asked > have:
         message = f"'{x.rows.name}' takes {length.most} steps of each row, but row {{}} has only {{}}."
         data = checks.require_rows(x.data, length.lengths == length.most, message, length.lengths)
         return x.like(tf.reshape(data, [-1, *entries[1:]]), [ROW, *entries[1:]])
-    if -1 in entries and count == len(x.lengths):
-        need(
-            asked
-            and have % asked == 0
-            and all(
-                a is b for a, b in zip(x.lengths, (e for e in entries if isinstance(e, Length)), strict=True)
-            )
-        )
+    if -1 in entries and len(wanted) == len(x.lengths):
+        need(asked and have % asked == 0 and wanted == x.lengths)
         is_rows = have == asked and entries[0] == -1 and ROW in x.dims and ROW not in entries
-        entries[entries.index(-1)] = ROW if is_rows else have // asked
-    elif -1 not in entries and x.lengths and not count:
+        entries[entries.index(-1)], asked = ROW if is_rows else have // asked, have
+    elif -1 not in entries and x.lengths and not wanted:
         raise NeedsWidth
-    if not x.lengths:
-        need(not count and math.prod(values.fixed(entries)) == have)
-        return values.reshaped(x, entries)
     places = [axis for axis, entry in enumerate(entries) if entry == -1 or isinstance(entry, Length)]
-    need(len(places) == len(x.lengths))
-    asked = math.prod(entry for entry in values.fixed(entries) if entry != -1)
-    for place, axis in zip(
-        places, (axis for axis, dim in enumerate(x.dims) if isinstance(dim, Length)), strict=True
-    ):
-        before = math.prod(entry for entry in values.fixed(entries[:place]) if entry != -1)
-        need(before == math.prod(values.fixed(x.dims[:axis])) and (have == asked or before == 1))
-    if have == asked:
-        wanted = [
-            old if entries[place] == -1 else entries[place]
-            for place, old in zip(places, x.lengths, strict=True)
-        ]
-        return _on_lengths(values.reshaped(x, _placed(entries, places, x.lengths)), wanted)
-    need(len(places) == 1 and have and asked)
-    length, data = _regrouped(x.lengths[0], have, asked, x.data)
-    new = x.like(
-        tf.reshape(data, [-1, *(e for e in values.fixed(entries) if e != -1)]),
-        _placed(entries, places, [length]),
-    )
-    return _on_lengths(new, [length if entries[places[0]] == -1 else entries[places[0]]])
+    need(len(places) == len(x.lengths) and (have == asked or len(places) == 1))
+    for place, axis in zip(places, x.step_axes, strict=True):
+        before = _count(entries[:place])
+        need(before == _count(x.dims[:axis]) and (have == asked or before == 1))
+    x = x if have == asked else _regrouped(x, asked)
+    found = dict(zip(places, x.lengths, strict=True))
+    x = values.reshaped(x, [found.get(axis, entry) for axis, entry in enumerate(entries)])
+    return _on_lengths(x, [found[place] if entries[place] == -1 else entries[place] for place in places])
 
 
-def _placed(entries: Sequence[Any], places: Sequence[int], found: Sequence[Length]) -> list[Dim]:
-    return [found[places.index(axis)] if axis in places else entry for axis, entry in enumerate(entries)]
-
-
-def _on_lengths(x: Value, wanted: Sequence[Length]) -> Value:
+def _on_lengths(x: Value, wanted: list[Length]) -> Value:
     """With the symbols that the code gave, if they are others."""
-    if list(wanted) == x.lengths:
+    if wanted == x.lengths:
         return x
-    values.lead_of(wanted)
+    values.check_nesting(wanted)
     data = x.data
     for old, new in zip(x.lengths, wanted, strict=True):
         need(old.parent is new.parent)
         data = lengths.checked(old, new, data)
-    return x.like(
-        data, _placed(x.dims, [a for a, dim in enumerate(x.dims) if isinstance(dim, Length)], wanted)
-    )
+    return x.like(data, values.with_lengths(x.dims, wanted))
 
 
-def _regrouped(length: Length, have: int, asked: int, data: tf.Tensor) -> tuple[Length, tf.Tensor]:
-    """The length when steps of `have` numbers become steps of `asked` numbers."""
-    common = math.gcd(have, asked)
-    length, divisor = sizes.times(length, have // common), asked // common
-    if divisor == 1:
-        return length, data
-    new = sizes.compute("FloorDiv", Size(lengths=(length,)), divisor)
-    assert isinstance(new, Size)
-    result = sizes.dim_of(new)
-    assert isinstance(result, Length)
-    message = (
-        f"'{length.rows.name}' cuts the numbers of row {{}} into groups of {asked}, but some are left over."
-    )
-    with host.scope():
-        fits = result.lengths * divisor == length.lengths
-    return result, checks.require_rows(data, fits, message)
+def _regrouped(x: Value, asked: int) -> Value:
+    """As `[steps, asked]`."""
+    need((have := _count(x.dims)) and asked)
+    common, data = math.gcd(have, asked), x.data
+    new = length = sizes.times(x.lengths[0], have // common)
+    if (divisor := asked // common) > 1:
+        new, name = sizes.dim_of(sizes.compute("FloorDiv", sizes.of(length), divisor)), x.rows.name
+        message = f"'{name}' cuts the numbers of row {{}} into groups of {asked}, but some are left over."
+        with host.scope():
+            fits = new.lengths * divisor == length.lengths
+        data = checks.require_rows(data, fits, message)
+    return x.like(tf.reshape(data, [-1, asked]), [new, asked])
 
 
 @rule("Fill", sizes=[0])
@@ -200,23 +169,23 @@ def tile(call: Call, node: Node, x: Value, multiples: Value) -> Value:
     x = aligning.broadcast(x, dims)
     if set(counts) <= {1}:
         return x
-    repeats = [1] * (not x.shared) + [
-        count for count, dim in zip(counts, dims, strict=True) if values.is_fixed(dim)
-    ]
+    repeats = [1] * (not x.shared) + [n for n, dim in zip(counts, dims, strict=True) if values.is_fixed(dim)]
     dims = [dim * count if isinstance(dim, int) else dim for dim, count in zip(dims, counts, strict=True)]
     return x.same_numbers(values.now_or_later(x, lambda: tf.tile(x.data, repeats)), dims)
 
 
-def positions(length: Length, dtype: tf.DType = tf.int64) -> Value:
-    """Of each step in its row. In a stream they go on from the steps so far."""
+def positions(length: Length, dtype: tf.DType = tf.int64, *, after: int = 0) -> Value:
+    """Of each step in its row, with `after` axes of size 1. In a stream they go on from the steps so far."""
     need(length.parent is None)
-    seen = length.rows.stream.seen(length) if length.rows.stream and length.is_chunk else None
-    cast = host.pinned(
-        lambda: tf.cast(length.times if seen is None else length.times + length.at_steps(seen), dtype)
-    )
-    value = Value(length.rows, [length], dtype, cast)
+    seen = length.stream and length.stream.seen(length)
+
+    @host.pinned
+    def data() -> tf.Tensor:
+        return tf.cast(length.times if seen is None else length.times + length.at_steps(seen), dtype)
+
+    value = Value(length.rows, [length], dtype, data)
     value.ramp = patterns.Ramp((1, 0), 0)
-    return value
+    return values.reshaped(value, [length, *[1] * after])
 
 
 @rule("Range", sizes=[0, 1])
@@ -236,11 +205,10 @@ def arange(call: Call, node: Node, start: Value, stop: Value, step: Value) -> Va
         count = sizes.compute("FloorDiv", sizes.compute("Add", count, abs(stride) - 1), abs(stride))
     length = sizes.dim_of(count)
     need(isinstance(length, Length))
-    steps = positions(length, dtype)  # type: ignore[arg-type]
+    steps = positions(length, dtype)
     if first == 0 and stride == 1:
         return steps
-    offset = sizes.as_numbers(start, whole_batch=False) if sizes.is_symbolic(start) else start
-    call.run.follow([steps, offset], [])
+    call.run.follow([steps, offset := sizes.as_numbers(start)], [])
     result = aligning.apply(lambda times, first: times * stride + first, steps, offset)
     result.ramp = patterns.Ramp((stride, 0), first) if isinstance(first, int) else None
     return result
@@ -254,7 +222,7 @@ def arange(call: Call, node: Node, start: Value, stop: Value, step: Value) -> Va
 def random(call: Call, node: Node, shape: Value, *others: Value) -> Value:
     need(all(value.shared for value in others))
     rows, dims = call.run.rows, list(map(sizes.dim_of, shape_of(shape, node.outputs[0])))
-    count = values.entries(rows, [dim for dim in dims if isinstance(dim, Length)])
+    count = values.entries(rows, values.lengths_in(dims))
     flat = tf.cast(tf.stack([count, *values.fixed(dims)]), shape.dtype)
     data = node.again([flat, *(value.data for value in others)])[0]
     return Value(rows, dims, data.dtype, segments.with_shape(data, [None, *values.fixed(dims)]))

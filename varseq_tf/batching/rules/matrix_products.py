@@ -4,7 +4,7 @@ import functools
 import math
 import string
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -15,13 +15,14 @@ from varseq_tf.batching.lengths import Length
 from varseq_tf.batching.refusing import need
 from varseq_tf.batching.rules import attention_tables, layout, reductions
 from varseq_tf.batching.rules.table import rule
-from varseq_tf.batching.values import ROW, Dim, Value
+from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat import grid, host, row_maths, segments
 
 # Each step gets a product of its own, unless that takes this many times the memory of the step.
 _MOST_GROWTH = 8
 _TILE = 16
 _LEAD = "Z"
+_Dims = dict[str, Any]  # the axis that each letter stands for
 
 
 class _Factor(NamedTuple):
@@ -30,37 +31,39 @@ class _Factor(NamedTuple):
 
     @property
     def steps(self) -> str:
-        return "".join(
-            c for c, dim in zip(self.term, self.value.dims, strict=True) if isinstance(dim, Length)
-        )
+        return "".join(self.term[axis] for axis in self.value.step_axes)
 
     @property
     def features(self) -> str:
-        return "".join(c for c in self.term if c not in self.steps)
+        return _without(self.term, self.steps)
 
-    def arranged(self, term: str, dims: dict[str, Dim]) -> Value:
+    def arranged(self, term: str, dims: _Dims) -> Value:
         """With these axes in this order. It is repeated along those that it lacks."""
         value = values.transposed(self.value, [self.term.index(c) for c in term if c in self.term])
         value = values.reshaped(value, [dims[c] if c in self.term else 1 for c in term])
         return aligning.broadcast(value, [dims[c] for c in term])
 
 
+def _without(term: str, letters: str) -> str:
+    return "".join(c for c in term if c not in letters)
+
+
+def _among(term: str, letters: str) -> str:
+    return "".join(c for c in term if c in letters)
+
+
 def _terms(node: Node, ranks: Sequence[int]) -> list[str]:
     if node.type == "Einsum":
         terms = node.attribute("equation").decode().replace("->", ",").split(",")
     else:
-        flips = [
-            node.attribute(n)
-            for n in (("transpose_a", "transpose_b") if node.type == "MatMul" else ("adj_x", "adj_y"))
-        ]
+        options = ("transpose_a", "transpose_b") if node.type == "MatMul" else ("adj_x", "adj_y")
+        flips = list(map(node.attribute, options))
         need(not (node.outputs[0].dtype.is_complex and any(flips)))
         terms = ["..." + ("ji" if flips[0] else "ij"), "..." + ("kj" if flips[1] else "jk"), "...ik"]
     hidden = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=False)]
-    spare = [c for c in string.ascii_letters if c not in "".join(terms)][: max(hidden)]
-    terms = [
-        term.replace("...", "".join(spare[len(spare) - count :]))
-        for term, count in zip(terms, [*hidden, len(spare)], strict=True)
-    ]
+    spare = _without(string.ascii_letters, "".join(terms))[: max(hidden)]
+    counts = zip(terms, [*hidden, len(spare)], strict=True)
+    terms = [term.replace("...", spare[len(spare) - count :]) for term, count in counts]
     need(all(len(set(term)) == len(term) for term in terms))
     names = dict(zip(dict.fromkeys("".join(terms)), string.ascii_lowercase, strict=False))
     return ["".join(map(names.__getitem__, term)) for term in terms]
@@ -72,101 +75,64 @@ def product(call: Call, node: Node, *inputs: Value) -> Value:
     *terms, result = _terms(node, [len(value.dims) for value in inputs])
     if len(inputs) == 1:
         inputs, terms = (*inputs, values.filled(call.run.rows, [], 1, inputs[0].dtype)), [*terms, ""]
-    letters = list(dict.fromkeys("".join(terms)))
-    given = aligning.joined(
-        inputs, [[term.index(c) if c in term else None for term in terms] for c in letters]
-    )
-    pairs = list(zip(given, terms, strict=True))
-    dims = {
-        c: aligning.merged([value.dims[term.index(c)] for value, term in pairs if c in term]) for c in letters
-    }
+    axes = {c: [term.index(c) if c in term else None for term in terms] for c in "".join(terms)}
+    pairs = list(zip(aligning.joined(inputs, list(axes.values())), terms, strict=True))
+    dims = {c: aligning.merged([x.dims[term.index(c)] for x, term in pairs if c in term]) for c in axes}
     factors = []
     for (value, term), other in zip(pairs, terms[::-1], strict=True):
-        value = reductions.reduced(
-            "Sum", value, [axis for axis, c in enumerate(term) if c not in other + result]
-        )
+        value = reductions.reduced("Sum", value, list(map(term.index, _without(term, other + result))))
         ones = [axis for axis, dim in enumerate(value.dims) if dim in (1, ROW)]
-        factors.append(
-            _Factor(
-                layout.squeezed(value, ones), "".join(c for axis, c in enumerate(term) if axis not in ones)
-            )
-        )
+        factors.append(_Factor(layout.squeezed(value, ones), _without(term, "".join(term[n] for n in ones))))
     kept = "".join(c for c in result if dims[c] not in (1, ROW))
     found = _attended(call, factors, kept, dims) or _multiplied(call, factors, kept, dims)
     return values.reshaped(found, [dims[c] for c in result])
 
 
-def _size(term: str, dims: dict[str, Dim]) -> int:
+def _size(term: str, dims: _Dims) -> int:
     return math.prod(values.fixed([dims[c] for c in term]))
 
 
-def _multiplied(call: Call, factors: Sequence[_Factor], result: str, dims: dict[str, Dim]) -> Value:
+def _multiplied(call: Call, factors: Sequence[_Factor], result: str, dims: _Dims) -> Value:
     first, second = sorted(factors, key=lambda factor: (-len(factor.steps), factor.value.shared))
-    steps = "".join(dict.fromkeys(first.steps + second.steps))
-    features = "".join(c for c in result if c not in steps)
-    widest = max(
-        _size(factor.term, dims)
-        for factor in factors
-        if len(factor.steps) == len(first.steps) and not factor.value.shared
-    )
-    is_small = (
-        second.value.shared or second.steps == steps or _size(second.term, dims) <= _MOST_GROWTH * widest
-    )
-    is_small &= set(steps) <= set(result) or _size(features, dims) <= _MOST_GROWTH * widest
+    steps = first.steps + _without(second.steps, first.steps)
+    features, kept = _without(result, steps), _among(result, steps)
+    longest = [f for f in factors if len(f.steps) == len(first.steps) and not f.value.shared]
+    most = _MOST_GROWTH * max(_size(factor.term, dims) for factor in longest)
+    is_small = second.value.shared or second.steps == steps or _size(second.term, dims) <= most
+    is_small &= set(steps) <= set(result) or _size(features, dims) <= most
     is_nested = any(length.parent for length in first.value.lengths)
     if steps == first.steps and (is_small or is_nested or (len(steps) == 1 and first.value.is_chunk)):
         found = _at_each_step(call, first, second, features, dims)
         summed = [axis for axis, c in enumerate(steps) if c not in result]
         found = layout.squeezed(reductions.reduced("Sum", found, summed), summed)
-        return _Factor(found, "".join(c for c in steps if c in result) + features).arranged(result, dims)
-    need(len(steps) <= 2 and not any(dims[c].parent for c in steps))  # type: ignore[union-attr]
-    kept = "".join(c for c in result if c in steps)
-    tiled = functools.partial(
-        _in_tiles, factors, kept + "".join(c for c in steps if c not in kept), kept, features, dims
-    )
-    found = Value(
-        call.run.rows,
-        [dims[c] for c in kept + features],
-        first.value.dtype,
-        tiled if len(kept) == 2 else tiled(),
-    )
-    inner = "".join(c for c in first.features if c in second.features and c not in result)
-    if len(kept) == 2 and all(
-        len(f.steps) == 1 and set(f.features) <= set(features + inner) for f in factors
-    ):
-        sides = [
-            f.arranged(f.steps + features + inner, dims)
-            for f in sorted(factors, key=lambda f: kept.index(f.steps))
-        ]
-        found.scores = (
-            attention_tables.Scores(sides[0], sides[1], _size(features, dims))
-            if found.dtype.is_floating
-            else None
-        )
+        return _Factor(found, _among(steps, result) + features).arranged(result, dims)
+    need(len(steps) <= 2 and not any(dims[c].parent for c in steps))
+    tiled = functools.partial(_in_tiles, factors, kept + _without(steps, kept), kept, features, dims)
+    shape, dtype = [dims[c] for c in kept + features], first.value.dtype
+    found = Value(call.run.rows, shape, dtype, tiled if len(kept) == 2 else tiled())
+    depth = features + _without(_among(first.features, second.features), result)
+    are_sides = all(len(factor.steps) == 1 and not _without(factor.features, depth) for factor in factors)
+    if len(kept) == 2 and are_sides and dtype.is_floating:
+        a, b = (f.arranged(f.steps + depth, dims) for f in sorted(factors, key=lambda f: kept.index(f.steps)))
+        found.scores = attention_tables.Scores(a, b, _size(features, dims))
     return _Factor(found, kept + features).arranged(result, dims)
 
 
-def _at_each_step(call: Call, first: _Factor, second: _Factor, features: str, dims: dict[str, Dim]) -> Value:
+def _at_each_step(call: Call, first: _Factor, second: _Factor, features: str, dims: _Dims) -> Value:
     """The result has the first's steps, and then the features."""
     lengths, shape = [dims[c] for c in first.steps], [dims[c] for c in features]
     left = first.arranged(first.steps + first.features, dims)
-    inner = "".join(c for c in first.features if c in second.features)
-    if second.value.shared and not set(inner) & set(features):
-        outer, columns = ("".join(c for c in factor.features if c not in inner) for factor in (first, second))
+    inner = _among(first.features, second.features)
+    if second.value.shared and not _among(inner, features):
+        outer, columns = _without(first.features, inner), _without(second.features, inner)
         steps = tf.reshape(first.arranged(first.steps + outer + inner, dims).data, [-1, _size(inner, dims)])
-        kernel = values.shape_data(
-            second.arranged(inner + columns, dims).data,
-            [_size(inner, dims), _size(columns, dims)],
-            has_lead=False,
-        )
-        data = values.shape_data(
-            call.run.known.multiply(steps, kernel, call), [dims[c] for c in outer + columns]
-        )
+        kernel = second.arranged(inner + columns, dims).data
+        kernel = values.shape_data(kernel, [_size(inner, dims), _size(columns, dims)], has_lead=False)
+        data = call.run.known.multiply(steps, kernel, call)
+        data = values.shape_data(data, [dims[c] for c in outer + columns])
         found = left.like(data, [dims[c] for c in first.steps + outer + columns])
         return _Factor(found, first.steps + outer + columns).arranged(first.steps + features, dims)
-    letters = features + "".join(
-        c for c in dict.fromkeys(first.features + second.features) if c not in features
-    )
+    letters = "".join(dict.fromkeys(features + first.features + second.features))
     if _size(letters, dims) <= _MOST_GROWTH * max(_size(factor.term, dims) for factor in (first, second)):
         # Many tiny matrix products take longer than this.
         term = first.steps + letters
@@ -186,15 +152,12 @@ def _tiles(length: Length) -> tuple[Length, tf.Tensor, tf.Tensor]:
     return length.kept("tiles", make)
 
 
-def _in_tiles(
-    factors: Sequence[_Factor], steps: str, kept: str, features: str, dims: dict[str, Dim]
-) -> tf.Tensor:
+def _in_tiles(factors: Sequence[_Factor], steps: str, kept: str, features: str, dims: _Dims) -> tf.Tensor:
     """Rows are cut into small tiles, and each tile, or pair of tiles, is one entry of a batched product."""
-    lengths: list[Length] = [dims[c] for c in steps]  # type: ignore[misc]
-    rows = lengths[0].rows
-    total = values.entries(rows, lengths)
-    if rows.stream and any(length.is_chunk for length in lengths[len(kept) :]):
-        rows.stream.refuse("it sums over all the steps")
+    lengths: list[Length] = [dims[c] for c in steps]
+    total = values.entries(lengths[0].rows, lengths)
+    if any(length.is_chunk for length in lengths[len(kept) :]):
+        lengths[0].rows.refuse("it sums over all the steps")
     (tiles, slots, places), *other = map(_tiles, lengths)
     pairs = other[0][0].under(tiles) if other else None
     with host.scope():
@@ -204,18 +167,13 @@ def _in_tiles(
             found[""] = pairs.at_steps(tiles.owners)
     operands, terms = [], []
     for factor in factors:
-        held = "".join(c for c in steps if c in factor.steps)
+        held = _among(steps, factor.steps)
         value = values.for_each_row(factor.arranged(held + factor.features, dims))
         with host.scope():
             if len(held) == 2:
-                a, b, table = (
-                    found[steps[0]][:, :, None],
-                    found[steps[1]][:, None],
-                    lengths[1].under(lengths[0]),
-                )
-                index = (
-                    tf.gather(table.splits, a) + b - tf.gather(lengths[1].splits, found[""])[:, None, None]
-                )
+                a, b = found[steps[0]][:, :, None], found[steps[1]][:, None]
+                firsts = tf.gather(lengths[1].splits, found[""])[:, None, None]
+                index = tf.gather(values.lead_of(lengths).splits, a) + b - firsts
                 found[held] = tf.where((a < lengths[0].total) & (b < lengths[1].total), index, total)
         operands.append(segments.take(grid.with_filler(value.data, 0), found[held]))
         terms.append(_LEAD + held + factor.features)
@@ -226,34 +184,26 @@ def _in_tiles(
         with host.scope():
             tile = segments.quotient(places, _TILE)
             starts = (tf.gather(pairs.splits, tile) * _TILE + places - tile * _TILE) * _TILE
-            places = (
-                table.at_steps(starts)
-                + table.times
-                + segments.quotient(table.times, _TILE) * (_TILE**2 - _TILE)
-            )
+            skipped = segments.quotient(table.times, _TILE) * (_TILE**2 - _TILE)
+            places = table.at_steps(starts) + table.times + skipped
         return segments.take(tf.reshape(data, shape), places)
     for summed in ([] if pairs is None else [pairs]) + ([] if kept else [tiles]):
         data = reductions.widely(functools.partial(row_maths.total, row_splits=summed.splits), data)
     return segments.take(tf.reshape(data, shape), places) if kept else data
 
 
-def _attended(call: Call, factors: Sequence[_Factor], result: str, dims: dict[str, Dim]) -> Value | None:
+def _attended(call: Call, factors: Sequence[_Factor], result: str, dims: _Dims) -> Value | None:
     """If these are the weights of attention and its values, the contexts."""
     weights, other = sorted(factors, key=lambda factor: -len(factor.steps))
     scores = weights.value.scores
     if scores is None or scores.keys is None or len(weights.steps) != 2:
         return None
     key, query, heads = weights.steps[scores.keys], weights.steps[1 - scores.keys], weights.features
-    width = "".join(c for c in other.features if c not in heads)
+    width = _without(other.features, heads)
     if other.steps != key or set(result) != set(query + heads + width):
         return None
     scores = scores if scores.keys else scores.swapped()
-    contexts = scores.attend(call, dims[query], other.arranged(key + heads + width, dims))  # type: ignore[arg-type]
-    term = query + heads + width
-    found = Value(
-        call.run.rows,
-        [dims[c] for c in term],
-        contexts.dtype,
-        values.shape_data(contexts, [dims[c] for c in term[1:]]),
-    )
-    return _Factor(found, term).arranged(result, dims)
+    contexts = scores.attend(call, dims[query], other.arranged(key + heads + width, dims))
+    shape = [dims[c] for c in query + heads + width]
+    found = Value(call.run.rows, shape, contexts.dtype, values.shape_data(contexts, shape[1:]))
+    return _Factor(found, query + heads + width).arranged(result, dims)

@@ -19,12 +19,8 @@ _ON_FEATURES: dict[str, Callable[..., tf.Tensor]] = {
     **{"Sum": tf.reduce_sum, "Mean": tf.reduce_mean, "Max": tf.reduce_max, "Min": tf.reduce_min},
     **{"Prod": tf.reduce_prod, "Any": tf.reduce_any, "All": tf.reduce_all},
 }
-_ON_STEPS = {
-    "Sum": row_maths.total,
-    "Mean": row_maths.mean,
-    "Max": row_maths.greatest,
-    "Min": row_maths.least,
-}
+_ON_STEPS = {"Sum": row_maths.total, "Mean": row_maths.mean}
+_ON_STEPS |= {"Max": row_maths.greatest, "Min": row_maths.least}
 
 
 def widely(function: Callable[[tf.Tensor], tf.Tensor], data: tf.Tensor) -> tf.Tensor:
@@ -58,10 +54,7 @@ def _of_the_batch(kind: str, x: Value, axes: Sequence[int]) -> Value:
     dims = [1 if axis in axes else dim for axis, dim in enumerate(x.dims)]
     result = Value(x.rows, dims, x.dtype, tf.reshape(data, dims), shared=True)
     if x.is_chunk:
-        result.penalty = (
-            kind.lower() if kind in ("Sum", "Mean") else "other",
-            values.lead_of(x.lengths) if kind == "Mean" else None,
-        )
+        result.penalty = {"Sum": ("sum", None), "Mean": ("mean", x.lead)}.get(kind, ("other", None))
     return result
 
 
@@ -71,10 +64,8 @@ def reduced(kind: str, x: Value, axes: Sequence[int]) -> Value:
     dims = [1 if axis in axes else dim for axis, dim in enumerate(x.dims)]
     steps = [axis for axis in axes if isinstance(x.dims[axis], Length)]
     if features := [x.axis(axis) for axis in axes if isinstance(x.dims[axis], int) and x.dims[axis] != 1]:
-        data = _ON_FEATURES[kind](x.data, features, keepdims=True)
-        x = x.like(
-            data, [1 if axis in axes and isinstance(dim, int) else dim for axis, dim in enumerate(x.dims)]
-        )
+        left = [new if isinstance(old, int) else old for old, new in zip(x.dims, dims, strict=True)]
+        x = x.like(_ON_FEATURES[kind](x.data, features, keepdims=True), left)
     if not steps:
         return values.reshaped(x, dims)
     if kind in ("Any", "All"):
@@ -87,9 +78,9 @@ def reduced(kind: str, x: Value, axes: Sequence[int]) -> Value:
         x, _ = slicing.as_last_steps(x, steps[0])
     splits = None
     for count in range(len(x.lengths) - len(steps), len(x.lengths)):
-        inner = values.lead_of(x.lengths[: count + 1]).splits  # type: ignore[union-attr]
+        inner = values.lead_of(x.lengths[: count + 1]).splits
         splits = inner if splits is None else tf.gather(inner, splits)
-    if any(length.is_chunk and not length.parent for length in lengths):
+    if any(length.is_chunk for length in lengths):
         data = _so_far(kind, x)
     else:
         data = widely(lambda wide: _ON_STEPS[kind](wide, splits), x.data)
@@ -116,24 +107,21 @@ def _so_far(kind: str, x: Value) -> tf.Tensor:
 
     _, total = stream.carry(tf.zeros_like(part), update)
     if kind == "Mean":
-        total /= tf.reshape(
-            tf.cast(tf.maximum(seen + length.lengths, 1), total.dtype), [-1, *[1] * len(x.fixed)]
-        )
+        counts = tf.cast(tf.maximum(seen + length.lengths, 1), total.dtype)
+        total /= tf.reshape(counts, [-1, *[1] * len(x.fixed)])
     return tf.cast(total, x.dtype)
 
 
 @rule("ArgMax ArgMin")
 def arg_best(call: Call, node: Node, x: Value, axis: Value) -> Value:
     (place,) = layout.axes_of(axis, len(x.dims))
-    x, others = layout.solid(x, [place]), x.dims[:place] + x.dims[place + 1 :]
+    x, others = layout.solid(x, [place]), x.with_dim(place)
     if isinstance(x.dims[place], int):
         return x.like(node.again([x.data, tf.constant(x.axis(place))])[0], others)
     length = slicing.whole_length(x, place, "it looks for the best of all the steps")
-    times = values.reshaped(layout.positions(length), [length, *[1] * (len(x.dims) - place - 1)])
+    times = layout.positions(length, after=len(x.dims) - place - 1)
     best = reduced(node.type.removeprefix("Arg"), x, [place])
-    found = aligning.apply(
-        lambda x, best, time: tf.where((x == best) | (x != x), time, 2**31 - 1), x, best, times
-    )
+    found = aligning.apply(lambda x, top, at: tf.where((x == top) | (x != x), at, 2**31 - 1), x, best, times)
     first = layout.squeezed(reduced("Min", found, [place]), [place])
     return first.like(tf.cast(first.data, node.outputs[0].dtype))
 
@@ -146,16 +134,13 @@ def softmax(call: Call, node: Node, x: Value) -> Value:
 def normalized(kind: str, x: Value) -> Value:
     if not isinstance(x.dims[-1], Length):
         solid = layout.solid(x, [len(x.dims) - 1])
-        return values.reshaped(
-            solid.like((tf.nn.softmax if kind == "Softmax" else tf.nn.log_softmax)(solid.data)), x.dims
-        )
+        function = tf.nn.softmax if kind == "Softmax" else tf.nn.log_softmax
+        return values.reshaped(solid.like(function(solid.data)), x.dims)
 
     def data() -> tf.Tensor:
-        slicing.whole_length(x, -1, "it takes a softmax over all the steps") if not x.lengths[
-            -1
-        ].parent else None
+        slicing.whole_length(x, -1, "it takes a softmax over all the steps")
         function = row_maths.softmax if kind == "Softmax" else row_maths.log_softmax
-        return widely(lambda wide: function(wide, values.lead_of(x.lengths).splits), x.data)  # type: ignore[union-attr]
+        return widely(lambda wide: function(wide, x.lead.splits), x.data)
 
     result = x.like(data if values.is_table(x.lengths) else data())
     result.scores = x.scores.normalized() if x.scores and kind == "Softmax" else None
@@ -185,39 +170,26 @@ def running(call: Call, node: Node, x: Value, axis: Value) -> Value:
     is_exclusive, is_reversed = node.attribute("exclusive"), node.attribute("reverse")
     if not isinstance(length := x.dims[place], Length):
         solid = layout.solid(x, [place])
-        return values.reshaped(
-            solid.like(node.again([solid.data, tf.constant(solid.axis(place))])[0]), x.dims
-        )
-    if (
-        node.type == "Cumsum"
-        and x.constant == 1
-        and not is_reversed
-        and not length.parent
-        and x.dtype.size >= 4
-    ):
-        times = values.reshaped(layout.positions(length, x.dtype), [length, *[1] * (len(x.dims) - place - 1)])
+        data = node.again([solid.data, tf.constant(solid.axis(place))])[0]
+        return values.reshaped(solid.like(data), x.dims)
+    is_plain_sum = node.type == "Cumsum" and not is_reversed
+    if is_plain_sum and x.constant == 1 and not length.parent and x.dtype.size >= 4:
+        times = layout.positions(length, x.dtype, after=len(x.dims) - place - 1)
         counts = times.like(lambda: times.data + int(not is_exclusive))
         counts.ramp = patterns.Ramp((1, 0), int(not is_exclusive))
         return aligning.broadcast(aligning.with_rank(counts, len(x.dims)), x.dims)
     x, order = slicing.as_last_steps(x, place)
-    lead = values.lead_of(x.lengths)
-    assert lead is not None
-    if length.is_chunk and not length.parent and (stream := x.rows.stream):
-        if is_reversed or len(x.lengths) > 1 or node.type != "Cumsum":
-            stream.refuse("of running results, it can stream only a sum from the start")
-
-        def going_on(data: tf.Tensor) -> tf.Tensor:
-            part = row_maths.total(data, lead.splits)
-            before, _ = stream.carry(tf.zeros_like(part), lambda total: total + part)
-            return row_maths.running(data, lead.splits, exclusive=is_exclusive) + segments.repeat_rows(
-                before, lead.splits
-            )
-
-        return x.like(widely(going_on, x.data))
+    splits, stream = x.lead.splits, length.stream
+    if stream and not (is_plain_sum and len(x.lengths) == 1):
+        stream.refuse("of running results, it can stream only a sum from the start")
 
     def scan(data: tf.Tensor) -> tf.Tensor:
-        data = segments.reverse_rows(data, lead.splits) if is_reversed else data
-        data = row_maths.running(data, lead.splits, exclusive=is_exclusive, product=node.type == "Cumprod")
-        return segments.reverse_rows(data, lead.splits) if is_reversed else data
+        data = segments.reverse_rows(data, splits) if is_reversed else data
+        found = row_maths.running(data, splits, exclusive=is_exclusive, product=node.type == "Cumprod")
+        if stream:
+            part = row_maths.total(data, splits)
+            before, _ = stream.carry(tf.zeros_like(part), lambda total: total + part)
+            found += segments.repeat_rows(before, splits)
+        return segments.reverse_rows(found, splits) if is_reversed else found
 
     return values.transposed(x.like(widely(scan, x.data)), order)

@@ -16,32 +16,25 @@ from varseq_tf.batching.sizes import Size
 from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat import checks, grid, host, row_maths, segments
 
-_WHOLE = slice(None, None, 1)
-
 
 def whole_length(x: Value, axis: int, problem: str) -> Length:
     """The steps along an axis, for an operation that cannot go chunk by chunk."""
-    length = x.dims[axis]
-    need(isinstance(length, Length))
+    need(isinstance(length := x.dims[axis], Length))
     if length.is_chunk:
-        length.rows.stream.refuse(problem)
+        x.rows.refuse(problem)
     return length
 
 
 def counted(length: Length) -> Length:
     """A symbol whose numbers are the lengths, where those of a difference could be negative."""
-    is_safe = not length.is_arithmetic or (
-        length.recipe and length.recipe[2] > 0 and not length.recipe[1].is_arithmetic
-    )
+    recipe = length.recipe
+    is_safe = not length.is_arithmetic or (recipe and recipe[2] > 0 and not recipe[1].is_arithmetic)
     return length if is_safe else length.derive("counted", lambda numbers: tf.maximum(numbers, 0))
 
 
 def as_last_steps(x: Value, axis: int) -> tuple[Value, list[int]]:
     """With that axis after any other steps, and the order that undoes this."""
-    order = [other for other in range(len(x.dims)) if other != axis] + [axis]
-    if not any(isinstance(dim, Length) for dim in x.dims[axis + 1 :]):
-        return x, list(range(len(x.dims)))
-    last = max(other for other, dim in enumerate(x.dims) if isinstance(dim, Length))
+    last = max([axis, *x.step_axes])
     order = [*range(axis), *range(axis + 1, last + 1), axis, *range(last + 1, len(x.dims))]
     return values.transposed(x, order), list(map(order.index, range(len(order))))
 
@@ -53,32 +46,18 @@ def at_times(x: Value, axis: int, new: Length, times: tf.Tensor) -> Value:
     need(x.dims[axis] is x.lengths[-1])
     with host.scope():
         places = new.at_steps(x.lengths[-1].splits) + times
-    return x.like(segments.take(x.data, places), [*x.dims[:axis], new, *x.dims[axis + 1 :]])
+    return x.like(segments.take(x.data, places), x.with_dim(axis, new))
 
 
 @rule("StridedSlice", sizes=[1, 2])
 def strided_slice(call: Call, node: Node, x: Value, begins: Value, ends: Value, strides: Value) -> Value:
-    key: list[Any] = []
-    for place, (begin, end, stride) in enumerate(
-        zip(sizes.read(begins), sizes.read(ends), sizes.known(strides), strict=True)
-    ):
-        from_start, to_end, dots, new, single = (
-            node.attribute(f"{name}_mask") >> place & 1
-            for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-        )
-        part = slice(None if from_start else begin, None if to_end else end, stride)
-        key.append(... if dots else None if new else begin if single else part)
-    place = next((place for place, part in enumerate(key) if part is ...), len(key))
-    missing = len(x.dims) - sum(part is not None and part is not ... for part in key)
-    return sliced(x, [*key[:place], *[_WHOLE] * missing, *key[place + 1 :]])
+    return sliced(x, node.key(len(x.dims), sizes.read(begins), sizes.read(ends), sizes.known(strides)))
 
 
 @rule("Slice", sizes=[1, 2])
 def slice_of(call: Call, node: Node, x: Value, begins: Value, counts: Value) -> Value:
     pairs = zip(sizes.read(begins), sizes.read(counts), strict=True)
-    return sliced(
-        x, [slice(a, None if count == -1 else sizes.compute("Add", a, count), 1) for a, count in pairs]
-    )
+    return sliced(x, [slice(a, None if n == -1 else sizes.compute("Add", a, n), 1) for a, n in pairs])
 
 
 def sliced(x: Value, key: list[Any]) -> Value:
@@ -101,21 +80,14 @@ def _plain(bound: Any) -> Any:
 
 
 def _number(x: Value, size: int | Size) -> Value:
-    value = sizes.symbolic(x.rows, [size], [], tf.int64)
-    value = sizes.as_numbers(value, whole_batch=False) if isinstance(size, Size) else value
-    if value.is_late and x.rows.stream:
-        x.rows.stream.refuse("it counts from the end of the row")
+    if (value := sizes.as_numbers(sizes.symbolic(x.rows, [size], [], tf.int64))).is_late:
+        x.rows.refuse("it counts from the end of the row")
     return value
 
 
 def _range_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     dim = x.dims[axis]
-    if (
-        isinstance(stop, Size)
-        and len(stop.lengths) == 1
-        and step > 0
-        and sizes.times(stop.lengths[0], stop.factor) is dim
-    ):
+    if step > 0 and len(sizes.lengths_of([stop])) == 1 and sizes.times(stop.lengths[0], stop.factor) is dim:
         stop = None
     if start in (None, 0) and step == 1 and (stop is None or stop == (1 if dim is ROW else dim)):
         return x
@@ -124,17 +96,14 @@ def _range_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     x = layout.solid(x, [axis])
     size = x.dims[axis]
     if not isinstance(start, Size) and not isinstance(stop, Size):
-        part = slice(start, stop, step)
-        key, dims = (
-            (*[slice(None)] * x.axis(axis), part),
-            [*x.dims[:axis], len(range(size)[part]), *x.dims[axis + 1 :]],
-        )
+        key = *[slice(None)] * x.axis(axis), slice(start, stop, step)
+        dims = x.with_dim(axis, len(range(size)[key[-1]]))
         return x.same_numbers(values.now_or_later(x, lambda: x.data[key]), dims)
     # As `table[:steps]`. Its length is taken to be the one that was asked for, so that it fits the steps.
     need(step == 1 and isinstance(stop, Size) and not isinstance(start, Size) and (start or 0) >= 0)
     length = sizes.dim_of(sizes.compute("Sub", stop, start or 0))
     need(isinstance(length, Length) and not length.is_arithmetic)
-    times = layout.positions(length)  # type: ignore[arg-type]
+    times = layout.positions(length)
     room, needed = size - (start or 0), segments.longest(times.data + 1)
     message = (
         f"Expected sequences of at most {room} steps, the most that '{x.rows.name}' can take, "
@@ -148,10 +117,10 @@ def _steps_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     length = x.dims[axis]
     if length.is_chunk:
         return _steps_of_chunk(x, axis, start or 0, stop, step)
-    symbols = [length for bound in (start, stop) if isinstance(bound, Size) for length in bound.lengths]
+    symbols = sizes.lengths_of([start, stop])
     need(not (symbols and length.parent))
     for bound in (start, stop):
-        _number(x, bound or 0) if isinstance(bound, Size) else None
+        _number(x, bound or 0)
 
     def ends(count: tf.Tensor, *numbers: tf.Tensor) -> list[tf.Tensor]:
         """As Python's `slice.indices`."""
@@ -161,20 +130,15 @@ def _steps_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
             if isinstance(bound, Size):
                 bound = math.prod([next(remaining) for _ in bound.lengths]) * bound.factor
             if bound is not None:
-                place = (
-                    tf.where(bound < 0, count + bound, 0 * count + bound)
-                    if tf.is_tensor(bound)
-                    else (bound < 0) * count + bound
-                )
+                place = (tf.cast(bound < 0, tf.int64) if tf.is_tensor(bound) else bound < 0) * count + bound
                 default = tf.minimum(tf.maximum(place, lowest), highest)
             found.append(default)
         return found
 
     def numbers(*given: tf.Tensor) -> tf.Tensor:
         first, last = ends(*given)
-        return segments.quotient(
-            tf.maximum(last - first if step > 0 else first - last, 0) + abs(step) - 1, abs(step)
-        )
+        span = tf.maximum(last - first if step > 0 else first - last, 0)
+        return segments.quotient(span + abs(step) - 1, abs(step))
 
     if not symbols and step == 1 and (start or 0) >= 0 and (stop is None or stop < 0):
         new = sizes.plus(length, (stop or 0) - (start or 0))
@@ -185,9 +149,8 @@ def _steps_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
         if step == 1 and not symbols and (stop is None or (stop < 0) == ((start or 0) < 0)):
             new.most = (stop or 0) - (start or 0)
     with host.scope():
-        times = (
-            new.at_steps(ends(length.lengths, *(symbol.numbers for symbol in symbols))[0]) + new.times * step
-        )
+        first, _ = ends(length.lengths, *(symbol.numbers for symbol in symbols))
+        times = new.at_steps(first) + new.times * step
     return at_times(x, axis, new, times)
 
 
@@ -199,7 +162,7 @@ def _steps_of_chunk(x: Value, axis: int, start: Any, stop: Any, step: int) -> Va
     if stop is not None and stop < 0:  # The last steps are held back until more have come.
         data, joined = stream.with_earlier(x.data, length, lambda counts: tf.maximum(counts + stop, 0))
         length = Length(x.rows, lambda: tf.maximum(joined.lengths + stop, 0), joined)
-        x = at_times(x.like(data, [*x.dims[:axis], joined, *x.dims[axis + 1 :]]), axis, length, length.times)
+        x = at_times(x.like(data, x.with_dim(axis, joined)), axis, length, length.times)
         return x if (start, step) == (0, 1) else _steps_of_chunk(x, axis, start, None, step)
     seen = stream.seen(length)
 
@@ -207,35 +170,25 @@ def _steps_of_chunk(x: Value, axis: int, start: Any, stop: Any, step: int) -> Va
         count = count if stop is None else tf.minimum(count, stop)
         return segments.quotient(tf.maximum(count - start, 0) + step - 1, step)
 
-    new = length.kept(
-        ("slice", start, stop, step),
-        lambda: Length(x.rows, lambda: taken(seen + length.lengths) - taken(seen), length),
-    )
+    new = Length(x.rows, lambda: taken(seen + length.lengths) - taken(seen), length)
+    new = length.kept(("slice", start, stop, step), lambda: new)
     return at_times(x, axis, new, new.at_steps(start + taken(seen) * step - seen) + new.times * step)
 
 
 def _entry_of(x: Value, axis: int, index: int | Size) -> Value:
-    length, others = x.dims[axis], x.dims[:axis] + x.dims[axis + 1 :]
+    length, others = x.dims[axis], x.with_dim(axis)
     if isinstance(index, Size) and index.factor == 1 and index.lengths[0].recipe == ("plus", length, -1):
         index = -1
     if isinstance(index, Size):
-        number = _number(x, index)
-        size = _number(
-            x, Size(lengths=(length,)) if isinstance(length, Length) else 1 if length is ROW else length
-        )
-        return gathered(
-            x, aligning.apply(lambda at, count: tf.where(at < 0, at + count, at), number, size), axis
-        )
+        number, size = _number(x, index), _number(x, sizes.of(length))
+        return gathered(x, aligning.apply(lambda at, n: tf.where(at < 0, at + n, at), number, size), axis)
     if not isinstance(length, Length):
         x = layout.solid(x, [axis])
-        return x.same_numbers(
-            values.now_or_later(x, lambda: x.data[(*[slice(None)] * x.axis(axis), index)]), others
-        )
+        key = *[slice(None)] * x.axis(axis), index
+        return x.same_numbers(values.now_or_later(x, lambda: x.data[key]), others)
     x, _ = as_last_steps(x, axis)
-    lead = values.lead_of(x.lengths)
-    assert lead is not None
-    data = row_maths.step_at(x.data, lead.splits, index, x.rows.name)
-    if length.is_chunk and (stream := x.rows.stream):
+    data = row_maths.step_at(x.data, x.lead.splits, index, x.rows.name)
+    if stream := length.stream:
         if index not in (0, -1) or len(x.lengths) > 1:
             stream.refuse("of single steps it can take only the first or the last")
         is_new = (length.lengths > 0) & (stream.seen(length) == 0) if index == 0 else length.lengths > 0
@@ -247,9 +200,9 @@ def _entry_of(x: Value, axis: int, index: int | Size) -> Value:
 def pool(length: Length) -> None:
     """Notes that these steps were reduced, so that a row with none is kept finite from here on."""
     if not length.parent:
-        length.rows.pooled[length] = lambda: sizes.number_of(Size(lengths=(counted(length),)))
-        if length.is_chunk and length.rows.stream:
-            length.rows.stream.seen(length)
+        length.rows.pooled[length] = lambda: sizes.number_of(sizes.of(counted(length)))
+        if length.stream:
+            length.stream.seen(length)
 
 
 @rule("GatherV2 ResourceGather")
@@ -273,40 +226,31 @@ def gather_nd(call: Call, node: Node, x: Value, indices: Value) -> Value:
 def gathered(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
     """As `tf.gather`."""
     need(None not in x.dims and None not in indices.dims)
-    x, rank = layout.solid(x, [axis]), len(x.dims)
+    x = layout.solid(x, [axis])
     before, after, inner = x.dims[:axis], x.dims[axis + 1 :], indices.dims[batch_dims:]
     if not batch_dims and isinstance(x.dims[axis], int):
         if indices.shared:
             return x.like(tf.gather(x.data, indices.data, axis=x.axis(axis)), [*before, *inner, *after])
         if x.shared:
-            table = values.transposed(x, [axis, *range(axis), *range(axis + 1, rank)])
+            table = values.moved_axis(x, axis, 0)
             found = indices.like(tf.gather(table.data, indices.data), [*inner, *before, *after])
-            count = len(inner)
-            return values.transposed(
-                found, [*range(count, count + axis), *range(count), *range(count + axis, len(found.dims))]
-            )
+            return values.moved_axis(found, 0, axis, len(inner))
     x, order = as_last_steps(values.for_each_row(x), axis)
     place = order[axis]
     size, outer, rest = x.dims[place], x.dims[:place], x.dims[place + 1 :]
     # Each entry of the outer axes has a run of the flattened data: where it starts, and how long it is.
-    width, lead = math.prod(values.fixed(outer)), values.lead_of(x.lengths)
+    width = math.prod(values.fixed(outer))
     if isinstance(size, Length):
         whole_length(x, place, "it picks steps by their number")
-        assert lead is not None
-        starts, counts, stride = (
-            lead.splits[:-1, None] * width + tf.range(width, dtype=tf.int64),
-            lead.lengths,
-            width,
-        )
+        starts = x.lead.splits[:-1, None] * width + tf.range(width, dtype=tf.int64)
+        counts, stride = x.lead.lengths, width
     else:
         entries = values.entries(x.rows, x.lengths)
         starts, counts, stride = tf.range(entries * width) * size, tf.zeros([entries], tf.int64) + size, 1
     ones = [1] * len(inner)
     first = Value(x.rows, [*outer, *ones], tf.int64, tf.reshape(starts, [-1, *values.fixed(outer), *ones]))
-    limit = first.like(
-        tf.reshape(counts, [-1, *[1] * len(first.fixed)]),
-        [1 if values.is_fixed(d) else d for d in first.dims],
-    )
+    dims = [1 if values.is_fixed(dim) else dim for dim in first.dims]
+    limit = first.like(tf.reshape(counts, [-1, *values.fixed(dims)]), dims)
     indices = values.reshaped(indices, [*indices.dims[:batch_dims], *[1] * (place - batch_dims), *inner])
     flat = tf.reshape(x.data, [-1, *values.fixed(rest)])
 
@@ -318,10 +262,7 @@ def gathered(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
 
     found = aligning.apply(places, first, limit, indices)
     result = found.like(segments.take(grid.with_filler(flat, 0), found.data), [*found.dims, *rest])
-    picked = range(place, place + len(inner))
-    return values.transposed(
-        result, [*range(axis), *picked, *range(axis, place), *range(picked.stop, len(result.dims))]
-    )
+    return values.moved_axis(result, place, axis, len(inner))
 
 
 @rule("ReverseV2")

@@ -4,7 +4,7 @@ The rows are laid end to end with gaps, so that no window reaches into two, and 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -50,11 +50,9 @@ class _Window(NamedTuple):
 
 def _window(node: Node, x: Value, kernel: Value | None) -> _Window:
     need(x.dims[0] in (ROW, 1) and len(x.lengths) == 1 and node.attribute("padding") in (b"SAME", b"VALID"))
-    need(
-        node.attribute("data_format") in (b"NHWC", b"NDHWC", b"CHANNELS_LAST")
-        and (kernel is None or kernel.shared)
-    )
-    axis = x.dims.index(x.lengths[0])
+    need(node.attribute("data_format") in (b"NHWC", b"NDHWC", b"CHANNELS_LAST"))
+    need(kernel is None or kernel.shared)
+    (axis,) = x.step_axes
     need(0 < axis < len(x.dims) - 1 and all(isinstance(d, int) for d in x.dims[1:] if d is not x.lengths[0]))
     if kernel is None:
         span = node.attribute("ksize")[axis]
@@ -73,23 +71,15 @@ def _spaced(x: Value, axis: int, starts: tf.Tensor, size: tf.Tensor, filler: flo
         shifts = tf.gather(tf.concat([length.splits[:-1] - starts, [0]], 0), rows)
         places = tf.where(parts > 2 * rows, tf.range(size) + shifts, length.total)
     spaced = tf.expand_dims(segments.take(grid.with_filler(steps, filler), places), 0)
-    return (
-        tf.transpose(spaced, [0, *range(2, axis + 1), 1, *range(axis + 1, len(x.dims))])
-        if axis > 1
-        else spaced
-    )
+    order = [0, *range(2, axis + 1), 1, *range(axis + 1, len(x.dims))]
+    return tf.transpose(spaced, order) if axis > 1 else spaced
 
 
 def _picked(x: Value, result: tf.Tensor, axis: int, starts: tf.Tensor, length: Length, node: Node) -> Value:
-    dims: list[Any] = [
-        x.dims[0],
-        *node.outputs[0].shape.merge_with([None, *result.shape[1:axis], None, *result.shape[axis + 1 :]])[1:],
-    ]
-    dims[axis] = length
-    need(None not in dims)
-    steps = (
-        tf.transpose(result, [0, axis, *range(1, axis), *range(axis + 1, len(dims))]) if axis > 1 else result
-    )
+    shape = node.outputs[0].shape.merge_with([None, *result.shape[1:axis], None, *result.shape[axis + 1 :]])
+    need(None not in (dims := [x.dims[0], *shape[1:axis], length, *shape[axis + 1 :]]))
+    order = [0, axis, *range(1, axis), *range(axis + 1, len(dims))]
+    steps = tf.transpose(result, order) if axis > 1 else result
     with host.scope():
         places = length.at_steps(starts) + length.times
     return x.like(segments.take(tf.reshape(steps, [-1, *values.fixed(dims)]), places), dims)
@@ -102,27 +92,22 @@ def slide(call: Call, node: Node, x: Value, *kernel: Value) -> Value:
     window = _window(node, x, next(iter(kernel), None))
     length = x.lengths[0]
     need(not length.parent)
-    if length.is_chunk and (stream := x.rows.stream) and (window.span, window.stride) != (1, 1):
+    if (stream := length.stream) and (window.span, window.stride) != (1, 1):
         if window.is_same or window.stride > window.span:
             stream.refuse('its window looks ahead, or skips steps. Its padding must be "causal" or "valid"')
-        data, length = stream.with_earlier(
-            x.data, length, lambda lengths: window.count(lengths) * window.stride
-        )
-        x = values.relabelled(x, [length], data)
+        data, length = stream.with_earlier(x.data, length, lambda n: window.count(n) * window.stride)
+        x = x.same_numbers(data, x.with_dim(window.axis, length))
     keeps = window.stride == 1 and (window.is_same or window.span == 1)
     new = length if keeps else length.derive(window[1:], window.count)
     wide, narrow, size = window.starts(length, new)
-    spaced = _spaced(
-        x, window.axis, wide, size * window.stride, float("-inf") if "MaxPool" in node.type else 0
-    )
+    spaced = _spaced(x, window.axis, wide, size * window.stride, -math.inf if "MaxPool" in node.type else 0)
     result = node.again([spaced, *(value.data for value in kernel)])[0]
     found = _picked(x, result, window.axis, narrow, new, node)
     if "AvgPool" not in node.type or not window.is_same:
         return found
     # The gaps were counted as steps.
-    ones = _spaced(
-        values.filled(x.rows, [*x.dims[:-1], 1], 1, x.dtype), window.axis, wide, size * window.stride, 0
-    )
+    ones = values.filled(x.rows, [*x.dims[:-1], 1], 1, x.dtype)
+    ones = _spaced(ones, window.axis, wide, size * window.stride, 0)
     shares = tf.reduce_max(node.again([ones])[0], -1, keepdims=True) + tf.zeros_like(result)
     return found.like(found.data / _picked(x, shares, window.axis, narrow, new, node).data)
 
@@ -135,8 +120,7 @@ def transposed_convolution(call: Call, node: Node, shape: Value, kernel: Value, 
     length = x.lengths[0]
     dims = [sizes.dim_of(entry) for entry in layout.shape_of(shape, node.outputs[0])]
     new = dims[window.axis]
-    need(isinstance(new, Length) and not length.parent and sum(isinstance(dim, Length) for dim in dims) == 1)
-    assert isinstance(new, Length)
+    need(values.lengths_in(dims) == [new] and not length.parent)
     if window.span > window.stride:
         slicing.whole_length(x, window.axis, "each step adds to the output of later ones")
     if new is not sizes.times(length, window.stride):

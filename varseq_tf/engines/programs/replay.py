@@ -1,13 +1,11 @@
 """Traces a call in a graph of its own, so that its operations can be made again on other tensors."""
 
-import inspect
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from varseq_tf._compat import tensorflow_names
-
-OWN_GRADIENT = "_gradient_op_type"
+from varseq_tf.batching.copying import OWN_GRADIENT, Node
 
 
 class Recording:
@@ -31,20 +29,7 @@ class Recording:
             return [tf.constant(tf.get_static_value(op.outputs[0]), op.outputs[0].dtype)]
         if op.type == "ReadVariableOp":  # Through the variable, so that a tape sees it.
             return [next(own for own in self._variables if own.handle is inputs[0]).read_value()]
-        function, remaining = getattr(tf.raw_ops, op.type), iter(inputs)
-        names, definitions = list(inspect.signature(function).parameters), op.op_def.input_arg
-        arguments = {}
-        for name, own in zip(names, definitions, strict=False):
-            if own.number_attr or own.type_list_attr:
-                count = (
-                    op.get_attr(own.number_attr) if own.number_attr else len(op.get_attr(own.type_list_attr))
-                )
-                arguments[name] = [next(remaining) for _ in range(count)]
-            else:
-                arguments[name] = next(remaining)
-        for name in names[len(definitions) : -1]:
-            arguments[name] = op.get_attr("squeeze_dims" if (op.type, name) == ("Squeeze", "axis") else name)
-        return list(tf.nest.flatten(function(**arguments)))
+        return Node(op).again(inputs)
 
 
 def can_make_again(op: tf.Operation) -> bool:
@@ -58,17 +43,5 @@ def slices(op: tf.Operation, begins: list[int], ends: list[int], strides: Sequen
     """What a Slice or StridedSlice takes of each axis of its input. A single index has no stride."""
     if op.type == "Slice":
         return [slice(a, None if size < 0 else a + size, 1) for a, size in zip(begins, ends, strict=True)]
-    parts: list[slice] = []
-    whole, rank = slice(None, None, 1), op.inputs[0].shape.rank
-    for index, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
-        from_start, to_end, ellipsis, new, single = (
-            op.get_attr(f"{name}_mask") >> index & 1
-            for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-        )
-        if ellipsis:
-            parts += [whole] * (rank - (len(begins) - 1 - op.get_attr("new_axis_mask").bit_count()))
-        elif single:
-            parts.append(slice(begin, begin + 1 or None))
-        elif not new:
-            parts.append(slice(None if from_start else begin, None if to_end else end, stride))
-    return parts + [whole] * (rank - len(parts))
+    key = Node(op).key(op.inputs[0].shape.rank, begins, ends, strides)
+    return [x if isinstance(x, slice) else slice(x, x + 1 or None) for x in key if x is not None]

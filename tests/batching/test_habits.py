@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import all_close, close, draw, draw_ids, randomize, slow
+from helpers import FAILURES, all_close, close, draw, draw_ids, randomize, slow
 from keras import layers as K
 from keras import ops
 from one_by_one import check, make_model, slow_calls
@@ -116,6 +116,14 @@ FAST = {
         conv=K.Conv1D(4, 3, padding="causal", groups=2, data_format="channels_first"),
     ),
     "our layer, made in the call": lambda: block(lambda _, x: vs.layers.GlobalPooling1D("mean")(x)),
+    "fixed queries, reshaped": lambda: block(
+        lambda self, x: tf.ones([2, 4]) + self.dense(tf.reshape(x[:, 0], [tf.shape(x)[0], -1, 2])),
+        dense=K.Dense(4),
+    ),
+    "a dilated image": lambda: block(
+        lambda self, x: self.conv(x[..., None]),
+        conv=K.Conv2D(2, (3, 2), padding="same", dilation_rate=(2, 3)),
+    ),
     "a mix of rows": lambda: block(lambda _, x: x - ops.mean(x)),
 }
 
@@ -284,3 +292,53 @@ def test_an_activation_without_an_axis_in_one_of_keras_s_layers(make):
         expected = [layer(tf.constant(row)[None])[0] for row in ROWS]
     all_close(list(model(vs.ragged(ROWS))), list(map(np.array, expected)))
     assert not slow_calls(model)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * tf.cast(tf.reduce_sum(tf.square([2] * x.shape[1])), x.dtype),
+        lambda x: ops.array_split(x, 2, axis=1)[0],  # Keras repeats a list by `ops.shape(x)[1] % 2`.
+        lambda x: x / len(x[0]),
+    ],
+)
+@pytest.mark.parametrize("traced", [False, slow(True)])
+def test_a_length_that_python_counts_with(function, traced):
+    with pytest.warns(UserWarning, match="in Python"):
+        check(Code(function), [5, 1, 3], ["ragged"], traced=traced)
+
+
+@pytest.mark.parametrize("traced", [False, slow(True)])
+def test_a_shape_that_the_loop_cannot_tell_sends_the_whole_call_to_each_row(traced):
+    layer = Code(lambda x: ops.associative_scan(lambda a, b: a + b, tf.sin(x), axis=1))
+    with pytest.warns(UserWarning, match="exact but slow"):
+        check(layer, [5, 1, 3], ["ragged"], traced=traced)
+
+
+def test_a_layer_that_counts_its_rows_in_python_gets_each_step_alone():
+    model = make_model(vs.layers.TimeDistributed(Counting()), "ragged")
+    with pytest.warns(UserWarning, match="in Python"):
+        close(model(vs.ragged(ROWS)), vs.ragged(ROWS))
+
+
+class Counting(keras.Layer):
+    def call(self, x):
+        return x * len(x)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@pytest.mark.filterwarnings("ignore:.*exact but slow")
+def test_an_fft_of_no_steps_does_not_end_the_process():
+    def smoothed(x):
+        steps = tf.shape(x)[1]
+        found = tf.signal.irfft(tf.signal.rfft(tf.transpose(x, [0, 2, 1])), [steps])
+        found = tf.gather(found, tf.range(tf.maximum(steps, 1)), axis=2)
+        return tf.transpose(tf.ensure_shape(found, [None, 4, None]), [0, 2, 1])
+
+    layer = Code(smoothed)
+    output = make_model(layer, "ragged")(vs.ragged([ROWS[0], ROWS[0][:0]]))
+    all_close(list(output), [layer(tf.constant(ROWS[0])[None])[0], np.zeros((0, 4))])
+    with pytest.raises(FAILURES, match="FFT of length 0"):
+        make_model(Code(lambda x: x + smoothed(x[:, 1:])[:, :1]), "ragged")(vs.ragged(ROWS))

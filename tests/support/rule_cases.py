@@ -79,6 +79,17 @@ def relative_shift(x):
     return tf.einsum("bhts,bsf->bthf", tf.reshape(turned, [tf.shape(x)[0], 2, steps(x), steps(x)]), x)
 
 
+def relative_bias(x):
+    """The mask and the bias are added to each other first."""
+    bias = tf.gather(TABLE[:, :2], tf.clip_by_value(gaps(x), 0, 5))
+    return tf.transpose(bias, [2, 0, 1]) + (1 - band(x)) * -1e9
+
+
+def diagonals(x):
+    table = tf.linalg.set_diag(pairs(x), x[..., 0]) + tf.linalg.diag(x[..., 1]) + tf.eye(steps(x))
+    return table @ x + tf.linalg.diag_part(table)[..., None]
+
+
 def checked(x):
     tf.debugging.assert_less(tf.reduce_max(x), 1e6)
     return tf.ensure_shape(x, [None, None, 4])
@@ -100,6 +111,11 @@ ATTENTION = {
 # These never look ahead.
 CAUSAL = {
     **dict(list(ATTENTION.items())[:3]),
+    "relative bias": attention(lambda scores, x: scores + relative_bias(x)),
+    "bias of the keys, in a window": attention(
+        lambda scores, x: tf.where((gaps(x) >= 0) & (gaps(x) < 3), scores + x[:, None, None, :, 0], -1e9)
+    ),
+    "dilated": lambda x: ops.conv(tf.pad(x, [[0, 0], [6, 0], [0, 0]]), KERNEL, dilation_rate=3),
     "positions": lambda x: x + tf.gather(TABLE, times(x)),
     "table": lambda x: x + tf.constant(TABLE)[None, : steps(x)],
     "slice of a table": lambda x: x + tf.broadcast_to(tf.slice(TABLE, [0, 0], [steps(x), 4]), tf.shape(x)),
@@ -125,6 +141,12 @@ CONVERTED = {
     "backwards": lambda x: tf.cumsum(x[:, ::-1], 1, reverse=True) + tf.reverse(x, [1]),
     "ends": lambda x: tf.concat([x[:, -3:], x[:, : steps(x) // 2]], 1),
     "same convolution": lambda x: tf.nn.conv2d(image(x), KERNEL.reshape(3, 2, 2, 4), [2, 1], "SAME"),
+    "same, dilated": lambda x: ops.depthwise_conv(x, KERNEL[:2, :, :1], 1, "same", dilation_rate=3),
+    "middle of a table": lambda x: x + tf.constant(TABLE)[32 - steps(x) : 31 + steps(x) : 2],
+    "repeated edge": lambda x: tf.concat([tf.tile(x[:, :1], [1, 2, 1]), x], 1),
+    "last at each step": lambda x: x * tf.tile(x[:, -1:], [1, steps(x), 1]),
+    "narrow band": lambda x: tf.linalg.band_part(pairs(x), tf.minimum(steps(x), 2), 0) @ x,
+    "diagonals": diagonals,
     "transposed": lambda x: ops.conv_transpose(x, KERNEL, 2, "same"),
     "pools": lambda x: tf.nn.max_pool2d(image(x), 3, 2, "SAME") + tf.nn.avg_pool2d(image(x), 3, 2, "SAME"),
     "variance": lambda x: (
@@ -158,6 +180,9 @@ OTHERS = {
     "resize": lambda x: tf.reshape(tf.image.resize(tf.reshape(x, [-1, 2, 2, 1]), [3, 2]), [-1, steps(x), 6]),
     "cross-entropy": lambda x: tf.nn.sparse_softmax_cross_entropy_with_logits(tf.argmin(x, -1), x)[..., None],
     "norm": lambda x: x / tf.norm(x) + tf.add_n([tf.reduce_max(x, [0, 1]), TABLE[0]]),
+    "one-hot steps": lambda x: tf.one_hot(tf.argmax(x, 1), steps(x)) @ x,
+    "reversed in part": lambda x: tf.reverse_sequence(x, tf.math.count_nonzero(x[..., 0] > 0, 1), 1),
+    "unpacked shape": lambda x: tf.reshape(x, [*tf.shape(x)[:2], len(tf.shape(x)) - 1, 2]),
     "noise": lambda x: x + tf.floor(tf.random.uniform(tf.shape(x))),
 }
 ALL = CAUSAL | CONVERTED | OTHERS

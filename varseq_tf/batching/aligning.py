@@ -15,7 +15,9 @@ from varseq_tf.flat import checks, segments, sequences
 
 def with_rank(value: Value, rank: int) -> Value:
     need(None not in value.dims)
-    return values.reshaped(value, [*[1] * (rank - len(value.dims)), *value.dims])
+    new = values.reshaped(value, [*[1] * (rank - len(value.dims)), *value.dims])
+    new.terms = value.terms
+    return new
 
 
 def joined(given: Sequence[Value], axes: Sequence[Sequence[int | None]]) -> list[Value]:
@@ -109,8 +111,10 @@ def spread(value: Value, dims: Sequence[Dim]) -> tf.Tensor:
     held = sides(value, dims)
     if len(held) == len(steps):
         return data
-    values.entries(value.rows, steps)
+    last, steps = steps[-1], values.stored(steps)
     if values.is_table(steps) and held == [1]:
+        if last.stream and last is not steps[1]:
+            data, _ = last.stream.with_earlier(data, last, None)
         return segments.take(data, steps[1].columns_under(steps[0]))
     need(held == list(range(len(held))))
     if not held and value.batch is not None:

@@ -22,6 +22,7 @@ def apply(frame: "Frame", node: Node, inputs: list[Value]) -> list[Value]:
     # The backward pass may be in another graph, so nothing is left for it to compute and keep.
     for value in (*inputs, *read):
         lengths = value.lengths if value.sizes is None else sizes.lengths_of(value.sizes.flat)
+        value.require_whole()
         _ = value.data if value.sizes is None else None, [length.numbers for length in lengths]
     count = frame.run.rows.count if frame.run.rows.like is not None else None
 

@@ -141,6 +141,7 @@ class Frame:
     def _add_loss(self, loss: Loss) -> None:
         """One that each row has for itself is averaged over the rows that have steps."""
         value, rows = self.get(loss.tensor), self.run.rows
+        value.require_whole()
         total = value.data
         if not value.shared and (value.lengths or ROW in value.dims):
             total = tf.reduce_sum(total)

@@ -29,7 +29,7 @@ from varseq_tf.batching.carrying import Stream
 from varseq_tf.batching.frames import Frame
 from varseq_tf.batching.last_steps import LastSteps
 from varseq_tf.batching.lengths import Rows
-from varseq_tf.batching.refusing import NoRule
+from varseq_tf.batching.refusing import HiddenShape, NoRule
 from varseq_tf.batching.traces import NeedsSizes, Trace
 from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat.aliases import Batch, Function, Nested
@@ -114,7 +114,11 @@ class Run:
         for variable in trace.variables:
             tensorflow_names.variable_accessed(variable)
         calling.tell(call, "once for the batch")
-        return Frame(self, call, trace).outputs(given)
+        try:
+            return Frame(self, call, trace).outputs(given)
+        except HiddenShape as error:
+            call = call.replaced(dict(zip(call.values, given, strict=True)))
+            return whole_calls.for_each_length(call, bound(call), error)
 
     def trace(self, call: Call, through: keras.Operation | None = None, size: int | None = None) -> Trace:
         """`size` stands for each number of rows or steps."""

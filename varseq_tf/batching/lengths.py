@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import tensorflow as tf
 
@@ -153,6 +153,8 @@ class Length:
 
     def under(self, outer: "Length") -> "Length":
         """A table of steps against steps lies flat, with these steps for each of the outer ones."""
+        if self.stream and outer.stream:
+            self.stream.refuse("it reads a table of steps against steps, other than in causal attention")
 
         def make() -> Length:
             inner = Length(self.rows, lambda: outer.at_steps(self.lengths))
@@ -160,6 +162,12 @@ class Length:
             return inner
 
         return self.kept(("under", outer), make)
+
+    @functools.cached_property
+    def so_far(self) -> "Length":
+        """The steps of a chunk, with those before it."""
+        seen = cast("Stream", self.stream).seen(self)
+        return Length(self.rows, lambda: seen + self.lengths)
 
     def columns_under(self, outer: "Length") -> tf.Tensor:
         """Which of these steps each entry of that table has."""

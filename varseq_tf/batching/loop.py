@@ -11,6 +11,7 @@ from varseq_tf.batching import calling, sizes, traces, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
 from varseq_tf.batching.lengths import Length
+from varseq_tf.batching.refusing import HiddenShape
 from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat import by_length, segments
 from varseq_tf.flat.aliases import Batch
@@ -43,8 +44,6 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
     batched = [value for value in given if not value.shared]
     whole = [value.data if value.shared else None for value in given]
     inputs = [*map(_nested, batched), tf.range(rows.count)]
-    if not any(value.lengths for value in batched):
-        inputs.append(segments.by_splits(inputs[-1], tf.range(rows.count + 1)))  # so that each row has a step
 
     def one_row(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         run, remaining = type(frame.run)(frame.run.known), iter(tensors)
@@ -54,6 +53,7 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
                 inner.put([tensor], [sizes.with_lengths(value, lambda length: length, run.rows)])
             else:
                 data = _alone(value, next(remaining)) if data is None else data
+                data = _with_known_sizes(frame.get(tensor), data)
                 inner.put([tensor], [values.shared(run.rows, data)])
         run.row = next(remaining)[0]
         inner.steps(nodes)
@@ -62,7 +62,7 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
     with tensorflow_names.scratch_graph(), keras_names.inferring_shapes():
         trial = one_row([tf.compat.v1.placeholder(x.dtype, [1, *x.shape[1:]]) for x in inputs])
     hides_rows = frame.trace.is_ragged or any(node.has_functions for node in nodes)
-    dims = [_dims(call, x.shape, tensor, hides_rows) for x, tensor in zip(trial, results, strict=True)]
+    dims = [_dims(x.shape, tensor, hides_rows) for x, tensor in zip(trial, results, strict=True)]
 
     def flattened(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Each result as `[1, entries, fixed sizes]`, and then its shape."""
@@ -79,7 +79,10 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
     for tensor, sized in zip(results, dims, strict=True):
         shape = (*[None] * (None in sized), *(dim for dim in sized if isinstance(dim, int)))
         outputs += [by_length.Output(shape, tensor.dtype), by_length.Output((len(sized),), tf.int64)]
-    recipe = by_length.Recipe(call.operation.name, [0] * len(outputs), outputs, alone=True)
+    # A row with no steps stays out, even if a range such as `arange(maximum(steps, 1))` has some.
+    has_steps = any(value.lengths and not value.ramp for value in batched)
+    idle = [place for place, value in enumerate(batched) if has_steps and value.ramp]
+    recipe = by_length.Recipe(call.operation.name, [0] * len(outputs), outputs, alone=True, idle=idle)
     found = by_length.run(flattened, inputs, recipe)
     like = next((length for value in batched for length in value.lengths if not length.parent), None)
     for length in {length for value in batched for length in value.lengths[:1]}:
@@ -109,18 +112,23 @@ def _alone(value: Value, tensor: tf.Tensor) -> tf.Tensor:
     return tensor if order == sorted(order) else tf.transpose(tensor, np.argsort(order).tolist())
 
 
-def _dims(call: Call, shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool) -> list[object]:
+def _with_known_sizes(value: Value, data: tf.Tensor) -> tf.Tensor:
+    """Shape inference finds the constants in a shape that was stacked."""
+    if value.sizes is None or value.sizes.ndim != 1:
+        return data
+    entries = [data[n] if sizes.lengths_of([x]) else sizes.number_of(x) for n, x in enumerate(value.sizes)]
+    return tf.stack([tf.cast(entry, data.dtype) for entry in entries])
+
+
+def _dims(shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool) -> list[object]:
     """None for an axis whose size varies."""
     shape = shape.merge_with(traced.shape) if shape.is_compatible_with(traced.shape) else shape
     if shape.rank is None or traced.dtype in (tf.variant, tf.resource):
-        raise ValueError(f"{call.title} makes a tensor of unknown rank. Give it one with tf.ensure_shape.")
+        raise HiddenShape(f"the result of its {traced.op.type} has no known number of axes")
     dims: list[object] = list(shape.as_list())
     may_be_rows = dims[:1] == [1] or (dims[:1] == [None] and (hides_rows or None in dims[1:]))
     if may_be_rows and (traced.shape.rank is None or traced.shape[0] is None):
         dims[0] = ROW
     if dims.count(None) > 2:
-        raise ValueError(
-            f"{call.title} makes a tensor of shape {shape}, and at most two of its sizes may vary from "
-            "row to row. Give the others with tf.ensure_shape."
-        )
+        raise HiddenShape(f"its {traced.op.type} gives the shape {shape}, in which over two sizes vary")
     return dims

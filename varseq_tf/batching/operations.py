@@ -10,6 +10,7 @@ from varseq_tf.batching.copying import Node
 from varseq_tf.batching.refusing import NeedsWidth, NoRule, need
 from varseq_tf.batching.rules import RULES, SIZE_INPUTS, elementwise
 from varseq_tf.batching.values import Value
+from varseq_tf.flat import checks
 
 _LINEAR = ("Identity", "Cast", "Neg", "RealDiv", "DivNoNan")  # in their first input
 _SCANS = ("Cumsum", "Cumprod")  # They read a step's position, which may cost no new state.
@@ -68,6 +69,9 @@ def _copied(call: Call, node: Node, inputs: Sequence[Value], *, has_rows: bool) 
     if call.run.row is not None:  # in the loop
         if node.type.startswith("Assign"):
             raise ValueError(f"{call.title} would change a variable for each row. Make it a keras.Variable.")
+        if "FFT" in node.type:  # With no numbers it would end the process.
+            has_numbers = tf.reduce_all(data[1] > 0) if "RFFT" in node.type else tf.size(data[0]) > 0
+            data[0] = checks.require(data[0], has_numbers, f"{call.title} takes an FFT of length 0.")
         for place, definition in enumerate(node.op.op_def.input_arg if "Stateless" in node.type else ()):
             if definition.name in ("seed", "key"):  # Each row must draw other numbers.
                 data[place] = tf.cast(tf.cast(data[place], tf.int64) + call.run.row * 7919, data[place].dtype)

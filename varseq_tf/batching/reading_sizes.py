@@ -30,9 +30,10 @@ class Reader:
         return self.answers[len(self.tests) - 1]
 
 
-def watch(tensor: tf.Tensor) -> None:
-    """The tensor's graph must have a `reader`."""
-    tensor.__class__ = _classes(tensor.__class__)[0]
+def watch(op: tf.Operation) -> None:
+    """Its graph must have a `reader`, which may be None."""
+    for tensor in op.outputs:
+        tensor.__class__ = _classes(tensor.__class__)[0]
 
 
 def is_library(module: str) -> bool:
@@ -106,6 +107,24 @@ def _is_true(size: tf.Tensor) -> bool:
     return size.op.type == "StridedSlice" or bool(size != 0)
 
 
+def _first_size(tensor: tf.Tensor) -> int | None:
+    size = tensor.shape[0] if tensor.shape.rank else None
+    if size is None and tensor.graph.reader:
+        tensor.graph.reader.has_read = True
+    return size
+
+
+def _may_repeat(count: tf.Tensor, other: object) -> bool:
+    """`[2] * ops.shape(x)[1]` repeats the list for a row alone, and would multiply its entries here."""
+    if not isinstance(other, list | tuple) or not count.dtype.is_integer or count.shape.rank != 0:
+        return False
+    is_tensorflows = sys._getframe(2).f_globals.get("__name__", "").startswith("tensorflow")
+    if is_tensorflows or count.graph.reader is None or tf.get_static_value(count) is not None:
+        return False
+    count.graph.reader.has_read = True
+    return True
+
+
 @functools.cache
 def _classes(base: type) -> list[type]:
     usual: Any = base
@@ -116,10 +135,20 @@ def _classes(base: type) -> list[type]:
             return _Shape(self, found, range(found.rank))
         return found
 
+    def length(self: tf.Tensor) -> int:
+        return size if _is_for_user() and (size := _first_size(self)) is not None else usual.__len__(self)
+
+    def entries(self: tf.Tensor) -> Iterator[tf.Tensor]:
+        """As in `rows, steps, features = tf.shape(x)`."""
+        is_counted = _is_for_user() and _first_size(self) is not None
+        return iter(tf.unstack(self)) if is_counted else usual.__iter__(self)
+
     def operator(name: str) -> Callable[..., Any]:
         def apply(self: tf.Tensor, other: Any) -> Any:
             """A size joins in arithmetic as a Python number does, whatever the other's type."""
             pair: Any = [self, other]
+            if "mul" in name and _may_repeat(self, other):
+                raise TypeError("A list is repeated a number of times that differs from row to row.")
             if not any(isinstance(one, kinds[1]) for one in pair):
                 return getattr(usual, name)(self, other)
             tensors = [one for one in pair if tf.is_tensor(one) and not isinstance(one, kinds[1])]
@@ -137,6 +166,7 @@ def _classes(base: type) -> list[type]:
     members = {"__slots__": (), "__hash__": base.__hash__, "__module__": base.__module__}
     kinds: list[Any] = []
     of_tensor = {"shape": property(shape), "get_shape": shape, "kinds": kinds}
+    of_tensor |= {"__len__": length, "__iter__": entries}
     of_size = {"__bool__": _is_true, "__neg__": lambda self: _as(tf.negative(self), 1, self)}
     of_test = {"__bool__": lambda self: self.graph.reader.answer(self)}
     kinds.append(type(base.__name__, (base,), members | of_tensor | {name: operator(name) for name in names}))

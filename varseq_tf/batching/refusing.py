@@ -9,6 +9,10 @@ class NeedsWidth(NoRule):
     """Steps meet an axis of fixed size."""
 
 
+class HiddenShape(ValueError):
+    """The loop cannot hand a result on, so the whole call runs on each row."""
+
+
 class CannotStream(ValueError):
     pass
 

@@ -224,6 +224,8 @@ def compute(kind: str, first: int | Size, second: int | Size) -> int | Size:
     a, b = (times(x.lengths[0], x.factor) if isinstance(x, Size) else x for x in (first, second))
     if isinstance(a, Length) and isinstance(b, int) and kind in ("Add", "AddV2", "Sub"):
         return of(plus(a, -b if kind == "Sub" else b))
+    if kind == "Sub" and isinstance(a, Length) and a.recipe and a.recipe[:2] == ("plus", b):
+        return a.recipe[2]
     if a is b and kind in ("Minimum", "Maximum"):
         return first
     function: Any = _ON_LENGTHS[kind]

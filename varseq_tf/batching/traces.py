@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from varseq_tf._compat import keras_hooks, keras_names, private, tensorflow_names
-from varseq_tf.batching import activations, attributes, reading_sizes, stand_ins, tracing
+from varseq_tf.batching import activations, attributes, dilations, reading_sizes, stand_ins, tracing
 from varseq_tf.batching.copying import Node
 from varseq_tf.flat import segments
 from varseq_tf.flat.aliases import Function, Nested
@@ -88,7 +88,7 @@ class Trace:
         self.is_ragged = _RAGGED in ways.values()
         self.failed: keras.Layer | None = None  # the innermost layer of a user's that did
         self.has_raised = False  # It failed by its own choice.
-        self.uses_real_variables = self._has_gate = False
+        self.uses_real_variables = self._has_parts = False
         self.kept: set[int] = set()  # the tensors that are read other than by operations
         self._known, self._through, self._ways, self._open = known, through, ways, [self.steps]
         self.graph = tensorflow_names.capturing_graph(
@@ -98,19 +98,19 @@ class Trace:
         self._scope = _Scope(self)
 
     def _on_operation(self, op: tf.Operation) -> None:
-        for tensor in op.outputs:
-            reading_sizes.watch(tensor)
-        self._has_gate |= op.type in activations.GATES
+        reading_sizes.watch(op)
+        self._has_parts |= op.type in (*activations.GATES, dilations.LAST)
         if op.type != "Placeholder":
             self.add(Node(op))
 
-    def _with_activations(self, steps: list[Step], owner: Any, training: bool | None) -> None:
+    def _with_parts_joined(self, steps: list[Step], owner: Any, training: bool | None) -> None:
+        """What TensorFlow makes from several operations becomes one."""
         activate = functools.partial(self._known.activate, owner, training)
         for place, step in enumerate(steps):
             if isinstance(step, Node):
-                steps[place] = activations.recognized(step, activate)
+                steps[place] = dilations.recognized(activations.recognized(step, activate))
             elif isinstance(step, Inner) and step.steps:
-                self._with_activations(step.steps, owner, step.training)
+                self._with_parts_joined(step.steps, owner, step.training)
 
     def add(self, step: Step) -> None:
         self._open[-1].append(step)
@@ -133,8 +133,8 @@ class Trace:
                 self.outputs = keras.tree.map_structure(_dense, function(list(self.inputs)))
         finally:
             self.graph.tracer = self.graph.reader = None
-        if self._has_gate:
-            self._with_activations(self.steps, owner, training)
+        if self._has_parts:
+            self._with_parts_joined(self.steps, owner, training)
         if recomputing and training:
             warnings.warn(remat_warning(recomputing[0]), stacklevel=2)
 

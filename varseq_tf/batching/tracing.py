@@ -87,7 +87,9 @@ def attempt(function: Callable[..., _Result], *args: object) -> _Result | Except
         return error
 
 
-def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -> Trial | Exception:
+def run(
+    function: Function, specs: Sequence[Spec], operation: keras.Operation, graph: tf.Graph | None = None
+) -> Trial | Exception:
     """`function` calls `operation`."""
 
     def trace() -> Trial:
@@ -97,7 +99,7 @@ def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -
             keras.StatelessScope(collect_losses=True) as scope,
             keras_names.own_call_context(),
             keras_names.inferring_shapes(),
-            tensorflow_names.scratch_graph() as graph,
+            tensorflow_names.scratch_graph() if graph is None else graph.as_default() as used,
         ):
             inputs = [spec.placeholder() for spec in specs]
             outputs = function(inputs)
@@ -106,6 +108,6 @@ def run(function: Function, specs: Sequence[Spec], operation: keras.Operation) -
             [*operation.weights, *operation.metrics_variables] if isinstance(operation, keras.Layer) else []
         )
         changed = any(scope.get_current_value(variable) is not None for variable in state)
-        return Trial(inputs, outputs, graph, bool(scope.losses), changed)
+        return Trial(inputs, outputs, used, bool(scope.losses), changed)
 
     return attempt(trace)

@@ -46,6 +46,7 @@ class Value:
     cases: patterns.Cases | None = None
     ramp: patterns.Ramp | None = None
     scores: "Scores | None" = None
+    terms: "tuple[Value, ...]" = ()  # of a table that is the sum of a mask and a bias
     unmasked: "Value | None" = None  # with the steps that its own mask leaves out
     maker: keras.Operation | None = None  # the known layer that arranged its features
     origins: frozenset[int] = frozenset()  # the model's inputs that it follows, if it has no steps
@@ -90,6 +91,11 @@ class Value:
     def is_dense(self) -> bool:
         """Whether Keras would hold it as it is: shared, or one entry for each row and no steps."""
         return self.shared or (not self.lengths and self.dims[:1] == (ROW,) and ROW not in self.dims[1:])
+
+    def require_whole(self) -> None:
+        """Refuses the table of a stream, which is `stored` in another way."""
+        if is_table(self.lengths):
+            lead_of(self.lengths)
 
     def shape(self, size: int | None = None) -> list[int | None]:
         """With that in place of the rows and the steps."""
@@ -152,11 +158,18 @@ def is_table(lengths: Sequence[Length]) -> bool:
     return len(lengths) == 2 and lengths[1].parent is None
 
 
+def stored(lengths: Sequence[Length]) -> list[Length]:
+    """In a stream, a table has the chunk against all the steps so far.
+
+    That serves operations on single entries, and causal attention. Others ask for its `lead`, which refuses.
+    """
+    is_growing = is_table(lengths) and lengths[0].is_chunk and lengths[1].is_chunk
+    return [lengths[0], lengths[1].so_far] if is_growing else list(lengths)
+
+
 def entries(rows: Rows, lengths: Sequence[Length]) -> tf.Tensor:
     """The size of the data's first axis."""
-    if rows.stream and sum(length.is_chunk for length in lengths if not length.parent) > 1:
-        rows.stream.refuse("it needs a table of all steps against all steps. Only causal attention streams")
-    return lead_of(lengths).total if lengths else rows.count
+    return lead_of(stored(lengths)).total if lengths else rows.count
 
 
 def leaves(structure: Nested) -> list[Value]:
@@ -275,6 +288,7 @@ def _laid_out(value: Value) -> Batch:
 def _blocks(value: Value) -> Batch:
     """For steps that lie after an axis of fixed size, or against other steps: ragged down to the last."""
     need(all(length.parent is None for length in value.lengths))
+    value.require_whole()
     rows, last = value.rows, value.step_axes[-1]
     outer, inner = value.dims[1 : last + 1], value.dims[last + 1 :]
     owners, levels = tf.range(rows.count), []

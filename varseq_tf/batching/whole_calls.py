@@ -7,9 +7,10 @@ import keras
 import tensorflow as tf
 
 from varseq_tf import targets
-from varseq_tf._compat import keras_names
-from varseq_tf.batching import calling, in_python, tracing, values
+from varseq_tf._compat import keras_names, tensorflow_names
+from varseq_tf.batching import calling, in_python, reading_sizes, tracing, values
 from varseq_tf.batching.calling import Call
+from varseq_tf.batching.refusing import HiddenShape
 from varseq_tf.batching.traces import NeedsSizes
 from varseq_tf.batching.tracing import Spec, Trial
 from varseq_tf.flat import by_length, sequences
@@ -28,24 +29,33 @@ def by_groups(call: Call, function: Function, reason: str) -> Nested:
     return _run(call, function, _recipe(call, [trial], reason), reason)
 
 
-def for_each_length(call: Call, function: Function, error: NeedsSizes) -> Nested:
-    """For code that needs its number of steps as a Python number. A graph hands each row back to Python."""
-    reason = "it needs `x.shape[1]` or the like as a Python number"
-    tried = (tracing.run(function, [x.sized(1, n) for x in _specs(call)], call.operation) for n in _LENGTHS)
-    trials = [trial for trial in tried if isinstance(trial, Trial)]
+def for_each_length(call: Call, function: Function, error: NeedsSizes | HiddenShape) -> Nested:
+    """For code whose shapes are known only for a given length. A graph hands each row back to Python."""
+    reason, remedy = "it needs `x.shape[1]` or the like as a Python number", STEPS_REMEDY
+    if isinstance(error, HiddenShape):
+        reason, remedy = str(error), "Give its shape with tf.ensure_shape."
+    trials = [trial for steps in _LENGTHS if isinstance(trial := _sized(call, function, steps), Trial)]
     if not trials:
-        raise next(iter(error.args), None) or ValueError(f"{call.title} cannot be traced. {STEPS_REMEDY}")
+        cause = error.args[0] if isinstance(error, NeedsSizes) and error.args else None
+        raise cause or ValueError(f"{call.title} cannot be traced, and {reason}. {remedy}")
     if targets.current().exporting:
-        raise ValueError(f"{call.title} has no export, because {reason}. {STEPS_REMEDY}")
-    calling.tell_slow(call, f"in Python, on each row alone, because {reason}", STEPS_REMEDY)
+        raise ValueError(f"{call.title} has no export, because {reason}. {remedy}")
+    calling.tell_slow(call, f"in Python, on each row alone, because {reason}", remedy)
     recipe = _recipe(call, trials, reason)._replace(alone=True)
     if not tf.executing_eagerly():
         if any("Random" in op.type and op.op_def.is_stateful for op in trials[0].graph.get_operations()):
-            reason = f"it calls `tf.random`, and {reason}"
-            raise ValueError(f"{call.title} cannot run in a graph: {reason}. {STEPS_REMEDY}")
+            raise ValueError(
+                f"{call.title} cannot run in a graph: it calls `tf.random`, and {reason}. {remedy}"
+            )
         variables = getattr(call.operation, "variables", [])
         function = functools.partial(in_python.run, function, variables, recipe)
     return _run(call, function, recipe, reason)
+
+
+def _sized(call: Call, function: Function, steps: int) -> Trial | Exception:
+    graph = tensorflow_names.capturing_graph({}, [], reading_sizes.watch)  # so that `len(x)` works
+    graph.reader = None
+    return tracing.run(function, [spec.sized(1, steps) for spec in _specs(call)], call.operation, graph)
 
 
 def _specs(call: Call) -> list[Spec]:
@@ -62,6 +72,8 @@ def _recipe(call: Call, trials: Sequence[Trial], reason: str) -> Recipe:
     for place, results in enumerate(zip(*flat, strict=True)):
         shape = functools.reduce(tf.TensorShape.most_specific_compatible_shape, (x.shape for x in results))
         declared = tf.TensorShape(call.shapes[place]) if place < len(call.shapes) else tf.TensorShape(None)
+        if (shape := declared if shape.rank is None else shape).rank is None:
+            raise ValueError(f"{call.title} gives a tensor of unknown rank. Set it with tf.ensure_shape.")
         if not shape.rank or shape[0] not in (1, None):
             raise ValueError(f"Expected {call.title} to keep the rows on its first axis, got shape {shape}.")
         sizes = shape.as_list()[1:]
@@ -75,11 +87,10 @@ def _recipe(call: Call, trials: Sequence[Trial], reason: str) -> Recipe:
 
 
 def _run(call: Call, function: Function, recipe: Recipe, reason: str) -> Nested:
-    given, stream = call.values, call.run.rows.stream
-    if stream and any(value.is_chunk for value in given):
-        stream.refuse(reason)
-    batches = [values.to_batch(value) for value in given if not value.shared]
-    if not any(value.lengths for value in given):
+    given = call.values
+    if any(value.is_chunk for value in given):
+        call.run.rows.refuse(reason)
+    if not (call.run.is_alone or any(value.lengths for value in given)):
         return call.results(function(list(map(values.to_batch, given))))
 
     def on_rows(tensors: list[Batch]) -> Nested:
@@ -87,8 +98,8 @@ def _run(call: Call, function: Function, recipe: Recipe, reason: str) -> Nested:
         with keras_names.no_warning_of_lost_mask():
             return function([value.data if value.shared else next(remaining) for value in given])
 
-    with_steps = [value for value in given if not value.shared]
-    inputs = [by_length.with_lengths(b) if v.lengths else b for b, v in zip(batches, with_steps, strict=True)]
+    batches = [(values.to_batch(value), value.lengths) for value in given if not value.shared]
+    inputs = [by_length.with_lengths(batch) if lengths else batch for batch, lengths in batches]
     widths = [shape[1] if len(shape) > 1 else None for shape in call.shapes]
     outputs = call.results(by_length.run(on_rows, inputs, recipe, widths))
     call.run.follow(given, values.leaves(outputs))

@@ -5,7 +5,7 @@ shape for each row.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import keras
@@ -37,6 +37,7 @@ class Recipe(NamedTuple):
     structure: Nested  # of the outputs
     outputs: list[Output]
     alone: bool = False  # whether each row is run by itself
+    idle: Collection[int] = ()  # the inputs whose steps are no reason to run a row
 
 
 class Rows(NamedTuple):
@@ -56,6 +57,10 @@ def run(
     An output with steps comes in the form of the first input that has lengths. If that is padded, `widths`
     may give a fixed width for each output.
     """
+    if not any(map(sequences.has_lengths, inputs)):  # Each row is given a step, so that it runs.
+        numbers = tf.range(sequences.row_count(inputs[0]) + 1)
+        inputs = [*inputs, segments.by_splits(numbers[1:], numbers)]
+        return run(lambda tensors: function(tensors[:-1]), inputs, recipe, widths)
     steps = [sequences.outer_steps(x) if sequences.has_lengths(x) else None for x in inputs]
     first = next(own for own in steps if own is not None)
     count = tf.cast(first.rows, tf.int64)
@@ -136,13 +141,14 @@ def _blocks(ragged: tf.RaggedTensor, name: str) -> Rows:
 
 def _groups(given: list[Rows], count: tf.Tensor, recipe: Recipe) -> tuple[tf.Tensor, tf.Tensor]:
     """The rows that run, sorted by group, and the number of rows in each group."""
-    entries = [tf.reduce_prod(rows.sizes, 1) for rows in given if rows.sizes.shape[1]]
+    sizes = [rows.sizes for place, rows in enumerate(given) if place not in recipe.idle]
+    entries = [tf.reduce_prod(size, 1) for size in sizes if size.shape[1]]
     live = tf.where(tf.reduce_max(entries, 0) > 0)[:, 0]  # The others give zeros, or no steps.
     if recipe.alone:
         return live, tf.ones_like(live)
     group = tf.zeros_like(live)
-    for sizes in tf.unstack(tf.gather(tf.concat([rows.sizes for rows in given], 1), live), axis=1):
-        _, group, counts = tf.unique_with_counts(sizes * count + group, tf.int64)
+    for column in tf.unstack(tf.gather(tf.concat([rows.sizes for rows in given], 1), live), axis=1):
+        _, group, counts = tf.unique_with_counts(column * count + group, tf.int64)
     return tf.gather(live, tf.argsort(group, stable=True)), counts
 
 

@@ -116,6 +116,7 @@ def as_keras(call: Call) -> Nested:
         return keras.tree.map_structure(lambda x: values.shared(call.run.rows, x), outputs)
     if call.is_inner:  # The trace has the mask as a tensor.
         outputs = keras.tree.map_structure(lambda x: keras_names.with_mask(x, None), outputs)
+        call.shapes = []  # A size that the trace did not know holds no steps.
     results = call.results(outputs)
     call.run.follow(call.values, values.leaves(results))
     return results

@@ -59,22 +59,27 @@ class Scores(NamedTuple):
         wide = tf.float64 if dtype == tf.float64 else tf.float32
         given = self.first, self.second, value
         tensors = [tf.cast(values.shape_data(x.data, [math.prod(x.fixed)]), wide) for x in given]
-        sight, bias, offsets = self._sight(), None, None
+        # In a stream only the masks say what is seen. Elsewhere they join a true bias.
+        biases = [table for table in self.added if keys.is_chunk and not table.cases]
+        masks = self._replace(added=tuple(table for table in self.added if table not in biases))
+        sight, bias, offsets = masks._sight(), None, None
         flags = [tf.reshape(flag.data, [-1]) == answer for flag, answer in (sight.flags if sight else ())]
         visible = functools.reduce(tf.logical_and, flags) if flags else None
         if stream and (keys.is_chunk or (queries.is_chunk and sight and sight.causal)):
             if not (sight and sight.causal and queries is keys):
                 stream.refuse("attention must be to a whole memory, or else causal and to its own steps")
-            tensors[1:], visible, keys = _with_earlier(keys, tensors[1:], visible, sight.window)
+            bias = _total(biases, wide) if biases else None
+            kept = 0 if biases else sight.window
+            tensors[1:], visible, keys = _with_earlier(keys, tensors[1:], visible, kept)
             offsets = keys.lengths - queries.lengths
         sees = None
         if sight is None:
-            terms = [table.like(tf.cast(table.data, wide)) for table in self.added]
+            terms = list(self.added)
             if self.shown:
                 shown = functools.reduce(functools.partial(aligning.apply, tf.logical_and), self.shown)
                 terms.append(shown.like(tf.where(shown.data, tf.zeros([], wide), -np.inf)))
                 sees = row_maths.total(tf.cast(shown.data, tf.float32), keys.under(queries).splits) > 0
-            bias = functools.reduce(functools.partial(aligning.apply, tf.add), terms).data
+            bias = _total(terms, wide)
         elif visible is not None and not self.zeroed:
             sees = _sees_any(visible, queries, keys, sight, offsets)[:, None]
         options: dict[str, Any] = {"heads": self.heads, "scale": self.scale, "dropout": self.dropout}
@@ -104,6 +109,11 @@ class Scores(NamedTuple):
             is_swamped = len(low) == 1 and not shown.questions and max(low) <= _SWAMPS and not self.zeroed
             return sight if (is_swamped or not low) and (self.zeroed or not sight.window) else None
         return sight
+
+
+def _total(tables: Sequence[Value], dtype: tf.DType) -> tf.Tensor:
+    terms = [table.like(tf.cast(table.data, dtype)) for table in tables]
+    return functools.reduce(functools.partial(aligning.apply, tf.add), terms).data
 
 
 def _all(*tables: np.ndarray) -> np.ndarray:
@@ -190,8 +200,9 @@ def after(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> Scores | N
         return None
     other = others[0]
     if kind in ("Add", "AddV2") or (kind == "Sub" and place == 0):
-        added = table(other) if kind != "Sub" else _negated(table(other))
-        return None if scores.shown else scores._replace(added=(*scores.added, added))
+        terms = [table(aligning.with_rank(term, len(dims))) for term in other.terms or [other]]
+        added = map(_negated, terms) if kind == "Sub" else terms
+        return None if scores.shown else scores._replace(added=(*scores.added, *added))
     is_scaled = kind == "Mul" or (kind == "RealDiv" and place == 0)
     if scores.added or scores.shown or not (is_scaled and other.shared):
         return None

@@ -99,6 +99,8 @@ def elementwise(call: Call, node: Node, *inputs: Value) -> Value:
     is_lazy = cases or ramp or values.is_table(values.lengths_in(dims))
     result = Value(rows, dims, dtype, data if is_lazy else data(), shared=all(x.shared for x in given))
     result.cases, result.ramp, result.scores = cases, ramp, attention_tables.after(node, given, dims)
+    if node.type in ("Add", "AddV2") and rows.stream and values.is_table(result.lengths):
+        result.terms = tuple(term for value in given for term in value.terms or [value])
     return result
 
 

@@ -1,13 +1,13 @@
 """Operations that work on the features alone, and treat all other axes as a batch."""
 
-import numpy as np
 import tensorflow as tf
 
-from varseq_tf.batching import aligning, patterns, sizes, values
+from varseq_tf.batching import aligning, sizes, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
+from varseq_tf.batching.lengths import Length
 from varseq_tf.batching.refusing import need
-from varseq_tf.batching.rules import layout
+from varseq_tf.batching.rules import diagonals, layout
 from varseq_tf.batching.rules.table import rule
 from varseq_tf.batching.values import Value
 from varseq_tf.flat import segments
@@ -27,20 +27,25 @@ _ON_IMAGES = """
 """
 
 
-@rule("OneHot")
-def one_hot(call: Call, node: Node, x: Value, *others: Value) -> Value:
-    need(all(value.shared for value in others) and None not in x.dims)
-    data = node.again([value.data for value in (x, *others)], axis=-1)[0]
-    need(data.shape[-1] is not None)
-    axis = node.attribute("axis") % (len(x.dims) + 1)
-    return values.moved_axis(x.like(data, [*x.dims, data.shape[-1]]), len(x.dims), axis)
+@rule("OneHot", sizes=[1])
+def one_hot(call: Call, node: Node, x: Value, depth: Value, on: Value, off: Value) -> Value:
+    need(on.shared and off.shared and None not in x.dims)
+    if isinstance(size := sizes.dim_of(sizes.read(depth)[0]), Length):
+        places, ids = layout.positions(size), layout.expanded(x, len(x.dims))
+        hot = aligning.apply(lambda at, ids: at == tf.cast(ids, tf.int64), places, ids)
+        found = hot.like(tf.where(hot.data, on.data, off.data))
+    else:
+        data = node.again([x.data, depth.data, on.data, off.data], axis=-1)[0]
+        found = x.like(data, [*x.dims, 1 if size is values.ROW else size])
+    return values.moved_axis(found, len(x.dims), node.attribute("axis") % (len(x.dims) + 1))
 
 
-@rule(" ".join(_ON_LAST))
+@rule(" ".join([*_ON_LAST, *diagonals.ON_STEPS]))
 def on_last_axes(call: Call, node: Node, *inputs: Value) -> list[Value]:
+    if node.type in diagonals.ON_STEPS and isinstance(inputs[0].dims[-1], Length):
+        return [diagonals.ON_STEPS[node.type](*inputs)]
+    need(node.type in _ON_LAST)
     count, axes = _ON_LAST[node.type]
-    if node.type == "MatrixBandPart" and values.is_table(inputs[0].lengths):
-        return [_band(*inputs)]
     need(all(value.shared for value in inputs[count:]))
     rank = max(len(value.dims) for value in inputs[:count])
     given = [aligning.with_rank(value, rank) for value in inputs[:count]]
@@ -58,28 +63,6 @@ def on_last_axes(call: Call, node: Node, *inputs: Value) -> list[Value]:
         need(inner.is_fully_defined())
         found.append(given[0].like(segments.with_shape(data, [*lead, *inner]), [*outer, *inner]))
     return found
-
-
-def _band(x: Value, *limits: Value) -> Value:
-    first, second = x.lengths
-    need(x.dims[-2:] == (first, second))
-    (behind,), (ahead,) = map(sizes.known, limits)
-    rows, columns = layout.positions(first, after=1), layout.positions(second)
-
-    def inside(row: tf.Tensor, column: tf.Tensor) -> tf.Tensor:
-        return ((row - column <= behind) | (behind < 0)) & ((column - row <= ahead) | (ahead < 0))
-
-    def data() -> tf.Tensor:
-        kept = aligning.apply(inside, rows, columns)
-        return aligning.apply(lambda keep, x: tf.where(keep, x, tf.zeros([], x.dtype)), kept, x).data
-
-    result = x.like(data)
-    if x.cases:
-        late = patterns.Cases((patterns.Ahead(-behind - 1),), np.array([behind < 0, True]))
-        early = patterns.Cases((patterns.Ahead(ahead),), np.array([True, ahead < 0]))
-        cases = [late, early, x.cases]
-        result.cases = patterns.combined(lambda a, b, x: np.where(a & b, x, np.zeros_like(x)), cases)
-    return result
 
 
 @rule(_ON_IMAGES)

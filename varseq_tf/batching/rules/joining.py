@@ -1,4 +1,4 @@
-"""Concatenating, stacking, splitting and padding."""
+"""Concatenating, stacking, repeating, splitting and padding."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from varseq_tf.batching.lengths import Length
 from varseq_tf.batching.refusing import need
 from varseq_tf.batching.rules import layout, slicing
 from varseq_tf.batching.rules.table import rule
-from varseq_tf.batching.values import Value
+from varseq_tf.batching.values import ROW, Value
 from varseq_tf.flat import checks, host, segments
 
 
@@ -74,6 +74,31 @@ def _along_steps(parts: Sequence[Value], axis: int) -> Value:
         first, count = (tf.reshape(tf.stack(columns, 1), [-1]) for columns in (starts, counts))
         places = segments.ranges(first, first + count)[0]
     return parts[0].like(segments.take(tf.concat(tensors, 0), places), parts[0].with_dim(axis, joint))
+
+
+@rule("Tile", sizes=[1])
+def tile(call: Call, node: Node, x: Value, multiples: Value) -> Value:
+    need(None not in x.dims)
+    for axis, count in enumerate(map(sizes.dim_of, sizes.read(multiples))):
+        if count != 1 and x.dims[axis] in (1, ROW):
+            x = aligning.broadcast(x, x.with_dim(axis, count))
+        elif count not in (1, ROW):
+            x = (_repeated_steps if axis in x.step_axes else _repeated)(x, axis, count)
+    return x
+
+
+def _repeated(x: Value, axis: int, count: Any) -> Value:
+    need(isinstance(count, int))
+    counts = [count if place == x.axis(axis) else 1 for place in range(len(x.fixed) + (not x.shared))]
+    data = values.now_or_later(x, lambda: tf.tile(x.data, counts))
+    return x.same_numbers(data, x.with_dim(axis, x.dims[axis] * count))
+
+
+def _repeated_steps(x: Value, axis: int, count: Any) -> Value:
+    length = slicing.counted(slicing.whole_length(x, axis, "it repeats all the steps"))
+    need(isinstance(count, int) or not (length.parent or count.parent or count.is_chunk))
+    new = sizes.times(length, count) if isinstance(count, int) else layout.pairs(length, count)
+    return slicing.at_times(x, axis, new, new.times % new.at_steps(length.lengths))
 
 
 @rule("Unpack")

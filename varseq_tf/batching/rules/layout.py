@@ -66,7 +66,7 @@ def reshape(call: Call, node: Node, x: Value, shape: Value) -> Value:
     entries: list[Any] = []
     for entry in shape_of(shape, node.outputs[0]):
         if isinstance(entry, Size) and values.is_table(entry.lengths):
-            entry = entry._replace(lengths=(_pairs(*entry.lengths),))
+            entry = entry._replace(lengths=(pairs(*entry.lengths),))
         entries.append(entry if entry == -1 else sizes.dim_of(entry))
     asked = values.lengths_in(entries)
     varying = [entry for entry in entries if entry == -1 or entry in asked]
@@ -75,18 +75,19 @@ def reshape(call: Call, node: Node, x: Value, shape: Value) -> Value:
     if values.is_table(x.lengths) and asked != x.lengths and not is_kept:
         first, second = x.step_axes
         need(math.prod(values.fixed(x.dims[first:second])) == 1)
-        dims = [*x.dims[:first], _pairs(*x.lengths), *x.dims[second + 1 :]]
+        dims = [*x.dims[:first], pairs(*x.lengths), *x.dims[second + 1 :]]
         x = x.like(values.shape_data(x.data, values.fixed(dims)), dims)
     if len(x.lengths) == 1 and values.is_table(asked):
         first = entries.index(asked[0])
         need(entries[first + 1] is asked[1])
-        flat = _reshaped(x, [*entries[:first], _pairs(*asked), *entries[first + 2 :]])
+        flat = _reshaped(x, [*entries[:first], pairs(*asked), *entries[first + 2 :]])
         return flat.like(flat.data, [*flat.dims[:first], *asked, *flat.dims[first + 1 :]])
     return _reshaped(x, entries)
 
 
-def _pairs(first: Length, second: Length) -> Length:
-    values.entries(first.rows, [first, second])
+def pairs(first: Length, second: Length) -> Length:
+    """The product of two lengths."""
+    second.under(first)  # A stream refuses this.
     return first.derive("pairs", lambda a, b: tf.maximum(a, 0) * tf.maximum(b, 0), second)
 
 
@@ -155,23 +156,6 @@ def broadcast_to(call: Call, node: Node, x: Value, shape: Value) -> Value:
     dims = list(map(sizes.dim_of, shape_of(shape, node.outputs[0])))
     (x, _), dims = aligning.aligned([x, values.filled(x.rows, dims, 0, tf.int32)])
     return aligning.broadcast(x, dims)
-
-
-@rule("Tile", sizes=[1])
-def tile(call: Call, node: Node, x: Value, multiples: Value) -> Value:
-    need(None not in x.dims)
-    dims, counts = list(x.dims), list[Any]()
-    for axis, (dim, count) in enumerate(zip(x.dims, map(sizes.dim_of, sizes.read(multiples)), strict=True)):
-        if dim in (1, ROW) and count != 1:
-            dims[axis], count = count, 1
-        need(count in (1, ROW) or (isinstance(count, int) and isinstance(dim, int)))
-        counts.append(1 if count is ROW else count)
-    x = aligning.broadcast(x, dims)
-    if set(counts) <= {1}:
-        return x
-    repeats = [1] * (not x.shared) + [n for n, dim in zip(counts, dims, strict=True) if values.is_fixed(dim)]
-    dims = [dim * count if isinstance(dim, int) else dim for dim, count in zip(dims, counts, strict=True)]
-    return x.same_numbers(values.now_or_later(x, lambda: tf.tile(x.data, repeats)), dims)
 
 
 def positions(length: Length, dtype: tf.DType = tf.int64, *, after: int = 0) -> Value:

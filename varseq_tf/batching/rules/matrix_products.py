@@ -155,7 +155,7 @@ def _tiles(length: Length) -> tuple[Length, tf.Tensor, tf.Tensor]:
 def _in_tiles(factors: Sequence[_Factor], steps: str, kept: str, features: str, dims: _Dims) -> tf.Tensor:
     """Rows are cut into small tiles, and each tile, or pair of tiles, is one entry of a batched product."""
     lengths: list[Length] = [dims[c] for c in steps]
-    total = values.entries(lengths[0].rows, lengths)
+    total = values.lead_of(lengths).total
     if any(length.is_chunk for length in lengths[len(kept) :]):
         lengths[0].rows.refuse("it sums over all the steps")
     (tiles, slots, places), *other = map(_tiles, lengths)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from varseq_tf.batching import aligning, sizes, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
-from varseq_tf.batching.lengths import Length
+from varseq_tf.batching.lengths import Length, Rows
 from varseq_tf.batching.refusing import need
 from varseq_tf.batching.rules import layout
 from varseq_tf.batching.rules.table import rule
@@ -79,9 +79,9 @@ def _plain(bound: Any) -> Any:
     return bound.factor if isinstance(bound, Size) and not bound.lengths else bound
 
 
-def _number(x: Value, size: int | Size) -> Value:
-    if (value := sizes.as_numbers(sizes.symbolic(x.rows, [size], [], tf.int64))).is_late:
-        x.rows.refuse("it counts from the end of the row")
+def _number(rows: Rows, size: int | Size) -> Value:
+    if (value := sizes.as_numbers(sizes.symbolic(rows, [size], [], tf.int64))).is_late:
+        rows.refuse("it counts from the end of the row")
     return value
 
 
@@ -92,17 +92,22 @@ def _range_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     if start in (None, 0) and step == 1 and (stop is None or stop == (1 if dim is ROW else dim)):
         return x
     if isinstance(dim, Length):
-        return _steps_of(x, axis, start, stop, step)
+        if dim.is_chunk:
+            return _steps_of_chunk(x, axis, start or 0, stop, step)
+        return at_times(x, axis, *_times_of(dim, start, stop, step))
     x = layout.solid(x, [axis])
     size = x.dims[axis]
     if not isinstance(start, Size) and not isinstance(stop, Size):
         key = *[slice(None)] * x.axis(axis), slice(start, stop, step)
         dims = x.with_dim(axis, len(range(size)[key[-1]]))
         return x.same_numbers(values.now_or_later(x, lambda: x.data[key]), dims)
+    is_from_front = step == 1 and not isinstance(start, Size) and (start or 0) >= 0 and stop.factor > 0
+    length = sizes.dim_of(sizes.compute("Sub", stop, start or 0)) if is_from_front else None
+    if length is None or length.is_arithmetic:
+        symbol = sizes.lengths_of([start, stop])[0]
+        new, times = _times_of(symbol.derive(("all", size), lambda n: 0 * n + size), start, stop, step)
+        return gathered(x, Value(x.rows, [new], tf.int64, times), axis)
     # As `table[:steps]`. Its length is taken to be the one that was asked for, so that it fits the steps.
-    need(step == 1 and isinstance(stop, Size) and not isinstance(start, Size) and (start or 0) >= 0)
-    length = sizes.dim_of(sizes.compute("Sub", stop, start or 0))
-    need(isinstance(length, Length) and not length.is_arithmetic)
     times = layout.positions(length)
     room, needed = size - (start or 0), segments.longest(times.data + 1)
     message = (
@@ -113,14 +118,12 @@ def _range_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     return gathered(x, times.like(indices), axis)
 
 
-def _steps_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
-    length = x.dims[axis]
-    if length.is_chunk:
-        return _steps_of_chunk(x, axis, start or 0, stop, step)
+def _times_of(length: Length, start: Any, stop: Any, step: int) -> tuple[Length, tf.Tensor]:
+    """The steps of a slice, and which of its row's steps each is."""
     symbols = sizes.lengths_of([start, stop])
     need(not (symbols and length.parent))
     for bound in (start, stop):
-        _number(x, bound or 0)
+        _number(length.rows, bound or 0)
 
     def ends(count: tf.Tensor, *numbers: tf.Tensor) -> list[tf.Tensor]:
         """As Python's `slice.indices`."""
@@ -150,8 +153,7 @@ def _steps_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
             new.most = (stop or 0) - (start or 0)
     with host.scope():
         first, _ = ends(length.lengths, *(symbol.numbers for symbol in symbols))
-        times = new.at_steps(first) + new.times * step
-    return at_times(x, axis, new, times)
+        return new, new.at_steps(first) + new.times * step
 
 
 def _steps_of_chunk(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
@@ -180,7 +182,7 @@ def _entry_of(x: Value, axis: int, index: int | Size) -> Value:
     if isinstance(index, Size) and index.factor == 1 and index.lengths[0].recipe == ("plus", length, -1):
         index = -1
     if isinstance(index, Size):
-        number, size = _number(x, index), _number(x, sizes.of(length))
+        number, size = _number(x.rows, index), _number(x.rows, sizes.of(length))
         return gathered(x, aligning.apply(lambda at, n: tf.where(at < 0, at + n, at), number, size), axis)
     if not isinstance(length, Length):
         x = layout.solid(x, [axis])
@@ -270,6 +272,19 @@ def reverse(call: Call, node: Node, x: Value, axes: Value) -> Value:
     for axis in layout.axes_of(axes, len(x.dims)):
         x = x if x.dims[axis] is ROW else _range_of(x, axis, None, None, -1)
     return x
+
+
+@rule("ReverseSequence")
+def reverse_first_steps(call: Call, node: Node, x: Value, counts: Value) -> Value:
+    axis = node.attribute("seq_dim")
+    need(x.dims[node.attribute("batch_dim")] is ROW and counts.dims in ((ROW,), (1,)))
+    length = whole_length(x, axis, "it reverses the steps")
+    need(not length.parent)
+    ends = tf.cast(tf.reshape(values.for_each_row(counts).data, [-1]), tf.int64)
+    message = f"'{x.rows.name}' would reverse more steps than row {{}} has: {{}}."
+    fits = (length.lengths == 0) | ((ends >= 0) & (ends <= length.lengths))
+    ends = length.at_steps(checks.require_rows(ends, fits, message, ends))
+    return at_times(x, axis, length, tf.where(length.times < ends, ends - length.times - 1, length.times))
 
 
 @rule("Roll")

@@ -4,13 +4,16 @@ The rows are laid end to end with gaps, so that no window reaches into two, and 
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from varseq_tf.batching import sizes, values
 from varseq_tf.batching.calling import Call
 from varseq_tf.batching.copying import Node
+from varseq_tf.batching.dilations import Dilated
 from varseq_tf.batching.lengths import Length
 from varseq_tf.batching.refusing import need
 from varseq_tf.batching.rules import features, layout, slicing
@@ -90,6 +93,34 @@ def slide(call: Call, node: Node, x: Value, *kernel: Value) -> Value:
     if all(isinstance(dim, int) for dim in x.dims[1:]):
         return features.on_images(call, node, x, *kernel)
     window = _window(node, x, next(iter(kernel), None))
+    return _slid(node, x, window, lambda spaced: node.again([spaced, *(value.data for value in kernel)])[0])
+
+
+@rule("Dilated", sizes=[2, 3])
+def dilated(call: Call, node: Dilated, x: Value, kernel: Value, paddings: Value, crops: Value) -> Value:
+    if all(isinstance(dim, int) for dim in x.dims[1:]):
+        return features.on_images(call, node, x, kernel, paddings, crops)
+    need(kernel.shared and x.dims[0] in (ROW, 1) and len(x.lengths) == 1 and ROW not in x.dims[1:])
+    need((axis := x.step_axes[0]) < len(x.dims) - 1)
+    # What only makes the length a multiple of the rate is cropped again.
+    given = zip(sizes.read(paddings), sizes.read(crops), strict=True)
+    ends: list[Any] = [sizes.compute("Sub", *pair) for pair in given]
+    need(all(isinstance(end, int) and end >= 0 for end in ends))
+    pairs = list(zip(ends[::2], ends[1::2], strict=True))
+    rate, pair = node.rates[axis - 1], pairs[axis - 1]
+    reach = (kernel.dims[axis - len(pairs) - 3] - 1) * rate
+    need((is_same := pair == (reach // 2, reach - reach // 2)) or pair == (0, 0))
+    # The steps will be a multiple of the rate, so the margins are constants.
+    sides = zip([size or 0 for size in x.shape()[1:-1]], pairs, node.rates, strict=True)
+    cropped = np.array([(0, -(size + sum(added)) % times) for size, added, times in sides], np.int32)
+    margins = [tf.constant(cropped + pairs, tf.int32), tf.constant(cropped)]
+    window = _Window(axis, reach + 1, 1, is_same)
+    return _slid(node, x, window, lambda spaced: node.again([spaced, kernel.data, *margins])[0], rate)
+
+
+def _slid(
+    node: Node, x: Value, window: _Window, function: Callable[[tf.Tensor], tf.Tensor], multiple: int = 1
+) -> Value:
     length = x.lengths[0]
     need(not length.parent)
     if (stream := length.stream) and (window.span, window.stride) != (1, 1):
@@ -100,9 +131,9 @@ def slide(call: Call, node: Node, x: Value, *kernel: Value) -> Value:
     keeps = window.stride == 1 and (window.is_same or window.span == 1)
     new = length if keeps else length.derive(window[1:], window.count)
     wide, narrow, size = window.starts(length, new)
+    size = size if multiple == 1 else segments.quotient(size + multiple - 1, multiple) * multiple
     spaced = _spaced(x, window.axis, wide, size * window.stride, -math.inf if "MaxPool" in node.type else 0)
-    result = node.again([spaced, *(value.data for value in kernel)])[0]
-    found = _picked(x, result, window.axis, narrow, new, node)
+    found = _picked(x, result := function(spaced), window.axis, narrow, new, node)
     if "AvgPool" not in node.type or not window.is_same:
         return found
     # The gaps were counted as steps.

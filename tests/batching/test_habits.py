@@ -134,6 +134,11 @@ def test_each_row_gets_its_own_result_with_no_loop(name):
     assert not slow_calls(models["ragged"])
 
 
+def test_a_branch_that_gives_steps_and_no_rows():
+    with pytest.warns(UserWarning, match="on each row alone"):
+        check(Code(lambda x: x * tf.signal.hann_window(tf.shape(x)[1])[:, None]), [5, 1, 3], ["ragged"])
+
+
 def test_a_loop_that_reads_a_weight_runs_on_each_row():
     def call(self, x):
         start = self.dense(x)

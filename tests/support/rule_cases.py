@@ -103,6 +103,7 @@ def compiled(x):
 ATTENTION = {
     "causal by a band": attention(lambda scores, x: scores + (1 - band(x)) * -1e9),
     "causal by positions": attention(lambda scores, x: tf.where(gaps(x) >= 0, scores, -np.inf)),
+    "causal by a triangle": attention(lambda scores, x: scores + (1 - ops.tri(ops.shape(x)[1])) * -1e9),
     "window": attention(lambda scores, x: tf.where((gaps(x) >= 0) & (gaps(x) < 3), scores, -1e9)),
     "all steps": attention(lambda scores, x: scores),
     "hidden keys": attention(lambda scores, x: tf.where(x[:, None, None, :, 0] > 0, scores, -1e9)),
@@ -110,7 +111,7 @@ ATTENTION = {
 }
 # These never look ahead.
 CAUSAL = {
-    **dict(list(ATTENTION.items())[:3]),
+    **dict(list(ATTENTION.items())[:4]),
     "relative bias": attention(lambda scores, x: scores + relative_bias(x)),
     "bias of the keys, in a window": attention(
         lambda scores, x: tf.where((gaps(x) >= 0) & (gaps(x) < 3), scores + x[:, None, None, :, 0], -1e9)
@@ -135,7 +136,7 @@ CAUSAL = {
 }
 # These export to ONNX and LiteRT, as do all those above.
 CONVERTED = {
-    **dict(list(ATTENTION.items())[3:]),
+    **dict(list(ATTENTION.items())[4:]),
     "softmax": lambda x: tf.nn.softmax(x, 1) + tf.nn.log_softmax(x, 1),
     "length": lambda x: tf.reduce_sum(x, 1) / tf.sqrt(tf.cast(steps(x), x.dtype)),
     "backwards": lambda x: tf.cumsum(x[:, ::-1], 1, reverse=True) + tf.reverse(x, [1]),

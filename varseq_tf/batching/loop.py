@@ -62,7 +62,8 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
     with tensorflow_names.scratch_graph(), keras_names.inferring_shapes():
         trial = one_row([tf.compat.v1.placeholder(x.dtype, [1, *x.shape[1:]]) for x in inputs])
     hides_rows = frame.trace.is_ragged or any(node.has_functions for node in nodes)
-    dims = [_dims(x.shape, tensor, hides_rows) for x, tensor in zip(trial, results, strict=True)]
+    has_rows = any(_tells_of_rows(frame.get(tensor)) for tensor in sources)
+    dims = [_dims(x.shape, tensor, hides_rows, has_rows) for x, tensor in zip(trial, results, strict=True)]
 
     def flattened(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Each result as `[1, entries, fixed sizes]`, and then its shape."""
@@ -120,13 +121,20 @@ def _with_known_sizes(value: Value, data: tf.Tensor) -> tf.Tensor:
     return tf.stack([tf.cast(entry, data.dtype) for entry in entries])
 
 
-def _dims(shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool) -> list[object]:
+def _tells_of_rows(value: Value) -> bool:
+    """Whether it may hold the rows, or their number."""
+    if value.sizes is not None:
+        return any(isinstance(size, sizes.Size) and size.has_rows for size in value.sizes.flat)
+    return ROW in value.dims or (value.dims[:1] == (1,) and not value.shared)
+
+
+def _dims(shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool, has_rows: bool) -> list[object]:
     """None for an axis whose size varies."""
     shape = shape.merge_with(traced.shape) if shape.is_compatible_with(traced.shape) else shape
     if shape.rank is None or traced.dtype in (tf.variant, tf.resource):
         raise HiddenShape(f"the result of its {traced.op.type} has no known number of axes")
     dims: list[object] = list(shape.as_list())
-    may_be_rows = dims[:1] == [1] or (dims[:1] == [None] and (hides_rows or None in dims[1:]))
+    may_be_rows = dims[:1] == [1] or (has_rows and dims[:1] == [None] and (hides_rows or None in dims[1:]))
     if may_be_rows and (traced.shape.rank is None or traced.shape[0] is None):
         dims[0] = ROW
     if dims.count(None) > 2:

@@ -125,6 +125,15 @@ def _may_repeat(count: tf.Tensor, other: object) -> bool:
     return True
 
 
+def _is_below_zero(test: tf.Tensor) -> bool:
+    """Whether it asks that of a size, as Keras's `tri` and `linspace` do in Python."""
+    if test.op.type != "Less" or test.shape.rank != 0:
+        return False
+    size, limit = test.op.inputs[0].op, tf.get_static_value(test.op.inputs[1])
+    is_size = size.type == "StridedSlice" and size.inputs[0].op.type == "Shape"
+    return is_size and limit is not None and bool(limit <= 0)
+
+
 @functools.cache
 def _classes(base: type) -> list[type]:
     usual: Any = base
@@ -167,6 +176,7 @@ def _classes(base: type) -> list[type]:
     kinds: list[Any] = []
     of_tensor = {"shape": property(shape), "get_shape": shape, "kinds": kinds}
     of_tensor |= {"__len__": length, "__iter__": entries}
+    of_tensor["__bool__"] = lambda self: False if _is_below_zero(self) else usual.__bool__(self)
     of_size = {"__bool__": _is_true, "__neg__": lambda self: _as(tf.negative(self), 1, self)}
     of_test = {"__bool__": lambda self: self.graph.reader.answer(self)}
     kinds.append(type(base.__name__, (base,), members | of_tensor | {name: operator(name) for name in names}))

@@ -17,6 +17,7 @@ from varseq_tf.layers import known, statistics, time_distributed
 
 # Each leaves out an input where it is masked.
 _MASKED_MERGES = (keras.layers.Multiply, keras.layers.Maximum, keras.layers.Minimum)
+_SINGULAR = ("Divide", "TrueDivide", "Sqrt", "Rsqrt", "Log", "Normalize", "Norm")
 
 
 def says_lengths(value: Value) -> bool:
@@ -38,22 +39,12 @@ def batched(call: Call) -> Call | None:
         is_unequal = len({length for value in given for length in value.lengths if length.is_masked}) > 1
         return _with_masks(call) if is_unequal and type(layer) in _MASKED_MERGES else call
     if not isinstance(layer, keras.Layer):  # After pooling, the rules keep an empty row finite.
-        is_singular = type(layer).__name__ in (
-            "Divide",
-            "TrueDivide",
-            "Sqrt",
-            "Rsqrt",
-            "Log",
-            "Normalize",
-            "Norm",
-        )
-        return call if is_singular and call.run.rows.pooled and not has_steps else None
+        return call if type(layer).__name__ in _SINGULAR and call.run.rows.pooled and not has_steps else None
     if known.KNOWN.knows(layer):
         is_masker = has_steps if traces.makes_mask(layer) else known.holds_masker(layer)
         return call if is_masker or (statistics.needs_care(layer, call.training) and not has_steps) else None
-    if not (attributes.is_users(layer) or isinstance(layer, keras.Model)) or any(
-        None in value.dims for value in given
-    ):
+    is_block = attributes.is_users(layer) or isinstance(layer, keras.Model)
+    if not is_block or any(None in value.dims for value in given):
         return None
     if has_steps and any(type(x) is keras.layers.TimeDistributed for x in keras_names.all_layers(layer)):
         return call  # On an unknown number of steps, Keras's runs as many as there are rows.
@@ -73,12 +64,8 @@ def batched(call: Call) -> Call | None:
 
 
 def _has_own_mask(layer: keras.Layer) -> bool:
-    return any(
-        attributes.is_users(inner)
-        and not isinstance(inner, keras.Model)
-        and not keras_names.is_builtin(type(inner).compute_mask)
-        for inner in keras_names.all_layers(layer)
-    )
+    blocks = filter(attributes.is_users, keras_names.all_layers(layer))
+    return not all(isinstance(x, keras.Model) or keras_names.is_builtin(type(x).compute_mask) for x in blocks)
 
 
 def may_make_mask(layer: keras.Layer) -> bool:
@@ -89,9 +76,8 @@ def may_have_steps(tensor: Batch | None) -> bool:
     """For dense input: ids [rows, steps], or features [rows, steps, ...]."""
     if tensor is None or tensor.dtype == tf.string:
         return False
-    return bool(
-        tensor.shape.rank > (2 if tensor.dtype.is_floating else 1) or tensor.shape[1:2].as_list() == [None]
-    )
+    has_axis = tensor.shape.rank > (2 if tensor.dtype.is_floating else 1)
+    return bool(has_axis or tensor.shape[1:2].as_list() == [None])
 
 
 def all_real(value: Value) -> Value:
@@ -101,16 +87,13 @@ def all_real(value: Value) -> Value:
 
 def _with_masks(call: Call) -> Call:
     def merge(inputs: list[tf.Tensor], masks: list[tf.Tensor], **_: object) -> tf.Tensor:
-        found = call.operation(
-            [keras_names.with_mask(tf.identity(x), m) for x, m in zip(inputs, masks, strict=True)]
-        )
-        return sequences.without_mask(found)
+        masked = map(keras_names.with_mask, map(tf.identity, inputs), masks)
+        return sequences.without_mask(call.operation(list(masked)))
 
     given = [*call.args[0], *map(all_real, call.args[0])]
     given = aligning.joined(given, [[1 if len(value.dims) > 1 else None for value in given]])
-    return dataclasses.replace(
-        call, args=(given[: len(given) // 2], given[len(given) // 2 :]), function=merge
-    )
+    count = len(call.args[0])
+    return dataclasses.replace(call, args=(given[:count], given[count:]), function=merge)
 
 
 def as_keras(call: Call) -> Nested:

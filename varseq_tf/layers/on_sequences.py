@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras import layers
 
 from varseq_tf._compat import keras_hooks, keras_names
 from varseq_tf.batching import (
@@ -36,12 +37,7 @@ from varseq_tf.layers.recurrent.layer import Recurring
 from varseq_tf.layers.sliding import Windowed
 from varseq_tf.layers.transcription import CtcDecode
 
-_ATTENTION = (
-    Attention,
-    keras.layers.MultiHeadAttention,
-    keras.layers.GroupQueryAttention,
-    keras.layers.Attention,
-)
+_ATTENTION = Attention, layers.MultiHeadAttention, layers.GroupQueryAttention, layers.Attention
 _Named = dict[str, Any]
 
 
@@ -50,11 +46,10 @@ def attends(layer: keras.Operation) -> bool:
 
 
 def output_specs(layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
-    if type(layer) is keras.layers.TimeDistributed:
+    if type(layer) is layers.TimeDistributed:
         inner = layer.layer.compute_output_spec(time_distributed.step_spec(args[0]))
-        return keras.tree.map_structure(
-            lambda x: keras.KerasTensor((*args[0].shape[:2], *x.shape[1:]), x.dtype), inner
-        )
+        lead = args[0].shape[:2]
+        return keras.tree.map_structure(lambda x: keras.KerasTensor((*lead, *x.shape[1:]), x.dtype), inner)
     specs = tracing.attempt(lambda: layer.compute_output_spec(*args, **kwargs))
     if not isinstance(specs, Exception):
         return specs
@@ -67,10 +62,8 @@ def output_specs(layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
         given = keras.tree.map_structure(lambda leaf: found.get(id(leaf), leaf), (args, kwargs))
         return layer.call(*given[0], **given[1])
 
-    trial = tracing.run(
-        on_ragged, [tracing.Spec(x.shape, x.dtype, x.shape[1:2] == (None,)) for x in symbols], layer
-    )
-    if isinstance(trial, Exception):
+    inputs = [tracing.Spec(x.shape, x.dtype, x.shape[1:2] == (None,)) for x in symbols]
+    if isinstance(trial := tracing.run(on_ragged, inputs, layer), Exception):
         raise trial
     return trial.outputs
 
@@ -78,15 +71,14 @@ def output_specs(layer: keras.Layer, args: Any, kwargs: Any) -> Nested:
 def run(call: Call) -> Nested:
     layer, given = call.operation, call.values
     named = call.named() | {"training": call.training}
-    if isinstance(layer, keras.layers.TextVectorization):
+    if isinstance(layer, layers.TextVectorization):
         return _vectorized(call)
     if known.is_declared(layer):
         return _declared(call, named)
-    if type(layer) is keras.layers.TimeDistributed and (
-        any(v.lengths for v in given) or known.holds_masker(layer)
-    ):
+    has_steps = any(value.lengths for value in given)
+    if type(layer) is layers.TimeDistributed and (has_steps or known.holds_masker(layer)):
         return _time_distributed(call, named)
-    if not any(value.lengths for value in given):
+    if not has_steps:
         return as_keras(call)
     try:
         if getattr(layer, "data_format", None) == "channels_first":
@@ -94,22 +86,28 @@ def run(call: Call) -> Nested:
         return _as_twin(call, named)
     except NoRule:
         need(known.has_stock_loop(layer) and all(map(values.is_batch, given)))
-        cells = [inner.cell for inner in keras_names.all_layers(layer) if isinstance(inner, keras.layers.RNN)]
-        need(not any(map(attributes.has_users_code, cells)))
+        need(not any(map(attributes.has_users_code, _cells(layer))))
         reason = "this kind of recurrence cannot be batched"
         return whole_calls.by_groups(call, interpreter.bound(call), reason)
+
+
+def _cells(layer: keras.Layer) -> list[keras.Layer]:
+    return [inner.cell for inner in keras_names.all_layers(layer) if isinstance(inner, layers.RNN)]
+
+
+def _followed(call: Call, outputs: Nested) -> Nested:
+    results = call.results(outputs)
+    call.run.follow(call.values, values.leaves(results))
+    return results
 
 
 def as_keras(call: Call) -> Nested:
     """For input that has no steps."""
     need(all(value.is_dense for value in call.values))
     args, kwargs = keras.tree.map_structure(values.to_batch, (call.args, call.kwargs))
-    if isinstance(call.operation, keras.layers.BatchNormalization) and statistics.needs_care(
-        call.operation, call.training
-    ):
-        outputs = statistics.call(
-            call.operation, lambda x: calling.invoke(call, x, **kwargs), args[0], call.training
-        )
+    layer, training = call.operation, call.training
+    if isinstance(layer, layers.BatchNormalization) and statistics.needs_care(layer, training):
+        outputs = statistics.call(layer, lambda x: calling.invoke(call, x, **kwargs), args[0], training)
     else:
         outputs = calling.invoke(call, *args, **kwargs)
     if all(value.shared for value in call.values):
@@ -117,27 +115,20 @@ def as_keras(call: Call) -> Nested:
     if call.is_inner:  # The trace has the mask as a tensor.
         outputs = keras.tree.map_structure(lambda x: keras_names.with_mask(x, None), outputs)
         call.shapes = []  # A size that the trace did not know holds no steps.
-    results = call.results(outputs)
-    call.run.follow(call.values, values.leaves(results))
-    return results
+    return _followed(call, outputs)
 
 
 def _vectorized(call: Call) -> Nested:
     """Keras pads the texts to the longest of the batch, with an id that no word has."""
     layer, (text,) = call.operation, call.values
     ids, config = calling.invoke(call, values.to_batch(text)), layer.get_config()
-    if (
-        isinstance(ids, tf.Tensor)
-        and config["output_mode"] == "int"
-        and config["output_sequence_length"] is None
-    ):
+    is_padded = config["output_mode"] == "int" and config["output_sequence_length"] is None
+    if is_padded and isinstance(ids, tf.Tensor):
         keras_names.with_mask(ids, ids != 0)
-    output = call.results(ids)
-    for length in output.lengths:
+    if text.is_chunk:
+        text.rows.refuse("it cuts up whole texts")
+    for length in (output := _followed(call, ids)).lengths:
         length.moved = False
-    if call.run.rows.stream and text.is_chunk:
-        call.run.rows.stream.refuse("it cuts up whole texts")
-    call.run.follow([text], [output])
     return output
 
 
@@ -148,9 +139,8 @@ def _time_distributed(call: Call, named: _Named) -> Nested:
     outputs = time_distributed.on_each_step(layer.layer, steps.values, named["training"])
     has_mask = any(keras_names.get_mask(output) is not None for output in keras.tree.flatten(outputs))
     calling.tell(call, "once for the batch, on its real steps")
-    results = call.results(
-        keras.tree.map_structure(steps.restore, outputs), None if has_mask else x.lengths[0]
-    )
+    outputs = keras.tree.map_structure(steps.restore, outputs)
+    results = call.results(outputs, None if has_mask else x.lengths[0])
     call.run.follow([x], values.leaves(results))
     return results
 
@@ -178,9 +168,7 @@ def _without_masks(named: _Named) -> tuple[_Named, bool]:
         hides |= any(isinstance(mask, Value) and not mask.constant for mask in masks)
         if named.get(tensor := "value" if named.get(tensor) is None else tensor) is not None:
             leaves = keras.tree.flatten(named[tensor])
-            found = [
-                applied(leaf, mask) for leaf, mask in zip(leaves, masks + [None] * len(leaves), strict=False)
-            ]
+            found = list(map(applied, leaves, masks + [None] * len(leaves)))
             named[tensor] = keras.tree.pack_sequence_as(named[tensor], found)
     return named, hides
 
@@ -197,9 +185,8 @@ def _declared(call: Call, named: _Named) -> Nested:
         return call.run.traced(dataclasses.replace(call, function=function, is_inner=True, kwargs=kwargs))
     if isinstance(layer, final_state.FinalState) and isinstance(first, Value):
         layer.check_source(first.maker)
-    calling.tell(
-        call, f"once for the batch, since it is made for sequences{_cost(layer, named)}", runs_as=layer
-    )
+    text = f"once for the batch, since it is made for sequences{_cost(layer, named)}"
+    calling.tell(call, text, runs_as=layer)
     extra = {name: value for name, value in call.kwargs.items() if name not in named and name != "mask"}
     return _on_batches(call, layer, _without_masks(named)[0] | extra)
 
@@ -211,8 +198,8 @@ def _cost(layer: SequenceLayer, named: _Named) -> str:
 
 def _on_ragged(call: Call) -> Nested:
     """For a layer that sets `takes_ragged`. Padded input loses its padding for it."""
-    if call.run.rows.stream and any(value.is_chunk for value in call.values):
-        call.run.rows.stream.refuse("it takes whole ragged rows")
+    if any(value.is_chunk for value in call.values):
+        call.run.rows.refuse("it takes whole ragged rows")
     first = next((value for value in call.values if value.lengths), None)
 
     def ragged(value: Any) -> Any:
@@ -232,9 +219,7 @@ def _on_ragged(call: Call) -> Nested:
     kwargs = {name: value for name, value in call.kwargs.items() if name != "mask" or not call.is_inner}
     args, kwargs = keras.tree.map_structure(ragged, (call.args, kwargs))
     calling.tell(call, "once for the batch, since it sets `takes_ragged`")
-    outputs = call.results(keras.tree.map_structure(refit, calling.invoke(call, *args, **kwargs)))
-    call.run.follow(call.values, values.leaves(outputs))
-    return outputs
+    return _followed(call, keras.tree.map_structure(refit, calling.invoke(call, *args, **kwargs)))
 
 
 def _with_channels_first(call: Call, named: _Named) -> Value:
@@ -251,25 +236,15 @@ def _as_twin(call: Call, named: _Named) -> Nested:
     layer = call.operation
     need(twins.has_twin(layer) and all(map(values.is_batch, call.values)))
     steps = values.leaves([next(iter(named.values())), named.get("value"), named.get("key")])
-    need(
-        all(
-            len(x.dims) == 3 and x.dims[0] in (ROW, 1) and isinstance(x.dims[2], int) and not x.shared
-            for x in steps
-        )
-    )
-    need(not isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional) or len(steps) == 1)
+    for x in steps:
+        need(len(x.dims) == 3 and x.dims[0] in (ROW, 1) and isinstance(x.dims[2], int) and not x.shared)
+    need(not isinstance(layer, layers.RNN | layers.Bidirectional) or len(steps) == 1)
     twin, mask = twins.of(layer), named.get("attention_mask")
     if isinstance(mask, Value) and mask.constant:
         named = named | {"attention_mask": None}
     elif isinstance(mask, Value):  # The columns of a dense mask are those of padded input.
-        need(
-            mask.shared
-            or (
-                isinstance(mask.batch, tf.Tensor)
-                and not sequences.has_lengths(mask.batch)
-                and not call.is_inner
-            )
-        )
+        is_dense = isinstance(mask.batch, tf.Tensor) and not sequences.has_lengths(mask.batch)
+        need(mask.shared or (is_dense and not call.is_inner))
     need(not (isinstance(twin, Projecting) and named.get("return_attention_scores")))
     bare, hides = _without_masks(named)
     # In a block, Keras's layers go on past a masked step, and later code may read it.
@@ -277,16 +252,14 @@ def _as_twin(call: Call, named: _Named) -> Nested:
     need(not keeps_masked or (isinstance(twin, Recurring) and not getattr(layer, "go_backwards", False)))
     cast = {value: calling.as_input(layer, value) for value in values.leaves(bare)}
     bare = keras.tree.map_structure(lambda x: cast[x] if isinstance(x, Value) else x, bare)
-    cells = [inner.cell for inner in keras_names.all_layers(layer) if isinstance(inner, keras.layers.RNN)]
     try:
         outputs = _on_batches(call, twin, bare)
     except (TypeError, AttributeError, IndexError):
-        if all(map(keras_cells.describe, cells)):
+        if all(map(keras_cells.describe, _cells(layer))):
             raise
         raise NoRule from None  # A user's cell may need more than our loop gives it.
-    calling.tell(
-        call, f"once for the batch, as vs.layers.{type(twin).__name__}{_cost(twin, named)}", runs_as=twin
-    )
+    text = f"once for the batch, as vs.layers.{type(twin).__name__}{_cost(twin, named)}"
+    calling.tell(call, text, runs_as=twin)
     if not keeps_masked:
         return outputs
     return keras.tree.map_structure(lambda x: _with_masked_steps(call, x, steps[0].lengths[0]), outputs)
@@ -301,10 +274,8 @@ def _with_masked_steps(call: Call, output: Value, length: Length) -> Value:
     is_shown = counts[1:] > length.at_steps(tf.gather(counts, length.splits))
     if getattr(call.operation, "zero_output_for_mask", True):
         is_shown = flags.data
-    elif length.is_chunk and output.rows.stream:
-        output.rows.stream.refuse(
-            "it repeats its last output at a masked step. Set `zero_output_for_mask=True`"
-        )
+    elif length.is_chunk:
+        output.rows.refuse("it repeats its last output at a masked step. Set `zero_output_for_mask=True`")
     data = segments.take(grid.with_filler(output.data, 0), tf.where(is_shown, counts[1:] - 1, counts[-1]))
     return output.like(data, [ROW, length, *output.dims[2:]])
 
@@ -328,10 +299,8 @@ def _on_batches(call: Call, layer: SequenceLayer, named: _Named) -> Nested:
     lengths = {value.lengths[0] for value in main if value.lengths}
     for first_length, other in itertools.permutations(lengths, 2):  # They are read step by step.
         first_length.origins |= other.origins
-    results = call.results(
-        outputs, next(iter(lengths)) if len(lengths) == 1 and _keeps_places(layer) else None
-    )
-    found = values.leaves(results)
+    like = next(iter(lengths)) if len(lengths) == 1 and _keeps_places(layer) else None
+    found = values.leaves(results := call.results(outputs, like))
     run.follow(given, found, main)
     for value in found:
         value.maker = first[0].maker if isinstance(layer, ToPadded | ToRagged) else call.operation
@@ -347,18 +316,10 @@ def _on_batches(call: Call, layer: SequenceLayer, named: _Named) -> Nested:
 
 def _called(call: Call, layer: SequenceLayer, named: _Named) -> Nested:
     if layer is call.operation:
-        first, *_ = named
-        rest = {
-            name: value
-            for name, value in named.items()
-            if name != first and (name != "training" or value is not None)
-        }
+        (_, first), *others = named.items()
+        rest = {name: value for name, value in others if name != "training" or value is not None}
         with keras_names.own_call_context(call.training):
-            return (
-                keras.Layer.__call__(layer, named[first], **rest)
-                if call.is_inner
-                else layer(named[first], **rest)
-            )
+            return keras.Layer.__call__(layer, first, **rest) if call.is_inner else layer(first, **rest)
     if isinstance(layer, Projecting):
         present = [name for name in ("query", "value", "key") if named.get(name) is not None]
         named = named | {f"{name}_mask": keras_names.get_mask(named[name]) for name in present}
@@ -392,24 +353,17 @@ def _streamed(
         query, *memory = values.leaves([named.get(name) for name in ("inputs", "query", "value", "key")])
         causal, masked = named.get("use_causal_mask"), named.get("attention_mask") is not None
         is_stateless = not (any(value.is_chunk for value in memory) or causal or masked or layer._window)
-        if not is_stateless and (
-            masked or named.get("return_attention_scores") or not (causal and all(v.is_chunk for v in memory))
-        ):
-            stream.refuse(
-                "attention must be to a whole memory, or else causal, to its own steps and without scores"
-            )
+        is_causal = causal and all(value.is_chunk for value in memory)
+        if not is_stateless and (masked or named.get("return_attention_scores") or not is_causal):
+            wanted = "to a whole memory, or else causal, to its own steps and without scores"
+            stream.refuse(f"attention must be {wanted}")
         if stream.attend and isinstance(layer, Projecting):
             return stream.attend(layer, batches, causal=not is_stateless), None
-        first = (
-            [value.batch for value in (query, memory[0], memory[-1])]
-            if set(memory) != {query}
-            else query.batch
-        )
+        first = query.batch if set(memory) == {query} else [query.batch, memory[0].batch, memory[-1].batch]
     if is_stateless:
         return None, None
     initial = None if (given := batches.get("initial_state")) is None else keras.tree.flatten(given)
-    chunk = layer._stream(
-        first, Before(stream.given(), stream.lasts.get(main[0]), training, initial, batches.get("reset"))
-    )
+    before = Before(stream.given(), stream.lasts.get(main[0]), training, initial, batches.get("reset"))
+    chunk = layer._stream(first, before)
     stream.keep(chunk.states)
     return chunk.outputs, chunk.last

@@ -46,13 +46,9 @@ def _dense(call: Call, x: Value) -> Value:
     found = fused.call(call.operation, flat, call.training)
     found = calling.invoke(call, flat) if found is None else found
     dims = [*x.dims[:-1], found.shape[-1]]
-    is_flat = len(x.fixed) == 1
-    return x.like(
-        found
-        if is_flat
-        else keras_names.rearranged(lambda y: values.shape_data(y, values.fixed(dims)), found),
-        dims,
-    )
+    if len(x.fixed) != 1:
+        found = keras_names.rearranged(lambda y: values.shape_data(y, values.fixed(dims)), found)
+    return x.like(found, dims)
 
 
 def _projection(call: Call, x: Value) -> Value:
@@ -72,9 +68,8 @@ def _dropout(call: Call, x: Value) -> Value:
     def data() -> tf.Tensor:
         flat = tf.reshape(x.data, [-1, x.fixed[-1] if x.fixed else 1]) if len(x.fixed) != 1 else x.data
         found = fused.call(layer, flat, True)
-        return values.shape_data(
-            calling.invoke(call, flat, training=True) if found is None else found, x.fixed
-        )
+        found = calling.invoke(call, flat, training=True) if found is None else found
+        return values.shape_data(found, x.fixed)
 
     if x.scores and x.scores.keys is not None and not x.scores.dropout and fused.is_rate(layer.rate):
         result = x.like(data)
@@ -87,15 +82,13 @@ def _normalization(call: Call, x: Value) -> Value:
     layer, rank = call.operation, len(x.dims)
     axis, *others = (axis % rank for axis in keras.tree.flatten(layer.axis))
     need(axis and not others and isinstance(x.dims[axis], int))
-    order = [other for other in range(rank) if other != axis] + [axis]
     options = {"training": call.training} if type(layer) is layers.BatchNormalization else {}
     if (mask := call.named().get("mask")) is not None and not mask.constant:
-        (x, mask), dims = aligning.aligned(
-            [x, values.reshaped(mask, [*mask.dims, *[1] * (rank - len(mask.dims))])]
-        )
+        mask = values.reshaped(mask, [*mask.dims, *[1] * (rank - len(mask.dims))])
+        (x, mask), dims = aligning.aligned([x, mask])
         mask = aligning.broadcast(mask, [1 if other == axis else dim for other, dim in enumerate(dims)])
         options["mask"] = tf.reshape(values.for_each_row(mask).data, [-1, *[1] * (rank - 2)])
-    moved = values.transposed(x, order)
+    moved = values.moved_axis(x, axis, rank - 1)
     flat = tf.reshape(moved.data, [-1, x.dims[axis]]) if len(x.fixed) > 1 else moved.data
 
     def normalized(flat: tf.Tensor) -> tf.Tensor:
@@ -103,15 +96,11 @@ def _normalization(call: Call, x: Value) -> Value:
         return calling.invoke(call, values.shape_data(flat, sizes), **options)
 
     found = fused.call(layer, flat, call.training)
-    if found is None:
-        found = (
-            normalized(flat)
-            if "mask" in options
-            else statistics.call(layer, normalized, flat, options.get("training"))
-        )
-    return values.transposed(
-        moved.like(values.shape_data(found, moved.fixed)), list(map(order.index, range(rank)))
-    )
+    if found is None and "mask" in options:
+        found = normalized(flat)
+    elif found is None:
+        found = statistics.call(layer, normalized, flat, options.get("training"))
+    return values.moved_axis(moved.like(values.shape_data(found, moved.fixed)), rank - 1, axis)
 
 
 def _masker(call: Call, x: Value) -> Value:
@@ -141,13 +130,8 @@ def _encoder(call: Call, x: Value) -> Value:
     return x.like(segments.with_shape(data, [None, *values.fixed(dims)]), dims)
 
 
-_ENCODERS = (
-    layers.CategoryEncoding,
-    layers.IntegerLookup,
-    layers.StringLookup,
-    layers.Hashing,
-    layers.Discretization,
-)
+_LOOKUPS = layers.IntegerLookup, layers.StringLookup, layers.Hashing
+_ENCODERS = *_LOOKUPS, layers.CategoryEncoding, layers.Discretization
 _WAYS: dict[type, Callable[[Call, Value], Value]] = {
     **dict.fromkeys(_ENCODERS, _encoder),
     layers.Dense: _dense,

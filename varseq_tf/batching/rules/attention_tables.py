@@ -29,6 +29,7 @@ class _Sight(NamedTuple):
     causal: bool
     window: int
     flags: list[tuple[Value, bool]]  # each with the answer that a visible key has
+    low: float  # the most that a mask gives a hidden key
 
 
 class Scores(NamedTuple):
@@ -40,6 +41,7 @@ class Scores(NamedTuple):
     scale: float = 1.0
     added: tuple[Value, ...] = ()
     shown: tuple[Value, ...] = ()  # Where one of these is false, the score is replaced by a very low number.
+    lows: frozenset[float] = frozenset()  # those numbers
     keys: int | None = None  # After the softmax: the side that it was taken over.
     condition: tuple[object, int] | None = None  # in the trace, of the last of those
     zeroed: bool = False  # A query that sees no key has no weights, and not equal ones.
@@ -51,7 +53,12 @@ class Scores(NamedTuple):
         return self._replace(first=self.second, second=self.first, keys=keys, added=added, shown=shown)
 
     def normalized(self) -> "Scores | None":
-        return self._replace(keys=1) if self.keys is None else None
+        """None if a query could find all its keys hidden, but some more than others."""
+        lowest = min((table.cases.table.min() for table in self.added if table.cases), default=0)
+        are_rivals = len(self.lows) > 1 or any(lowest < low / 2 for low in self.lows)
+        if self.keys is not None or (are_rivals and ((sight := self._sight()) is None or sight.flags)):
+            return None
+        return self._replace(keys=1)
 
     def attend(self, call: Call, queries: Length, value: Value) -> tf.Tensor:
         """The contexts `[queries, heads x features]`, where the second side is that of the keys."""
@@ -68,18 +75,15 @@ class Scores(NamedTuple):
         if stream and (keys.is_chunk or (queries.is_chunk and sight and sight.causal)):
             if not (sight and sight.causal and queries is keys):
                 stream.refuse("attention must be to a whole memory, or else causal and to its own steps")
-            bias = _total(biases, wide) if biases else None
+            if biases:
+                bias = _total(biases, wide)
+                bias = _unless_rivalled(call, bias, ~(tf.abs(bias) > -sight.low / 2))
             kept = 0 if biases else sight.window
             tensors[1:], visible, keys = _with_earlier(keys, tensors[1:], visible, kept)
             offsets = keys.lengths - queries.lengths
         sees = None
         if sight is None:
-            terms = list(self.added)
-            if self.shown:
-                shown = functools.reduce(functools.partial(aligning.apply, tf.logical_and), self.shown)
-                terms.append(shown.like(tf.where(shown.data, tf.zeros([], wide), -np.inf)))
-                sees = row_maths.total(tf.cast(shown.data, tf.float32), keys.under(queries).splits) > 0
-            bias = _total(terms, wide)
+            bias, sees = self._as_bias(call, keys.under(queries).splits, wide)
         elif visible is not None and not self.zeroed:
             sees = _sees_any(visible, queries, keys, sight, offsets)[:, None]
         options: dict[str, Any] = {"heads": self.heads, "scale": self.scale, "dropout": self.dropout}
@@ -96,6 +100,18 @@ class Scores(NamedTuple):
             contexts = tf.where(sees[..., None], tf.reshape(contexts, shape), tf.reshape(means, shape))
         return tf.cast(contexts, dtype)
 
+    def _as_bias(self, call: Call, splits: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """The masks and the bias as one, and which queries are shown any key."""
+        if not self.shown:
+            return _total(self.added, dtype), None
+        shown = functools.reduce(functools.partial(aligning.apply, tf.logical_and), self.shown)
+        bias = _total([*self.added, shown.like(tf.where(shown.data, tf.zeros([], dtype), -np.inf))], dtype)
+        sees = row_maths.total(tf.cast(shown.data, tf.float32), splits) > 0
+        if not all(table.cases for table in self.added) and (low := max(self.lows)) > -math.inf:
+            is_rivalled = segments.max_rows(tf.stop_gradient(bias), splits) <= low / 2
+            bias = _unless_rivalled(call, bias, ~(is_rivalled & sees))
+        return bias, sees
+
     def _sight(self) -> _Sight | None:
         """None if the masks are no band of steps and flags on the keys, or if there is a true bias."""
         bias = patterns.combined(lambda *x: sum(x, np.zeros(())), [table.cases for table in self.added])
@@ -103,10 +119,11 @@ class Scores(NamedTuple):
         if bias is None or shown is None or len(set(bias.table[bias.table > bias.table.max() + _HIDES])) != 1:
             return None
         seen = patterns.combined(lambda shown, bias: shown & (bias == bias.max()), [shown, bias])
-        sight = seen and _as_sight(seen)
+        low = set((bias.table - bias.table.max())[bias.table < bias.table.max()].flat)
+        sight = seen and _as_sight(seen, max([-math.inf, *low, *self.lows]))
         if sight and sight.flags:  # A query may then see no key at all, and gets the mean of all the values.
-            low = set(bias.table[bias.table < bias.table.max()].flat)
             is_swamped = len(low) == 1 and not shown.questions and max(low) <= _SWAMPS and not self.zeroed
+            is_swamped &= self.first.dtype != tf.float64
             return sight if (is_swamped or not low) and (self.zeroed or not sight.window) else None
         return sight
 
@@ -116,11 +133,19 @@ def _total(tables: Sequence[Value], dtype: tf.DType) -> tf.Tensor:
     return functools.reduce(functools.partial(aligning.apply, tf.add), terms).data
 
 
+def _unless_rivalled(call: Call, bias: tf.Tensor, is_clear: tf.Tensor) -> tf.Tensor:
+    message = (
+        f"Expected the bias of the attention in '{call.operation.name}' to be small beside the number with "
+        "which its mask hides keys, got one as large. Join the masks into one, or hide with minus infinity."
+    )
+    return checks.require(bias, tf.reduce_all(is_clear), message)
+
+
 def _all(*tables: np.ndarray) -> np.ndarray:
     return functools.reduce(np.logical_and, tables, np.array(True))
 
 
-def _as_sight(seen: Cases) -> _Sight | None:
+def _as_sight(seen: Cases, low: float) -> _Sight | None:
     flags = [question for question in seen.questions if isinstance(question, Flag)]
     bounds = sorted(question.steps for question in seen.questions if isinstance(question, Ahead))
     if any(flag.side != 1 for flag in flags):
@@ -140,11 +165,11 @@ def _as_sight(seen: Cases) -> _Sight | None:
     wanted = list(zip((flag.value for flag in flags), found[0][1], strict=True))
     stretch = [distance for distance, _ in found]
     if stretch == distances:
-        return _Sight(False, 0, wanted)
+        return _Sight(False, 0, wanted, low)
     first = distances.index(stretch[0])
     if stretch[-1] != 0 or 0 not in bounds or stretch != distances[first : first + len(stretch)]:
         return None
-    return _Sight(True, -distances[first - 1] if first else 0, wanted)
+    return _Sight(True, -distances[first - 1] if first else 0, wanted, low)
 
 
 def _sees_any(
@@ -192,7 +217,8 @@ def after(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> Scores | N
         shown = table(given[0]) if place == 1 else _negated(table(given[0]))
         condition = dataflow.through_casts(node.inputs[0]).ref(), place
         if scores.keys is None and low <= _HIDES:
-            return scores._replace(shown=(*scores.shown, shown), condition=condition)
+            lows = scores.lows | {float(low)}
+            return scores._replace(shown=(*scores.shown, shown), lows=lows, condition=condition)
         # Keras's Softmax sets the weights to 0 that it has just hidden.
         if scores.keys is not None and low == 0 and len(scores.shown) == 1 and scores.condition:
             return scores._replace(zeroed=True) if scores.condition == condition else None

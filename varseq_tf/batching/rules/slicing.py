@@ -104,6 +104,7 @@ def _range_of(x: Value, axis: int, start: Any, stop: Any, step: int) -> Value:
     is_from_front = step == 1 and not isinstance(start, Size) and (start or 0) >= 0 and stop.factor > 0
     length = sizes.dim_of(sizes.compute("Sub", stop, start or 0)) if is_from_front else None
     if length is None or length.is_arithmetic:
+        need(axis or x.shared)  # The loop can tell whether a slice of the first axis still holds the rows.
         symbol = sizes.lengths_of([start, stop])[0]
         new, times = _times_of(symbol.derive(("all", size), lambda n: 0 * n + size), start, stop, step)
         return gathered(x, Value(x.rows, [new], tf.int64, times), axis)

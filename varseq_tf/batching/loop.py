@@ -62,7 +62,7 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
     with tensorflow_names.scratch_graph(), keras_names.inferring_shapes():
         trial = one_row([tf.compat.v1.placeholder(x.dtype, [1, *x.shape[1:]]) for x in inputs])
     hides_rows = frame.trace.is_ragged or any(node.has_functions for node in nodes)
-    has_rows = any(_tells_of_rows(frame.get(tensor)) for tensor in sources)
+    has_rows = frame.trace.is_ragged or any(_tells_of_rows(frame.get(tensor)) for tensor in sources)
     dims = [_dims(x.shape, tensor, hides_rows, has_rows) for x, tensor in zip(trial, results, strict=True)]
 
     def flattened(tensors: list[tf.Tensor]) -> list[tf.Tensor]:

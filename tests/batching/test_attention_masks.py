@@ -25,6 +25,10 @@ def added(low):
     return lambda scores, hidden: scores + tf.cast(hidden, scores.dtype) * low
 
 
+def multiplied(low):
+    return lambda scores, hidden: added(low)(scores * tf.cast(~hidden, scores.dtype), hidden)
+
+
 def replaced(low):
     return lambda scores, shown: tf.nn.softmax(tf.where(shown, scores, low))
 
@@ -38,6 +42,9 @@ def replaced(low):
         (added(-1e4), replaced(-1e9)),
         (added(-1e9), replaced(-np.inf)),
         (added(-1e9), keras.layers.Softmax().call),
+        (multiplied(0), replaced(-1e9)),
+        (multiplied(-1e4), replaced(-1e4)),
+        (multiplied(-1e4), lambda scores, _: tf.nn.softmax(scores)),
         (lambda scores, hidden: tf.where(hidden, -1e4, scores), replaced(-1e9)),
     ],
 )

@@ -85,6 +85,11 @@ def relative_bias(x):
     return tf.transpose(bias, [2, 0, 1]) + (1 - band(x)) * -1e9
 
 
+def by_a_product(scores, x):
+    mask = tf.cast(times(x)[:, None] >= times(x) - tf.shape(scores)[3] + tf.shape(scores)[2], x.dtype)
+    return scores * mask - 1e4 * (1 - mask) + tf.zeros_like(x)[:, None, None, :, 0]
+
+
 def diagonals(x):
     table = tf.linalg.set_diag(pairs(x), x[..., 0]) + tf.linalg.diag(x[..., 1]) + tf.eye(steps(x))
     return table @ x + tf.linalg.diag_part(table)[..., None]
@@ -104,6 +109,7 @@ ATTENTION = {
     "causal by a band": attention(lambda scores, x: scores + (1 - band(x)) * -1e9),
     "causal by positions": attention(lambda scores, x: tf.where(gaps(x) >= 0, scores, -np.inf)),
     "causal by a triangle": attention(lambda scores, x: scores + (1 - ops.tri(ops.shape(x)[1])) * -1e9),
+    "causal by a product": attention(by_a_product),
     "window": attention(lambda scores, x: tf.where((gaps(x) >= 0) & (gaps(x) < 3), scores, -1e9)),
     "all steps": attention(lambda scores, x: scores),
     "hidden keys": attention(lambda scores, x: tf.where(x[:, None, None, :, 0] > 0, scores, -1e9)),
@@ -111,7 +117,7 @@ ATTENTION = {
 }
 # These never look ahead.
 CAUSAL = {
-    **dict(list(ATTENTION.items())[:4]),
+    **dict(list(ATTENTION.items())[:5]),
     "relative bias": attention(lambda scores, x: scores + relative_bias(x)),
     "bias of the keys, in a window": attention(
         lambda scores, x: tf.where((gaps(x) >= 0) & (gaps(x) < 3), scores + x[:, None, None, :, 0], -1e9)
@@ -136,7 +142,7 @@ CAUSAL = {
 }
 # These export to ONNX and LiteRT, as do all those above.
 CONVERTED = {
-    **dict(list(ATTENTION.items())[4:]),
+    **dict(list(ATTENTION.items())[5:]),
     "softmax": lambda x: tf.nn.softmax(x, 1) + tf.nn.log_softmax(x, 1),
     "length": lambda x: tf.reduce_sum(x, 1) / tf.sqrt(tf.cast(steps(x), x.dtype)),
     "backwards": lambda x: tf.cumsum(x[:, ::-1], 1, reverse=True) + tf.reverse(x, [1]),

@@ -125,6 +125,14 @@ def _may_repeat(count: tf.Tensor, other: object) -> bool:
     return True
 
 
+def _undoes_a_shift(tensor: tf.Tensor, name: str, other: Any) -> bool:
+    """In GPT-2's mask `i >= j - keys + queries`, the sizes cancel only if they are subtracted first."""
+    if (tensor.op.type, name) not in (("Sub", "__add__"), ("AddV2", "__sub__")) or not tensor.shape.rank:
+        return False
+    is_alike = isinstance(other, tf.Tensor) and other.dtype == tensor.dtype and tensor.dtype.is_integer
+    return is_alike and other.shape.rank == tensor.op.inputs[1].shape.rank == 0
+
+
 def _is_below_zero(test: tf.Tensor) -> bool:
     """Whether it asks that of a size, as Keras's `tri` and `linspace` do in Python."""
     if test.op.type != "Less" or test.shape.rank != 0:
@@ -158,6 +166,9 @@ def _classes(base: type) -> list[type]:
             pair: Any = [self, other]
             if "mul" in name and _may_repeat(self, other):
                 raise TypeError("A list is repeated a number of times that differs from row to row.")
+            if _undoes_a_shift(self, name, other):
+                entries, shift = self.op.inputs
+                return entries + (other - shift if name == "__add__" else shift - other)
             if not any(isinstance(one, kinds[1]) for one in pair):
                 return getattr(usual, name)(self, other)
             tensors = [one for one in pair if tf.is_tensor(one) and not isinstance(one, kinds[1])]

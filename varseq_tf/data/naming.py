@@ -51,7 +51,10 @@ def explain_shapes(rows: list[Any], name: str, splits: list[np.ndarray]) -> NoRe
     elif len({shape[:-1] for shape in shapes.values()}) == 1:
         remedy = TIME_AXIS_HINT
     else:
-        remedy = "Give every step the same number of features; for sequences of sequences, pass ragged_rank."
+        remedy = (
+            "Give every step the same number of features. For sequences of sequences, or a table of steps "
+            "against steps, use vs.ragged(items, ragged_rank=2), or a higher rank."
+        )
     raise ValueError(
         f"Expected the same feature axes in all items, but {first} has shape {expected} and {path} has "
         f"{got}. {remedy}"

@@ -56,9 +56,9 @@ class Scores(NamedTuple):
         """None if a query could find all its keys hidden, but some more than others."""
         lowest = min((table.cases.table.min() for table in self.added if table.cases), default=0)
         are_rivals = len(self.lows) > 1 or any(lowest < low / 2 for low in self.lows)
-        if self.keys is not None or (are_rivals and ((sight := self._sight()) is None or sight.flags)):
+        if are_rivals and ((sight := self._sight()) is None or sight.flags):
             return None
-        return self._replace(keys=1)
+        return self._replace(keys=1) if self.keys is None and 0 not in self.lows else None
 
     def attend(self, call: Call, queries: Length, value: Value) -> tf.Tensor:
         """The contexts `[queries, heads x features]`, where the second side is that of the keys."""
@@ -114,7 +114,7 @@ class Scores(NamedTuple):
 
     def _sight(self) -> _Sight | None:
         """None if the masks are no band of steps and flags on the keys, or if there is a true bias."""
-        bias = patterns.combined(lambda *x: sum(x, np.zeros(())), [table.cases for table in self.added])
+        bias = patterns.combined(_sum, [table.cases for table in self.added])
         shown = patterns.combined(_all, [table.cases for table in self.shown])
         if bias is None or shown is None or len(set(bias.table[bias.table > bias.table.max() + _HIDES])) != 1:
             return None
@@ -139,6 +139,10 @@ def _unless_rivalled(call: Call, bias: tf.Tensor, is_clear: tf.Tensor) -> tf.Ten
         "which its mask hides keys, got one as large. Join the masks into one, or hide with minus infinity."
     )
     return checks.require(bias, tf.reduce_all(is_clear), message)
+
+
+def _sum(*tables: np.ndarray) -> np.ndarray:
+    return sum(tables, np.zeros(()))
 
 
 def _all(*tables: np.ndarray) -> np.ndarray:
@@ -227,8 +231,12 @@ def after(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> Scores | N
     other = others[0]
     if kind in ("Add", "AddV2") or (kind == "Sub" and place == 0):
         terms = [table(aligning.with_rank(term, len(dims))) for term in other.terms or [other]]
-        added = map(_negated, terms) if kind == "Sub" else terms
-        return None if scores.shown else scores._replace(added=(*scores.added, *added))
+        added = list(map(_negated, terms)) if kind == "Sub" else terms
+        return _lowered(scores, added) if scores.shown else scores._replace(added=(*scores.added, *added))
+    if kind == "Mul" and other.lengths and other.cases and set(other.cases.table.flat) == {0, 1}:
+        shown = (ones := table(other)).like(lambda: ones.data != 0, dtype=tf.bool)
+        shown.cases = patterns.combined(lambda numbers: numbers != 0, [ones.cases])
+        return None if scores.shown else scores._replace(shown=(shown,), lows=frozenset([0]))
     is_scaled = kind == "Mul" or (kind == "RealDiv" and place == 0)
     if scores.added or scores.shown or not (is_scaled and other.shared):
         return None
@@ -237,6 +245,17 @@ def after(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> Scores | N
     first, scaled = scores.first, tf.multiply if kind == "Mul" else tf.truediv
     new = first.like(lambda: scaled(first.data, tf.cast(tf.reshape(other.data, []), first.dtype)))
     return scores._replace(first=new) if math.prod(other.fixed) == 1 else None
+
+
+def _lowered(scores: Scores, added: list[Value]) -> Scores | None:
+    """As in GPT-2's `scores * mask - 1e4 * (1 - mask)`, where the product has put 0 for the hidden scores."""
+    total = patterns.combined(_sum, [table.cases for table in added])
+    if total is None or not total.table.any():
+        return total and scores
+    low, cases = total.table.min(), [scores.shown[0].cases, total]
+    fits = patterns.combined(lambda shown, term: term == np.where(shown, 0, low), cases)
+    is_mask = scores.lows == {0} and low <= _HIDES and fits and fits.table.all()
+    return scores._replace(lows=frozenset([float(low)])) if is_mask else None
 
 
 def _narrow(value: Value) -> Value:

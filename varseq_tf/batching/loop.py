@@ -61,9 +61,8 @@ def run(frame: "Frame", call: Call, nodes: Sequence[Node]) -> None:
 
     with tensorflow_names.scratch_graph(), keras_names.inferring_shapes():
         trial = one_row([tf.compat.v1.placeholder(x.dtype, [1, *x.shape[1:]]) for x in inputs])
-    hides_rows = frame.trace.is_ragged or any(node.has_functions for node in nodes)
-    has_rows = frame.trace.is_ragged or any(_tells_of_rows(frame.get(tensor)) for tensor in sources)
-    dims = [_dims(x.shape, tensor, hides_rows, has_rows) for x, tensor in zip(trial, results, strict=True)]
+    hiding = _hiding_rows(frame, sources, nodes)
+    dims = [_dims(x.shape, tensor, id(tensor) in hiding) for x, tensor in zip(trial, results, strict=True)]
 
     def flattened(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Each result as `[1, entries, fixed sizes]`, and then its shape."""
@@ -121,20 +120,27 @@ def _with_known_sizes(value: Value, data: tf.Tensor) -> tf.Tensor:
     return tf.stack([tf.cast(entry, data.dtype) for entry in entries])
 
 
-def _tells_of_rows(value: Value) -> bool:
-    """Whether it may hold the rows, or their number."""
-    if value.sizes is not None:
-        return any(isinstance(size, sizes.Size) and size.has_rows for size in value.sizes.flat)
-    return ROW in value.dims or (value.dims[:1] == (1,) and not value.shared)
+def _hiding_rows(frame: "Frame", sources: list[tf.Tensor], nodes: Sequence[Node]) -> set[int]:
+    """The tensors that may have the rows first, though a branch, a loop or ragged code has lost that size."""
+    if not (frame.trace.is_ragged or any(node.has_functions for node in nodes)):
+        return set()
+    found: set[int] = set()
+    for tensor, value in zip(sources, map(frame.get, sources), strict=True):
+        counts_rows = value.sizes is not None and any(getattr(x, "has_rows", False) for x in value.sizes.flat)
+        has_rows = ROW in value.dims or (value.dims[:1] == (1,) and not value.shared)
+        found.update([id(tensor)] if frame.trace.is_ragged or counts_rows or has_rows else ())
+    for node in nodes:
+        found.update(() if found.isdisjoint(map(id, node.reads)) else map(id, node.outputs))
+    return found
 
 
-def _dims(shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool, has_rows: bool) -> list[object]:
+def _dims(shape: tf.TensorShape, traced: tf.Tensor, hides_rows: bool) -> list[object]:
     """None for an axis whose size varies."""
     shape = shape.merge_with(traced.shape) if shape.is_compatible_with(traced.shape) else shape
     if shape.rank is None or traced.dtype in (tf.variant, tf.resource):
         raise HiddenShape(f"the result of its {traced.op.type} has no known number of axes")
     dims: list[object] = list(shape.as_list())
-    may_be_rows = dims[:1] == [1] or (has_rows and dims[:1] == [None] and (hides_rows or None in dims[1:]))
+    may_be_rows = dims[:1] == [1] or (dims[:1] == [None] and (hides_rows or None in dims[1:]))
     if may_be_rows and (traced.shape.rank is None or traced.shape[0] is None):
         dims[0] = ROW
     if dims.count(None) > 2:

@@ -128,9 +128,11 @@ def _hiding_rows(frame: "Frame", sources: list[tf.Tensor], nodes: Sequence[Node]
     for tensor, value in zip(sources, map(frame.get, sources), strict=True):
         counts_rows = value.sizes is not None and any(getattr(x, "has_rows", False) for x in value.sizes.flat)
         has_rows = ROW in value.dims or (value.dims[:1] == (1,) and not value.shared)
-        found.update([id(tensor)] if frame.trace.is_ragged or counts_rows or has_rows else ())
+        if frame.trace.is_ragged or counts_rows or has_rows:
+            found.add(id(tensor))
     for node in nodes:
-        found.update(() if found.isdisjoint(map(id, node.reads)) else map(id, node.outputs))
+        if not found.isdisjoint(map(id, node.reads)):
+            found.update(map(id, node.outputs))
     return found
 
 

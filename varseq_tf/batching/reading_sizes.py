@@ -134,7 +134,7 @@ def _undoes_a_shift(tensor: tf.Tensor, name: str, other: Any) -> bool:
 
 
 def _is_below_zero(test: tf.Tensor) -> bool:
-    """Whether it asks that of a size, as Keras's `tri` and `linspace` do in Python."""
+    """Whether it asks that of a size, as Keras's `tri` does in Python."""
     if test.op.type != "Less" or test.shape.rank != 0:
         return False
     size, limit = test.op.inputs[0].op, tf.get_static_value(test.op.inputs[1])

@@ -207,7 +207,9 @@ def from_batch(rows: Rows, batch: Any, shape: Shape, like: Length | None = None)
 
     @functools.cache
     def level(number: int) -> sequences.Sequences:
-        return sequences.outer_steps(*([level(number - 1).values] if number else [batch, mask]))
+        if number:
+            return sequences.outer_steps(level(number - 1).values)
+        return sequences.outer_steps(batch, mask)
 
     lengths: list[Length] = []
     for number in range(depth):

@@ -234,7 +234,8 @@ def after(node: Node, given: Sequence[Value], dims: Sequence[Dim]) -> Scores | N
         added = list(map(_negated, terms)) if kind == "Sub" else terms
         return _lowered(scores, added) if scores.shown else scores._replace(added=(*scores.added, *added))
     if kind == "Mul" and other.lengths and other.cases and set(other.cases.table.flat) == {0, 1}:
-        shown = (ones := table(other)).like(lambda: ones.data != 0, dtype=tf.bool)
+        ones = table(other)
+        shown = ones.like(lambda: ones.data != 0, dtype=tf.bool)
         shown.cases = patterns.combined(lambda numbers: numbers != 0, [ones.cases])
         return None if scores.shown else scores._replace(shown=(shown,), lows=frozenset([0]))
     is_scaled = kind == "Mul" or (kind == "RealDiv" and place == 0)

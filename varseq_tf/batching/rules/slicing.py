@@ -124,7 +124,8 @@ def _times_of(length: Length, start: Any, stop: Any, step: int) -> tuple[Length,
     symbols = sizes.lengths_of([start, stop])
     need(not (symbols and length.parent))
     for bound in (start, stop):
-        _number(length.rows, bound or 0)
+        if isinstance(bound, Size):
+            _number(length.rows, bound)  # A stream refuses this, and an empty row is noted.
 
     def ends(count: tf.Tensor, *numbers: tf.Tensor) -> list[tf.Tensor]:
         """As Python's `slice.indices`."""

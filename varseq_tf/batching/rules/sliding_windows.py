@@ -133,7 +133,8 @@ def _slid(
     wide, narrow, size = window.starts(length, new)
     size = size if multiple == 1 else segments.quotient(size + multiple - 1, multiple) * multiple
     spaced = _spaced(x, window.axis, wide, size * window.stride, -math.inf if "MaxPool" in node.type else 0)
-    found = _picked(x, result := function(spaced), window.axis, narrow, new, node)
+    result = function(spaced)
+    found = _picked(x, result, window.axis, narrow, new, node)
     if "AvgPool" not in node.type or not window.is_same:
         return found
     # The gaps were counted as steps.
